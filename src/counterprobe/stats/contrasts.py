@@ -1,0 +1,233 @@
+"""Does the target differ from its own matched controls?"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from counterprobe.errors import InputError
+from counterprobe.stats.resampling import (
+    Floats,
+    Integers,
+    critical_value,
+    extremes,
+    sign_choices,
+    studentise,
+    tail_share,
+)
+from counterprobe.stats.seeds import random_stream
+
+Verdict = Literal["above", "below", "unclear"]
+
+ALPHA = 0.05
+# With five clusters, even unanimous signs have p = 1/16.
+FEWEST_CLUSTERS = 6
+# Past this many, clusters are pooled for resampling: the reference no longer changes.
+_MOST_RESAMPLED_CLUSTERS = 1024
+_SAMPLES_AT_ONCE = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Contrast:
+    """A comparison with one entry per column in every array and tuple.
+
+    `low` and `high` bound a 95 % interval that holds for all columns at once, and `p` is
+    two-sided and corrected across columns, so the two agree. Where the data cannot support a
+    test, `reason` says why, `p` is 1 and the interval is unbounded.
+    """
+
+    effect: Floats
+    low: Floats
+    high: Floats
+    p: Floats
+    verdict: tuple[Verdict, ...]
+    reason: tuple[str | None, ...]
+    samples: int
+    clusters: int
+    without_controls: int
+
+
+def contrast(
+    target: ArrayLike,
+    controls: ArrayLike,
+    *,
+    clusters: ArrayLike | None = None,
+    scale: Literal["log", "linear"] = "log",
+    seed: int = 0,
+    floor: float = 1e-12,
+    resamples: int = 9999,
+) -> Contrast:
+    """Compare each sample's target with that sample's controls.
+
+    Args:
+        target: samples × columns, or one value per sample.
+        controls: samples × draws × columns, NaN where a sample has fewer draws. Samples with no
+            draw at all are left out, and counted in `without_controls`.
+        clusters: a label per sample. Samples that share one are resampled together.
+        scale: on `"log"` the effect is the geometric mean ratio of target to control; on
+            `"linear"` it is the mean difference.
+        seed: fixes the resampling.
+        floor: on the log scale, smaller values are raised to this noise floor.
+        resamples: the size of each reference distribution.
+
+    The largest t over columns is held against two references, and must beat both. Flipping the
+    signs of whole clusters allows for effects that a cluster shares. Swapping the target with
+    its own controls allows for skew, which otherwise makes one draw look unlike an average.
+    """
+    if scale not in ("log", "linear"):
+        raise InputError(f"scale must be 'log' or 'linear', not {scale!r}.")
+    if not floor > 0 or resamples < 99:
+        raise InputError("floor must be above 0, and resamples at least 99.")
+    targets, draws = _as_arrays(target, controls)
+    present = _present_draws(targets, draws, scale)
+    kept = np.flatnonzero(present.any(axis=1))
+    if not len(kept):
+        raise InputError("controls holds no value: at least one sample needs a control.")
+    cluster_of = _cluster_numbers(clusters, len(targets), kept)
+    sizes = np.bincount(cluster_of).astype(float)
+    rng = random_stream(seed, "contrast")
+    pool_of = rng.permutation(len(sizes)) % _MOST_RESAMPLED_CLUSTERS
+
+    def values_of(samples: Integers) -> Floats:
+        """Each sample's target, then its controls, then NaN."""
+        order = np.argsort(~present[samples], axis=1, kind="stable")
+        packed = draws[samples[:, None], order]
+        values = np.concatenate([targets[samples, None], packed], axis=1, dtype=float)
+        return np.log(np.maximum(values, floor)) if scale == "log" else values
+
+    chunks = np.array_split(np.arange(len(kept)), 1 + len(kept) // _SAMPLES_AT_ONCE)
+    sums = np.zeros((len(sizes), targets.shape[1]))
+    varies = np.zeros(targets.shape[1], dtype=bool)
+    first = values_of(kept[:1])
+    for chunk in chunks:
+        values = values_of(kept[chunk])
+        np.add.at(sums, cluster_of[chunk], _differences(values)[:, 0])
+        varies |= (values[:, 0] != first[0, 0]).any(axis=0)
+        varies |= (np.abs(values[:, 1:] - first[0, 1]) > 0).any(axis=(0, 1))
+    effect = sums.sum(axis=0) / len(kept)
+
+    reasons = [_why_untestable(len(sizes), constant) for constant in ~varies | ~sums.any(axis=0)]
+    tested = np.array([reason is None for reason in reasons])
+    low, high = np.full_like(effect, -np.inf), np.full_like(effect, np.inf)
+    p = np.ones_like(effect)
+    if tested.any():
+        swaps = np.zeros((pool_of.max() + 1, draws.shape[1] + 1, len(effect)))
+        for chunk in chunks:
+            values = values_of(kept[chunk])
+            # Without its effect, the target may stand in for a control.
+            values[:, 0] -= effect
+            np.add.at(swaps, pool_of[cluster_of[chunk]], _swapped_differences(values))
+        below, above, p[tested] = _test(
+            sums[:, tested], sizes, swaps[..., tested], pool_of, resamples, rng
+        )
+        low[tested], high[tested] = effect[tested] - below, effect[tested] + above
+
+    verdicts: list[Verdict] = [
+        "unclear" if chance > ALPHA else "above" if size > 0 else "below"
+        for size, chance in zip(effect, p, strict=True)
+    ]
+    if scale == "log":
+        with np.errstate(over="ignore"):
+            effect, low, high = np.exp(effect), np.exp(low), np.exp(high)
+    for array in (effect, low, high, p):
+        array.flags.writeable = False
+    left_out = len(targets) - len(kept)
+    return Contrast(
+        effect, low, high, p, tuple(verdicts), tuple(reasons), len(kept), len(sizes), left_out
+    )
+
+
+def _test(
+    sums: Floats,
+    sizes: Floats,
+    swaps: Floats,
+    pool_of: Integers,
+    resamples: int,
+    rng: np.random.Generator,
+) -> tuple[Floats, Floats, Floats]:
+    """How far the interval reaches below and above the effect, and the p-value."""
+    total = sums.sum(axis=0)
+    t = studentise(total, (sums**2).sum(axis=0), sizes @ sums, sizes)
+    residuals = sums - np.outer(sizes, total / sizes.sum())
+    error = np.sqrt((residuals**2).sum(axis=0) * len(sizes) / (len(sizes) - 1)) / sizes.sum()
+
+    pooled_sizes = np.bincount(pool_of, weights=sizes).astype(float)
+    pooled = np.zeros((len(pooled_sizes), sums.shape[1]))
+    np.add.at(pooled, pool_of, sums)
+    signs = sign_choices(len(pooled), resamples, rng)
+    smallest, largest = extremes(np.stack([pooled, -pooled], axis=1), pooled_sizes, signs)
+    flipped = np.maximum(-smallest, largest)
+    stand_ins = rng.integers(swaps.shape[1], size=(resamples, len(pooled)))
+    smallest, largest = extremes(swaps, pooled_sizes, stand_ins)
+
+    one_tail = np.where(t > 0, tail_share(largest, t), tail_share(-smallest, -t))
+    p = np.minimum(np.maximum(tail_share(flipped, np.abs(t)), 2 * one_tail), 1)
+    either = critical_value(flipped, ALPHA)
+    below = max(either, critical_value(largest, ALPHA / 2)) * error
+    above = max(either, critical_value(-smallest, ALPHA / 2)) * error
+    return below, above, p
+
+
+def _differences(values: Floats) -> Floats:
+    """Each value less the mean of the sample's other values."""
+    # Measured from the target, equal values give an exact zero instead of rounding noise.
+    centred = values - values[:, :1]
+    count = (~np.isnan(values[:, :, :1])).sum(axis=1, keepdims=True)
+    return centred - (np.nansum(centred, axis=1, keepdims=True) - centred) / (count - 1)
+
+
+def _swapped_differences(values: Floats) -> Floats:
+    """The difference with each value in turn as the target; short samples repeat theirs."""
+    slots = values.shape[1]
+    count = (~np.isnan(values[:, :, 0])).sum(axis=1, keepdims=True)
+    stand_in = ((np.arange(slots) + 0.5) * count / slots).astype(int)
+    swapped = np.take_along_axis(_differences(values), stand_in[:, :, None], axis=1)
+    return swapped - swapped.mean(axis=1, keepdims=True)
+
+
+def _why_untestable(clusters: int, constant: bool) -> str | None:
+    if clusters < FEWEST_CLUSTERS:
+        return f"too few independent clusters: {clusters}, where a test needs {FEWEST_CLUSTERS}"
+    return "the data are constant" if constant else None
+
+
+def _as_arrays(target: ArrayLike, controls: ArrayLike) -> tuple[Floats, Floats]:
+    targets, draws = np.asarray(target), np.asarray(controls)
+    if targets.dtype.kind != "f" or draws.dtype.kind != "f":
+        targets, draws = targets.astype(float), draws.astype(float)
+    if (targets.ndim, draws.ndim) == (1, 2):
+        targets, draws = targets[:, None], draws[:, :, None]
+    if targets.ndim != 2 or draws.ndim != 3 or draws.shape[::2] != targets.shape or not draws.size:
+        raise InputError(
+            "target must be samples × columns and controls samples × draws × columns, neither "
+            f"empty, but their shapes are {np.shape(target)} and {np.shape(controls)}."
+        )
+    return targets, draws
+
+
+def _present_draws(targets: Floats, draws: Floats, scale: str) -> NDArray[np.bool_]:
+    absent = np.asarray(np.isnan(draws).all(axis=2))
+    faults = {
+        "target is not finite": ~np.isfinite(targets).all(axis=1),
+        "controls is not finite (a missing draw is NaN in every column)": (
+            ~(absent | np.isfinite(draws).all(axis=2)).all(axis=1)
+        ),
+    }
+    if scale == "log":
+        negative = (targets < 0).any(axis=1) | (draws < 0).any(axis=(1, 2))
+        faults["a value is negative, which needs scale='linear'"] = negative
+    for fault, samples in faults.items():
+        if samples.any():
+            raise InputError(f"At sample {samples.argmax()}, {fault}.")
+    return ~absent
+
+
+def _cluster_numbers(clusters: ArrayLike | None, samples: int, kept: Integers) -> Integers:
+    if clusters is None:
+        return np.arange(len(kept))
+    labels = np.asarray(clusters)
+    if labels.shape != (samples,):
+        raise InputError(f"clusters needs one label per sample ({samples}), not {labels.shape}.")
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(str(label), len(numbers)) for label in labels[kept]])
