@@ -1,0 +1,1 @@
+"""Reading users' text files as they were really saved."""

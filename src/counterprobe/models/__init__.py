@@ -1,0 +1,1 @@
+"""Finding pretrained models, and choosing where they run."""

@@ -1,0 +1,30 @@
+"""Where a model runs, and what to do when it does not fit."""
+
+import torch
+
+from counterprobe.errors import InputError
+
+
+def resolve_device(name: str) -> torch.device:
+    """The device called `name`; `auto` is the first of CUDA, MPS and the CPU."""
+    counts = {
+        "cuda": torch.cuda.device_count(),
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    available = [kind for kind, count in counts.items() if count]
+    wanted = name.strip().lower()
+    kind, _, index = (available[0] if wanted == "auto" else wanted).partition(":")
+    if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
+        raise InputError(
+            f"The device {name!r} is not on this machine. Use auto or {' or '.join(available)}."
+        )
+    return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has a class for it; the CPU and MPS allocators say so in a RuntimeError."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    signs = ("out of memory", "can't allocate memory", "Invalid buffer size")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
