@@ -1,0 +1,20 @@
+"""The run folder, resume, and local or distributed execution. See docs/architecture.md."""
+
+from counterprobe.runs.folder import StoredRun
+from counterprobe.runs.results import Finding, Outcome, Result, Skip
+from counterprobe.runs.study import Job, Study, no_difference
+from counterprobe.runs.work import SAMPLES, Task, Work
+
+__all__ = [
+    "SAMPLES",
+    "Finding",
+    "Job",
+    "Outcome",
+    "Result",
+    "Skip",
+    "StoredRun",
+    "Study",
+    "Task",
+    "Work",
+    "no_difference",
+]

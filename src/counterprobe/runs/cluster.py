@@ -1,0 +1,138 @@
+"""Running tasks on dask.distributed. Workers compute; only the driver writes."""
+
+import itertools
+import logging
+import os
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from counterprobe.errors import InputError, RunError
+from counterprobe.runs.results import Result
+from counterprobe.runs.work import Executor, Worker, in_this_process
+
+# Enough to keep a worker busy while the driver stores its last result.
+_TASKS_PER_WORKER = 3
+
+_started: dict[str, Worker] = {}
+# A model with hooks on it cannot serve two threads of one worker.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@contextmanager
+def executor_for(workers: int | None, scheduler: Any) -> Iterator[Executor]:
+    """This process, `workers` local processes, or the cluster behind an address or `Client`."""
+    if workers is not None and scheduler is not None:
+        raise InputError("Give --workers for a local cluster or --scheduler, not both.")
+    if workers is not None and workers < 1:
+        raise InputError(f"--workers must be at least 1, not {workers}.")
+    if workers is None and scheduler is None:
+        yield in_this_process
+        return
+    try:
+        import distributed
+    except ImportError:
+        raise InputError(
+            "--workers and --scheduler need Dask. In the counterprobe checkout, run "
+            'pip install ".[cluster]".'
+        ) from None
+    with ExitStack() as stack:
+        clients = [scheduler] if isinstance(scheduler, distributed.Client) else []
+
+        def on_cluster(start: Callable[[], Worker], payloads: Sequence[Any]) -> Iterator[Result]:
+            # Connected on first need, so that repeating a finished run starts nothing.
+            if not clients:
+                target = stack.enter_context(_local_cluster(workers)) if workers else scheduler
+                clients.append(stack.enter_context(_connect(target)))
+            return _distribute(clients[0], start, payloads)
+
+        yield on_cluster
+
+
+def _connect(target: Any) -> Any:
+    import distributed
+
+    try:
+        return distributed.Client(target, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {target} ({error}). Check the address, as in "
+            "tcp://HOST:8786."
+        ) from None
+
+
+def _local_cluster(workers: int) -> Any:
+    import distributed
+    from dask.system import CPU_COUNT
+    from distributed.diagnostics import nvml
+
+    threads = str(max(1, CPU_COUNT // workers))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible is not None else range(nvml.device_get_count())
+
+    def worker(index: int) -> dict[str, Any]:
+        env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
+        if gpus:
+            env["CUDA_VISIBLE_DEVICES"] = str(gpus[index % len(gpus)])
+        # A model is not data that Dask could spill, so its memory limit would only kill workers.
+        options = {"nthreads": 1, "memory_limit": 0, "env": env, "dashboard": False}
+        return {"cls": distributed.Nanny, "options": options | _LOOPBACK}
+
+    return distributed.SpecCluster(
+        scheduler={"cls": distributed.Scheduler, "options": {"dashboard": False} | _SCHEDULER},
+        workers={str(index): worker(index) for index in range(workers)},
+        silence_logs=logging.CRITICAL,
+    )
+
+
+_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+_SCHEDULER = {"host": "127.0.0.1", "port": 0, "dashboard_address": "127.0.0.1:0"}
+
+
+def _distribute(
+    client: Any, start: Callable[[], Worker], payloads: Sequence[Any]
+) -> Iterator[Result]:
+    import distributed
+
+    token = uuid.uuid4().hex
+    shared = client.submit(_Sealed(start).open, pure=False)
+    waiting, running = iter(payloads), distributed.as_completed(loop=client.loop)
+
+    def top_up() -> None:
+        room = _TASKS_PER_WORKER * max(1, len(client.nthreads())) - running.count()
+        for payload in itertools.islice(waiting, max(room, 0)):
+            running.add(client.submit(_do_task, token, shared, _Sealed(payload), pure=False))
+
+    top_up()
+    for future in running:
+        try:
+            results = future.result()
+        except (distributed.KilledWorker, distributed.client.FutureCancelledError) as error:
+            raise RunError(
+                f"The cluster lost a task ({error}). Check the workers' memory and logs, then "
+                "repeat the command. Finished work is kept."
+            ) from None
+        future.release()
+        top_up()
+        yield from results
+
+
+class _Sealed:
+    """Keeps Dask from searching a value for task keys and rebuilding its dataclasses."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def open(self) -> Any:
+        return self._value
+
+
+def _do_task(token: str, start: Callable[[], Worker], payload: _Sealed) -> list[Result]:
+    with _ONE_AT_A_TIME:
+        if token not in _started:
+            # The model of an earlier run makes way.
+            _started.clear()
+            _started[token] = start()
+        return list(_started[token](payload.open()))

@@ -1,0 +1,67 @@
+"""What a study hands to the run folder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from counterprobe.stats import Contrast, Verdict
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A sample that was left out, and why."""
+
+    sample: int
+    reason: str
+    """A short name to count by, such as `no_control`."""
+    place: str = ""
+    """Where the sample is in the input, such as `line 7`."""
+    detail: str = ""
+    part: str = ""
+    """The one part of the study that was skipped, where the sample may have served others."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """The smallest piece of finished work, which is stored whole or not at all."""
+
+    key: int
+    """The sample, or in other stages any number that is unique within the stage."""
+    tables: Mapping[str, pa.Table] = field(default_factory=dict)
+    skips: Sequence[Skip] = ()
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Contents by path inside the run folder."""
+    recorded: Mapping[str, Any] = field(default_factory=dict)
+    """Facts for the manifest, such as the device or the outcome of a self-check."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An answer relative to a control. `low` and `high` are infinite where no test is possible."""
+
+    verdict: Verdict
+    effect: float
+    low: float
+    high: float
+    p: float
+    text: str
+
+    @classmethod
+    def of(cls, result: Contrast, column: int, text: str) -> "Finding":
+        """The finding in one column of a contrast."""
+        figures = (result.effect, result.low, result.high, result.p)
+        effect, low, high, p = (float(values[column]) for values in figures)
+        return cls(result.verdict[column], effect, low, high, p, text)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a study concludes from its stored results. The first finding is the headline."""
+
+    findings: Mapping[str, Finding]
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    warnings: Sequence[str] = ()

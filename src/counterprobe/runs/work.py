@@ -1,0 +1,151 @@
+"""Doing a study's tasks: each once, stored as it finishes, with a progress bar."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from rich import progress
+from rich.console import Console
+
+from counterprobe.errors import RunError
+from counterprobe.runs.files import as_json, write_bytes, write_json
+from counterprobe.runs.folder import MANIFEST, journal_path
+from counterprobe.runs.journal import Journal
+from counterprobe.runs.results import Result
+
+SAMPLES = "samples"
+"""The stage whose keys are samples, and whose tables become the run's `tables/`."""
+
+_TRIED_BEFORE_GIVING_UP = 50
+_LOG_LINES = 20
+
+P = TypeVar("P")
+Worker = Callable[[Any], Iterable[Result]]
+Executor = Callable[[Callable[[], Worker], Sequence[Any]], Iterator[Result]]
+
+
+@dataclass(frozen=True)
+class Task(Generic[P]):
+    """Work that stays together, and yields one `Result` for each of its keys.
+
+    A task that was interrupted is repeated whole, so its numbers never depend on a resume.
+    """
+
+    keys: Sequence[int]
+    payload: P
+
+
+def in_this_process(start: Callable[[], Worker], payloads: Sequence[Any]) -> Iterator[Result]:
+    worker = start()
+    for payload in payloads:
+        yield from worker(payload)
+
+
+class Work:
+    """A study's handle on the run folder while it computes."""
+
+    def __init__(
+        self,
+        folder: Path,
+        manifest: dict[str, Any],
+        executor: Executor,
+        *,
+        show_progress: bool,
+        keep_going: bool,
+    ) -> None:
+        self.folder = folder
+        self._manifest = manifest
+        self._executor = executor
+        self._show_progress = show_progress
+        self._keep_going = keep_going
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """The manifest's facts, those from before a resume included."""
+        return dict(self._manifest["recorded"])
+
+    def record(self, **facts: Any) -> None:
+        merged = self.recorded | as_json(facts)
+        if merged != self.recorded:
+            self._manifest["recorded"] = merged
+            write_json(self.folder / MANIFEST, self._manifest)
+
+    def results(self, stage: str) -> Iterator[Result]:
+        """A stage's stored results, in order of key."""
+        return iter(Journal(journal_path(self.folder, stage)))
+
+    def map(
+        self,
+        stage: str,
+        tasks: Sequence[Task[P]],
+        start: Callable[[], Callable[[P], Iterable[Result]]],
+        *,
+        label: str,
+    ) -> None:
+        """Run the tasks that are not yet stored.
+
+        `start` is called once in each process, only if there is work, and returns the function
+        that does one task. On a cluster it and the payloads are pickled, and workers must not
+        write in the run folder: they return `Result.files`.
+        """
+        journal = Journal(journal_path(self.folder, stage))
+        wanted = {key for task in tasks for key in task.keys if not journal.has(key, self.folder)}
+        payloads = [task.payload for task in tasks if not wanted.isdisjoint(task.keys)]
+        if not payloads:
+            return
+        total = sum(len(task.keys) for task in tasks)
+        with self._progress() as bar:
+            row = bar.add_task(label, total=total, completed=total - len(wanted))
+            for result in self._executor(start, payloads):
+                if result.key not in wanted:
+                    continue
+                self.record(**result.recorded)
+                for name, content in result.files.items():
+                    write_bytes(self.folder / name, content)
+                journal.append(result)
+                wanted.remove(result.key)
+                bar.advance(row)
+                self._log_progress(bar, total)
+                if stage == SAMPLES and result.skips and wanted and not self._keep_going:
+                    _keep_error_budget(journal, total - len(wanted))
+        if wanted:
+            raise RunError(f"The stage {stage!r} gave no result for {sorted(wanted)[:5]}.")
+
+    def _progress(self) -> progress.Progress:
+        console = Console(stderr=True)
+        return progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=console,
+            # Samples can be minutes apart, and the estimate needs several.
+            speed_estimate_period=1800,
+            refresh_per_second=2,
+            disable=not (self._show_progress and (console.is_terminal or console.is_jupyter)),
+        )
+
+    def _log_progress(self, bar: progress.Progress, total: int) -> None:
+        """A batch job's log cannot show a bar, so it gets a line now and then."""
+        task = bar.tasks[0]
+        due = task.completed % max(total // _LOG_LINES, 10) == 0
+        if self._show_progress and bar.disable and due and (left := task.time_remaining):
+            minutes, seconds = divmod(int(left), 60)
+            done = f"{task.completed:.0f}/{total}"
+            print(f"{task.description}: {done}, {minutes}:{seconds:02} left", file=sys.stderr)
+
+
+def _keep_error_budget(journal: Journal, tried: int) -> None:
+    """Stop once most samples have failed, rather than fail for hours."""
+    failed = tried - len(journal.with_tables)
+    if tried >= _TRIED_BEFORE_GIVING_UP and failed > tried / 2:
+        skips = [found[0] for found in journal.skips.values()]
+        reason = Counter(skip.reason for skip in skips).most_common(1)[0][0]
+        example = next(skip for skip in skips if skip.reason == reason)
+        raise RunError(
+            f"Stopped because {failed} of the first {tried} samples failed, most with {reason} "
+            f"({example.place}: {example.detail}). Mend that, or pass --keep-going."
+        )
