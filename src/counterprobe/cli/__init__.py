@@ -1,0 +1,66 @@
+"""The command line. Modules here import the library inside their commands, to keep --help quick."""
+
+import os
+import signal
+import sys
+from types import FrameType
+from typing import Annotated
+
+import typer
+
+from counterprobe import __version__
+from counterprobe.cli import compat, demo, report
+from counterprobe.errors import InputError, RunError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(demo.demo)
+
+app.command()(report.report)
+app.add_typer(compat.app, name="compat")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"counterprobe {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _counterprobe(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find out what a model really uses, and whether the finding survives its control."""
+
+
+class _Stopped(BaseException):
+    """Ctrl-C or SIGTERM. It is no KeyboardInterrupt, which typer would swallow."""
+
+
+def _stop(number: int, _: FrameType | None) -> None:
+    raise _Stopped(number)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    try:
+        app(prog_name="counterprobe")
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except _Stopped as stop:
+        print(
+            "Stopped. Finished work is kept: repeat the command to resume, or run "
+            "`counterprobe report` on the folder for a partial report.",
+            file=sys.stderr,
+        )
+        sys.exit(128 + stop.args[0])

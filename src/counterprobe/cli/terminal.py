@@ -1,0 +1,36 @@
+"""A run's result, as the terminal shows it."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from counterprobe.api import Run
+from counterprobe.report import counted, interval, number, p_value
+
+_COLOURS = {"above": "bold dark_orange3", "below": "bold blue", "unclear": "dim"}
+
+
+def show(run: Run) -> None:
+    # Findings quote users' text, which must not be read as markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+    summary, findings = run.summary, run.findings
+    if findings:
+        table = Table("finding", "verdict", box=box.SIMPLE_HEAD)
+        for heading in ("effect", "95 % interval", "p"):
+            table.add_column(heading, justify="right")
+        for name, found in findings.items():
+            figures = number(found.effect), interval(found.low, found.high), p_value(found.p)
+            verdict = console.render_str(found.verdict, style=_COLOURS[found.verdict])
+            table.add_row(name, verdict, *figures)
+        console.print(table)
+        console.print(next(iter(findings.values())).text, end="\n\n")
+    for warning in summary["warnings"]:
+        console.print(f"Warning: {warning}", style="yellow", end="\n\n")
+    counts = summary["counts"]
+    line = f"{counts['done']:,} of {counted(counts['total'], 'sample')} done"
+    for key in ("skipped", "partly_skipped"):
+        if reasons := counts.get(key):
+            listed = ", ".join(f"{reason} {count:,}" for reason, count in reasons.items())
+            line += f"; {key.replace('_', ' ')}: {listed}"
+    console.print(f"{line}." if summary["complete"] else f"Partial run: {line}.")
+    console.print(f"Report: {run.path / 'report.html'}", soft_wrap=True)

@@ -1,0 +1,18 @@
+"""One self-contained HTML page from findings, tables and figures, and the shared plot style."""
+
+from counterprobe.report.page import Bullets, Html, Page, Plot, Section, Table, Text
+from counterprobe.report.phrases import counted, interval, number, p_value
+
+__all__ = [
+    "Bullets",
+    "Html",
+    "Page",
+    "Plot",
+    "Section",
+    "Table",
+    "Text",
+    "counted",
+    "interval",
+    "number",
+    "p_value",
+]
