@@ -1,0 +1,55 @@
+"""The numbers that the probes report, as plain functions over arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import rel_entr
+
+Floats = NDArray[np.float64]
+
+NOISE_FLOOR = {"float32": 1e-12, "float16": 2e-8, "bfloat16": 1e-6}
+"""The cosine distance that rounding to each type can make by itself."""
+
+_ATTENTION_GUARD = 1e-12
+
+
+@dataclass(frozen=True)
+class AttentionScores:
+    ratio: Floats
+    """The region's share of the map over its share of the cells. Chance is 1."""
+    kl: Floats
+    js: Floats
+
+
+def cosine_distance(first: ArrayLike, second: ArrayLike) -> Floats:
+    """1 − cosine along the last axis, in float64."""
+    # Half the squared chord is the same number, but loses no digits near 0 and is never negative.
+    return ((_unit(first) - _unit(second)) ** 2).sum(axis=-1) / 2
+
+
+def relative_attention(attention: ArrayLike, reference: ArrayLike) -> Floats:
+    """`attention` over `reference`, cell by cell along the last axis, normalised to sum to 1."""
+    guarded = [np.asarray(map_, dtype=float) + _ATTENTION_GUARD for map_ in (attention, reference)]
+    ratio = guarded[0] / guarded[1]
+    return ratio / ratio.sum(axis=-1, keepdims=True)
+
+
+def attention_scores(attention: ArrayLike, cells: ArrayLike) -> AttentionScores:
+    """How well maps that sum to 1 along their last axis fit the region with these cell numbers."""
+    p, region = np.asarray(attention, dtype=float), np.asarray(cells)
+    uniform = np.zeros(p.shape[-1])
+    uniform[region] = 1
+    share = uniform.mean()
+    uniform /= uniform.sum()
+    middle = (p + uniform) / 2
+    return AttentionScores(
+        ratio=p[..., region].sum(axis=-1) / share,
+        kl=rel_entr(uniform, p).sum(axis=-1),
+        js=(rel_entr(p, middle) + rel_entr(uniform, middle)).sum(axis=-1) / 2,
+    )
+
+
+def _unit(vectors: ArrayLike) -> Floats:
+    values = np.asarray(vectors, dtype=np.float64)
+    return values / np.linalg.norm(values, axis=-1, keepdims=True)

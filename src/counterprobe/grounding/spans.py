@@ -1,0 +1,129 @@
+"""The words probe's masks: the label's tokens, and other spans of the same shape."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from counterprobe.grounding.masks import Control, Masks, Positions, Unusable, draw
+
+Characters = tuple[int, int]
+
+# Scripts whose words are not set apart by spaces, or take their particles without one.
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+_PLURALS = (
+    (r"(.*(?:[sxzo]|[cs]h))", "es"),
+    (r"(.*[^aeiou])y", "ies"),
+    (r"(.*(?:kni|wi|li))fe", "ves"),
+    (r"(.*(?:l|ar|ea|oa|oo))f", "ves"),
+    (r"(.*)man", "men"),
+    (r"(.{4,})us", "i"),
+    (r"(.{3,})a", "ae"),
+    (r"(.{4,})um", "a"),
+    (r"(.{3,})is", "es"),
+    (r"(.{2,})[ei]x", "ices"),
+)
+_FUNCTION_WORDS = """
+    a an the this that these those some any each every all both either neither no not
+    i me my you your he him his she her it its we us our they them their there here
+    what which who whom whose where when why how whether
+    am is are was were be been being do does did have has had s t
+    can could may might must shall should will would
+    of in on at to from by with without for into onto within about as than
+    and or but nor if so then
+"""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The prompt's tokens that touch the question, each with its characters in the question."""
+
+    question: str
+    offsets: Mapping[int, Characters]
+
+    def characters(self, positions: Positions) -> list[Characters]:
+        """The stretches of the question that these tokens cover."""
+        covered = np.zeros(len(self.question) + 2, dtype=bool)
+        for position in positions:
+            start, end = self.offsets[position]
+            covered[1 + max(start, 0) : 1 + min(end, len(self.question))] = True
+        edges = np.flatnonzero(covered[1:] != covered[:-1]).tolist()
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def find_label(question: str, label: str) -> list[Characters]:
+    """Where the label is mentioned, in any letter case, as whole words, singular or plural."""
+    pieces = [_fold(character) for character in question]
+    folded = "".join(pieces)
+    starts = np.cumsum([0, *map(len, pieces)]).tolist()
+    original = {start: index for index, start in enumerate(starts)}
+    words = [word for word in re.split(r"[\s_-]+", _fold(label)) if word]
+    if not words:
+        return []
+    *leading, last = words
+    endings = [last, f"{last}s"]
+    endings += [m[1] + ending for stem, ending in _PLURALS if (m := re.fullmatch(stem, last))]
+    patterns = [
+        re.compile(r"[\s_-]+".join(map(re.escape, [*leading, ending]))) for ending in endings
+    ]
+    mentions: list[Characters] = []
+    for start in starts[:-1]:
+        if _joined(folded, start) or (mentions and original[start] < mentions[-1][1]):
+            continue
+        ends = (match.end() for p in patterns if (match := p.match(folded, start)))
+        whole = [end for end in ends if end in original and not _joined(folded, end)]
+        if whole:
+            mentions.append((original[start], original[max(whole)]))
+    return mentions
+
+
+def word_masks(tokens: Tokens, label: str, cap: int, rng: np.random.Generator) -> Masks:
+    """The label's tokens, and every shift of them that stays in the question and off the label."""
+    question = tokens.question
+    target = _touching(tokens, find_label(question, label))
+    if not target:
+        raise Unusable("label_not_found", f"{label!r} is not in {question!r}.")
+    free = {
+        position
+        for position, (start, end) in tokens.offsets.items()
+        if start >= 0 and end <= len(question) and position not in target
+    }
+    shifted = (tuple(p + first - target[0] for p in target) for first in sorted(free))
+    candidates = [positions for positions in shifted if free.issuperset(positions)]
+    if not candidates:
+        raise Unusable("no_control", f"{question!r} has no other span of the label's shape.")
+    function_words = set(_FUNCTION_WORDS.split())
+    words = re.finditer(r"[^\W_]+", question)
+    content = _touching(tokens, [w.span() for w in words if _fold(w[0]) not in function_words])
+    controls = [
+        Control(
+            positions,
+            content=not set(content).isdisjoint(positions),
+            side="before" if positions[0] < target[0] else "after",
+        )
+        for positions in draw(candidates, cap, rng)
+    ]
+    return Masks(target, controls)
+
+
+def _touching(tokens: Tokens, stretches: list[Characters]) -> Positions:
+    return tuple(
+        position
+        for position, (start, end) in sorted(tokens.offsets.items())
+        if any(start < last and first < end for first, last in stretches)
+    )
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFKD", text).casefold().replace("’", "'")
+
+
+def _joined(text: str, index: int) -> bool:
+    """Whether the characters on both sides of `index` belong to one word."""
+    return 0 < index < len(text) and all(
+        unicodedata.category(character)[0] in "LMN"
+        and not unicodedata.name(character, "").startswith(_UNSPACED)
+        for character in text[index - 1 : index + 1]
+    )
