@@ -1,0 +1,1 @@
+"""Questions, boxes and images, from the layouts that people have."""

@@ -1,0 +1,56 @@
+"""Questions from JSON Lines, JSON or CSV records, a COCO instances file or a Pascal VOC folder."""
+
+import re
+from pathlib import Path
+
+from counterprobe.grounding.data.annotations import annotated_questions, is_coco
+from counterprobe.grounding.data.boxes import record_boxes
+from counterprobe.grounding.data.question import Question
+from counterprobe.grounding.masks import Unusable
+from counterprobe.inputs.records import Record, read_records
+
+_REQUIRED = ("image", "question", "label")
+# LLaVA's data sets mark the image's place in the question; the chat template does that here.
+_IMAGE_MARK = re.compile(r"^\s*<image>\s*|\s*<image>\s*$")
+
+
+def read_questions(path: Path, question_type: str, boxes: str | None) -> list[Question]:
+    """Every question in order, those that cannot be read included, with their `fault`."""
+    if path.is_dir() or is_coco(path):
+        return annotated_questions(path, question_type)
+    if boxes is None:
+        is_vgmed = re.fullmatch(r"vgmed_(localization|attribute)\.jsonl", path.name.lower())
+        boxes = "vgmed" if is_vgmed else "xywh"
+    records = read_records(path, _REQUIRED)
+    return [_question(sample, record, boxes) for sample, record in enumerate(records)]
+
+
+def _question(sample: int, record: Record, convention: str) -> Question:
+    fields = record.fields
+    if record.fault:
+        fault = Unusable("broken_line", f"This is {record.fault}.")
+        return Question(sample, record.place, fault=fault)
+    # A label is sometimes a list of one.
+    values = [fields.get(name) for name in _REQUIRED]
+    values = [v[0] if isinstance(v, list) and len(v) == 1 else v for v in values]
+    for name, value in zip(_REQUIRED, values, strict=True):
+        if not isinstance(value, str | int | float):
+            fault = Unusable("missing_field", f"The record has no text in {name!r}.")
+            return Question(sample, record.place, fault=fault)
+    image, text, label = map(str, values)
+    return Question(
+        sample,
+        record.place,
+        image,
+        _IMAGE_MARK.sub("", text).replace("\r\n", "\n"),
+        label,
+        record_boxes(fields, image, convention),
+        answer=_answer(fields.get("answer")),
+        absent_question=str(fields.get("absent_question", "")),
+        fields=fields,
+    )
+
+
+def _answer(value: object) -> str:
+    text = "" if value is None else str(value).strip(" .").lower()
+    return {"true": "yes", "false": "no"}.get(text, text)

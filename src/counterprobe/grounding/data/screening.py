@@ -1,0 +1,136 @@
+"""Checking every question and image before a model is loaded."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from counterprobe.errors import InputError
+from counterprobe.grounding.data.boxes import Size, require_plausible_convention
+from counterprobe.grounding.data.image_files import ImageFolder
+from counterprobe.grounding.data.images import image_size
+from counterprobe.grounding.data.question import Question
+from counterprobe.grounding.masks import Unusable
+from counterprobe.grounding.spans import find_label
+from counterprobe.inputs.digests import file_digest
+from counterprobe.inputs.records import field_name
+from counterprobe.runs import Skip
+
+LONGEST_QUESTION = 20_000
+MOST_GROUPS = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A question that at least one probe can use."""
+
+    question: Question
+    probes: tuple[str, ...]
+    group: str | None
+    preview: bool
+
+
+@dataclass(frozen=True)
+class Scene:
+    """An image with all its samples, which are computed together."""
+
+    path: Path
+    size: Size
+    digest: str
+    samples: list[Sample] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Screened:
+    scenes: list[Scene]
+    skips: list[Skip]
+    images_digest: str
+
+
+def screen(
+    source: Path,
+    questions: Sequence[Question],
+    images: Path,
+    *,
+    probes: Sequence[str],
+    require_boxes: bool,
+    by: str | None,
+    previews: int,
+) -> Screened:
+    """Sort the questions into scenes and skips."""
+    groups = _groups(source, questions, by)
+    shelf = _Shelf(ImageFolder(images))
+    skips, placed, kept = [], [], 0
+    digest = hashlib.sha256()
+    for question, group in zip(questions, groups, strict=True):
+        try:
+            scene = shelf.scene(question)
+        except Unusable as fault:
+            skips.append(skip(question, fault))
+            continue
+        digest.update(f"{question.sample}:{scene.digest}".encode())
+        faults = {probe: _fault(question, scene, probe, require_boxes) for probe in probes}
+        skips += [skip(question, fault, probe) for probe, fault in faults.items() if fault]
+        placed.append((question.boxes, scene.size))
+        if usable := tuple(probe for probe, fault in faults.items() if not fault):
+            sample = Sample(replace(question, fields={}), usable, group, kept < previews)
+            scene.samples.append(sample)
+            kept += 1
+    if require_boxes or set(probes) != {"words"}:
+        require_plausible_convention(source, placed)
+    return Screened([s for s in shelf.scenes.values() if s.samples], skips, digest.hexdigest())
+
+
+def skip(question: Question, fault: Unusable, probe: str = "") -> Skip:
+    return Skip(question.sample, fault.reason, question.place, fault.detail[:500], probe)
+
+
+class _Shelf:
+    """Reads each image once. Copies of one file are one scene, and so one cluster."""
+
+    def __init__(self, folder: ImageFolder) -> None:
+        self._folder = folder
+        self._by_name: dict[str, Scene] = {}
+        self.scenes: dict[str, Scene] = {}
+
+    def scene(self, question: Question) -> Scene:
+        if question.fault:
+            raise question.fault
+        if len(question.text) + len(question.label) > LONGEST_QUESTION:
+            detail = f"The question is past the limit of {LONGEST_QUESTION:,} characters."
+            raise Unusable("question_too_long", detail)
+        if question.image not in self._by_name:
+            # Only a Pascal VOC file offers a second name for its image.
+            other = question.fields.get("filename") if question.boxes.convention == "voc" else ""
+            path = self._folder.find(question.image, other or "")
+            size, digest = image_size(path), file_digest(path)
+            scene = self.scenes.setdefault(digest, Scene(path.resolve(), size, digest))
+            self._by_name[question.image] = scene
+        return self._by_name[question.image]
+
+
+def _fault(question: Question, scene: Scene, probe: str, require_boxes: bool) -> Unusable | None:
+    if (probe != "words" or require_boxes) and (fault := question.boxes.fault(scene.size)):
+        return fault
+    if probe == "words" and not find_label(question.text, question.label):
+        return Unusable("label_not_found", f"{question.label!r} is not in {question.text!r}.")
+    return None
+
+
+def _groups(source: Path, questions: Sequence[Question], by: str | None) -> Sequence[str | None]:
+    if by is None:
+        return [None] * len(questions)
+    values = [question.fields.get(field_name(by)) for question in questions]
+    if all(value is None for value in values):
+        known = ", ".join(sorted({name for question in questions for name in question.fields}))
+        raise InputError(f"{source} has no field {by!r} for --by. It has {known}.")
+    # CT and ct are one group, under the spelling that came first.
+    spellings: dict[str, str] = {}
+    names = ("(none)" if value is None else str(value) for value in values)
+    groups = [spellings.setdefault(name.casefold(), name) for name in names]
+    if len(spellings) > MOST_GROUPS:
+        raise InputError(
+            f"{source} has {len(spellings)} values of {by!r}, past the limit of {MOST_GROUPS} "
+            "for --by. Choose a coarser field."
+        )
+    return groups

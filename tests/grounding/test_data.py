@@ -1,0 +1,206 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from pydicom.dataset import Dataset
+
+from counterprobe import InputError
+from counterprobe.grounding.data import images
+from counterprobe.grounding.data.boxes import Boxes, require_plausible_convention
+from counterprobe.grounding.data.image_files import ImageFolder
+from counterprobe.grounding.data.images import image_size, load_image
+from counterprobe.grounding.data.questions import read_questions
+from counterprobe.grounding.masks import Unusable
+from tests.grounding.scenes import picture, write_lines
+
+ASKED = {"image": "a.png", "question": "Is there a cat?", "label": "cat"}
+LEVELS = np.linspace(0, 255, 24).astype(np.uint8).reshape(4, 6)
+
+
+def edges(path, boxes=None):
+    return [q.boxes.within((100, 100)) for q in read_questions(path, "localization", boxes)]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"bbox": [10, 20.5, 30, 40]},
+        {"original_bboxes": [[10, 20.5, 30, 40]]},
+        {"bbox": [], "Original BBoxes": [["10", "20.5", "30", "40"]]},
+        {"bbox": "[10, 20.5, 30, 40]"},
+        {"bbox": "[[10,20.5,30,40]]"},
+        {"bbox": "(10, 20.5, 30, 40)"},
+        {"bbox": "[10.  20.5 30.  40. ]"},
+        {"bbox": "10 20.5 30 40"},
+        {"bbox": "10;20,5;30;40"},
+        {"bbox": {"x": 10, "y": 20.5, "width": 30, "height": 40}},
+        {"X": "10", "Y": "20,5", "W": "30", "H": "40"},
+        {"xmin": 10, "ymin": 20.5, "xmax": 40, "ymax": 60.5},
+    ],
+)
+def test_a_box_however_it_is_typed(tmp_path, fields):
+    assert edges(write_lines(tmp_path / "q.jsonl", [ASKED | fields])) == [[(10, 20.5, 40, 60.5)]]
+
+
+@pytest.mark.parametrize("text", ["[[1,2,3,4],[5,6,7,8]]", "1,2,3,4; 5,6,7,8", "1 2 3 4|5 6 7 8"])
+def test_several_boxes_as_text(text):
+    assert Boxes(text, "xyxy").within((9, 9)) == [(1, 2, 3, 4), (5, 6, 7, 8)]
+
+
+@pytest.mark.parametrize(
+    ("written", "reason"),
+    [
+        (None, "no_box"),
+        ([1, 2, 3], "box_malformed"),
+        ([1, 2, 3, 4, 5], "box_malformed"),
+        ([1, 2, float("nan"), 4], "box_malformed"),
+        ("top left", "box_malformed"),
+        (["1,200", 2, 3, 4], "box_malformed"),
+        (7, "box_malformed"),
+        ([5, 5, 0, 9], "box_empty"),
+        ([100, 5, 1, 9], "box_outside"),
+        ([[1, 1, 9, 9], [60, 5, 80, 9]], "box_outside"),
+    ],
+)
+def test_bad_boxes_have_a_reason(written, reason):
+    assert Boxes(written).fault((100, 100)).reason == reason
+
+
+def test_a_slight_overhang_is_clipped():
+    assert Boxes([-1, 90, 20, 11.5]).within((100, 100)) == [(0, 90, 19, 100)]
+
+
+@pytest.mark.parametrize(
+    ("written", "convention", "message"),
+    [
+        ([[60, 60, 90, 90]] * 6, "xywh", "--boxes xyxy"),
+        ([[60, 60, 20, 20]] * 6, "xyxy", "--boxes xywh"),
+        ([[60, 60, 90, 90]] * 3 + [[5, 5, 30, 30]] * 20, "xywh", "--boxes xyxy"),
+        ([[0.1, 0.2, 0.5, 0.5]] * 3, "xywh", "fractions"),
+    ],
+)
+def test_misread_boxes_stop_the_run(written, convention, message):
+    with pytest.raises(InputError, match=message):
+        require_plausible_convention("q", [(Boxes(box, convention), (100, 100)) for box in written])
+
+
+def test_vgmed_rows_each_follow_their_own_convention(tmp_path):
+    rows = [
+        ASKED | {"original_bboxes": [[10, 20, 39, 59]], "gt_tokens": [1]},
+        ASKED | {"image": "Slake1.0/imgs/xmlab1/source.jpg", "bbox": [10, 20, 30, 40]},
+    ]
+    assert edges(write_lines(tmp_path / "VGMED_attribute.jsonl", rows)) == [[(10, 20, 40, 60)]] * 2
+    older = write_lines(tmp_path / "VGMED_attribute_questions.jsonl", rows[1:])
+    coco = write_lines(tmp_path / "COCO_attribute.jsonl", rows[:1])
+    assert (edges(older), edges(coco)) == ([[(10, 20, 40, 60)]], [[(10, 20, 49, 79)]])
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        ("scans\\A.PNG", "scans/a.png"),
+        ("xmlab462", "xmlab462/source.jpg"),
+        ("42", "COCO_val2014_000000000042.jpg"),
+        ("a", "JPEGImages/a.JPG"),
+        ("cafe\u0301.png", "café.png"),
+    ],
+)
+def test_image_names_as_they_are_written(tmp_path, name, stored):
+    (tmp_path / stored).parent.mkdir(exist_ok=True)
+    (tmp_path / stored).touch()
+    assert ImageFolder(tmp_path).find(name).samefile(tmp_path / stored)
+
+
+def test_coco_gives_one_question_per_image_and_class_without_crowds(tmp_path):
+    def box(image, category, crowd=0):
+        return {"image_id": image, "category_id": category, "bbox": [1, 2, 3, 4], "iscrowd": crowd}
+
+    content = {
+        "images": [{"id": 1, "file_name": "a.png"}, {"id": 2, "file_name": "b.png"}],
+        "categories": [{"id": i, "name": n} for i, n in enumerate(["Apple", "skis", "person"])],
+        "annotations": [box(1, 0), box(1, 0), box(1, 0, 1), box(1, 2, 1), box(2, 1), box(9, 1)],
+    }
+    (tmp_path / "instances.json").write_text(json.dumps(content), encoding="utf-8-sig")
+    first, second, stray = read_questions(tmp_path / "instances.json", "localization", None)
+    assert first.text == "Is there an apple in the image?"
+    assert first.absent_question == "Are there skis in the image?"
+    assert first.boxes.within((9, 9)) == [(1, 2, 4, 6)] * 2
+    assert (second.image, second.text) == ("b.png", "Can you see skis in the image?")
+    assert (stray.place, stray.fault.reason) == ("annotation 6", "broken_line")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_voc_corners_count_from_one_and_a_broken_file_is_listed(tmp_path, encoding):
+    corners = "<xmin>11</xmin><ymin> 21.0 </ymin><XMAX>40</XMAX><ymax>60</ymax>"
+    size = "<size><width>100</width><height>100</height></size>"
+    text = f"<annotation>{size}\r\n<object><name>RBC</name><bndbox>{corners}</bndbox></object>"
+    (tmp_path / "Annotations").mkdir()
+    (tmp_path / "Annotations" / "a.XML").write_text(f"{text}</annotation>", encoding=encoding)
+    (tmp_path / "Annotations" / "b.xml").write_text(text)
+    good, broken = read_questions(tmp_path, "localization", None)
+    assert good.text == "Is there an RBC in the image?"
+    assert good.boxes.within((100, 100)) == [(10, 20, 40, 60)]
+    assert good.boxes.fault((50, 50)).reason == "size_mismatch"
+    assert broken.fault.reason == "broken_line"
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("grey.png", lambda grey: grey),
+        ("16.png", lambda _: Image.fromarray(LEVELS.astype(np.uint16) * 257)),
+        ("12.tif", lambda _: Image.fromarray(LEVELS.astype(np.uint16) * 16)),
+        ("float.tif", lambda _: Image.fromarray(LEVELS.astype(np.float32) / 255)),
+        ("palette.png", lambda grey: grey.convert("P")),
+        ("cmyk.tif", lambda grey: grey.convert("CMYK")),
+        (
+            "alpha.png",
+            lambda g: Image.merge("LA", [g.point(lambda _: 0), g.point(lambda v: 255 - v)]),
+        ),
+    ],
+)
+def test_image_kinds_show_the_same_picture(tmp_path, name, make):
+    make(Image.fromarray(LEVELS)).save(tmp_path / name)
+    image = load_image(tmp_path / name)
+    assert image.mode == "RGB"
+    np.testing.assert_allclose(np.asarray(image)[..., 1], LEVELS, atol=1)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "webp"])
+def test_a_rotated_photograph_is_upright(tmp_path, suffix):
+    upright, exif = picture((96, 64)).convert("L"), Image.Exif()
+    exif[0x0112] = 6
+    path = tmp_path / f"a.{suffix}"
+    upright.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+    assert image_size(path) == (96, 64)
+    assert np.abs(np.asarray(load_image(path))[..., 0] * 1.0 - np.asarray(upright)).mean() < 3
+
+
+@pytest.mark.parametrize(
+    ("stored", "kind", "tags"),
+    [
+        (LEVELS.astype(np.uint16) * 8, "MONOCHROME2", {}),
+        (4000 - LEVELS.astype(np.uint16) * 8, "MONOCHROME1", {}),
+        (
+            np.where(LEVELS == 255, 3000, LEVELS.astype(np.uint16) + 1000).astype(np.uint16),
+            "MONOCHROME2",
+            {"RescaleSlope": 1, "RescaleIntercept": -1000, "WindowCenter": 128, "WindowWidth": 256},
+        ),
+    ],
+)
+def test_dicom_is_windowed_and_inverted_as_a_viewer_would(tmp_path, stored, kind, tags):
+    data = Dataset()
+    data.SOPClassUID = "1.2.840.10008.5.1.4.1.1.7"
+    data.set_pixel_data(stored, kind, 12)
+    data.update(tags)
+    data.save_as(tmp_path / "scan", enforce_file_format=True)
+    assert image_size(tmp_path / "scan") == (6, 4)
+    np.testing.assert_allclose(np.asarray(load_image(tmp_path / "scan"))[..., 0], LEVELS, atol=1)
+
+
+def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "MOST_PIXELS", 100)
+    picture((20, 20)).save(tmp_path / "a.png")
+    with pytest.raises(Unusable, match="image_too_large"):
+        image_size(tmp_path / "a.png")
