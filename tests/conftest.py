@@ -1,4 +1,6 @@
+import functools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,3 +17,33 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("COUNTERPROBE_TEST_DATA does not name a folder of real data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a vision-language family's tiny random checkpoint, built on first use."""
+
+    @functools.cache
+    def build(family):
+        import torch
+
+        from tests.grounding.tiny_models import BUILDERS
+
+        folder = tmp_path_factory.mktemp(family, numbered=False)
+        torch.manual_seed(0)
+        BUILDERS[family](folder)
+        return folder
+
+    return build
+
+
+@pytest.fixture
+def browser_page():
+    """A page in the system's Chromium, or in the browser that COUNTERPROBE_TEST_BROWSER names."""
+    from playwright.sync_api import sync_playwright
+
+    names = (os.environ.get("COUNTERPROBE_TEST_BROWSER", "chromium"), "google-chrome")
+    if not (executable := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=executable).new_page()

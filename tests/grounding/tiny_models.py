@@ -1,0 +1,253 @@
+"""Tiny random checkpoints of each family, in the real classes and on-disk formats."""
+
+import json
+import shutil
+from importlib import resources
+
+import torch
+import transformers as t
+from safetensors.torch import save_file
+
+SENTENCEPIECE = resources.files("mistral_common") / "data" / "tokenizer.model.v1"
+GEMMA_WINDOW = 24
+
+DECODER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    # Large enough that attention is uneven and positions matter.
+    "initializer_range": 0.2,
+}
+TOWER = {
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 1,
+}
+_CORPUS = [
+    "Is there a cat, dog, square or left lung in the image?\nCan you see this? Yes yes No no",
+    "Please output 'yes' or 'no'(no extra output). Write a general description of the image.",
+    "user assistant User Assistant: Yes\nYes\nNo\nyes\nno",
+]
+_CONTENT = (
+    "{% for part in messages[0]['content'] %}{% if part['type'] == 'image' %}IMAGE"
+    "{% else %}{{ part['text'] }}{% endif %}{% endfor %}"
+)
+
+
+def chat_template(before, image, after):
+    before, image, after = (f"{{{{ {text!r} }}}}" for text in (before, image, after))
+    return before + _CONTENT.replace("IMAGE", image) + after
+
+
+def byte_level_tokenizer(*special):
+    """Qwen's own tokenizer class, which joins `?` with a newline, on a small vocabulary."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    tokenizer = t.Qwen2Tokenizer().train_new_from_iterator(
+        [_CORPUS * 3], 420, initial_alphabet=ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    return tokenizer
+
+
+def sentencepiece_folder(folder):
+    """Mistral's real vocabulary, as LLaVA-Med ships it: no tokenizer.json."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(SENTENCEPIECE, folder / "tokenizer.model")
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": True, "add_bos_token": True}
+    config |= {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<unk>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _save(folder, config, processor):
+    model = t.AutoModelForImageTextToText.from_config(config)
+    for name, weight in model.named_parameters():
+        # Gemma's projector starts at zero, which would hide every image.
+        if "mm_input_projection" in name:
+            torch.nn.init.normal_(weight, std=0.2)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+
+
+def smolvlm(folder):
+    tokenizer = byte_level_tokenizer("<|im_start|>", "<global-img>")
+    processor = t.Idefics3Processor(
+        t.Idefics3ImageProcessor(size={"longest_edge": 96}, max_image_size={"longest_edge": 48}),
+        tokenizer,
+        image_seq_len=36,
+        chat_template=chat_template(
+            "<|im_start|>User:", "<image>", "<end_of_utterance>\nAssistant:"
+        ),
+    )
+    config = t.Idefics3Config(
+        vision_config=TOWER | {"image_size": 48, "patch_size": 4},
+        text_config=DECODER | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        scale_factor=2,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=0,
+    )
+    _save(folder, config, processor)
+
+
+def _qwen(folder, config_class, processor_class, video_class, patch, vision, rope):
+    marks = {n: f"<|{n}|>" for n in ("vision_start", "vision_end", "image_pad", "video_pad")}
+    tokenizer = byte_level_tokenizer("<|im_start|>", "<|im_end|>", *marks.values())
+    ids = {name: tokenizer.convert_tokens_to_ids(mark) for name, mark in marks.items()}
+    cell = (2 * patch) ** 2
+    size = {"shortest_edge": 4 * cell, "longest_edge": 60 * cell}
+    processor = processor_class(
+        t.Qwen2VLImageProcessor(patch_size=patch, size=size),
+        tokenizer,
+        video_class(),
+        chat_template=chat_template(
+            "<|im_start|>user\n",
+            "<|vision_start|><|image_pad|><|vision_end|>",
+            "<|im_end|>\n<|im_start|>assistant\n",
+        ),
+    )
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    rope |= {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    config = config_class(
+        vision_config=tower | {"out_hidden_size": 32, "patch_size": patch} | vision,
+        text_config=DECODER | {"vocab_size": len(tokenizer), "rope_parameters": rope},
+        image_token_id=ids["image_pad"],
+        video_token_id=ids["video_pad"],
+        vision_start_token_id=ids["vision_start"],
+        vision_end_token_id=ids["vision_end"],
+    )
+    _save(folder, config, processor)
+
+
+def qwen25(folder):
+    classes = t.Qwen2_5_VLConfig, t.Qwen2_5_VLProcessor, t.Qwen2VLVideoProcessor
+    _qwen(folder, *classes, 14, {"fullatt_block_indexes": [1]}, {})
+
+
+def qwen3(folder):
+    classes = t.Qwen3VLConfig, t.Qwen3VLProcessor, t.Qwen3VLVideoProcessor
+    vision = {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
+    _qwen(folder, *classes, 16, vision, {"mrope_interleaved": True})
+
+
+def medgemma(folder):
+    marks = {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"}
+    tokenizer = t.LlamaTokenizer.from_pretrained(
+        sentencepiece_folder(folder / "vocabulary"),
+        extra_special_tokens={f"{name}_token": mark for name, mark in marks.items()},
+        legacy=False,
+    )
+    tokenizer.add_tokens(["<start_of_turn>", "<end_of_turn>"], special_tokens=True)
+    processor = t.Gemma3Processor(
+        t.Gemma3ImageProcessor(size={"height": 48, "width": 48}),
+        tokenizer,
+        image_seq_length=36,
+        chat_template=chat_template(
+            "<s><start_of_turn>user\n", marks["boi"], "<end_of_turn>\n<start_of_turn>model\n"
+        ),
+    )
+    windows = {
+        "sliding_window": GEMMA_WINDOW,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    }
+    config = t.Gemma3Config(
+        vision_config=TOWER | {"image_size": 48, "patch_size": 4},
+        text_config=DECODER | windows | {"vocab_size": len(tokenizer), "query_pre_attn_scalar": 5},
+        mm_tokens_per_image=36,
+        **{f"{n}_token_index": tokenizer.convert_tokens_to_ids(m) for n, m in marks.items()},
+    )
+    _save(folder, config, processor)
+
+
+def _clip():
+    return t.CLIPVisionConfig(**TOWER, image_size=56, patch_size=7, hidden_act="quick_gelu")
+
+
+def _clip_sizes():
+    return {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}
+
+
+def _llava_parts(folder):
+    tokenizer = t.LlamaTokenizer.from_pretrained(sentencepiece_folder(folder / "vocabulary"))
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    processor = {
+        "tokenizer": tokenizer,
+        "patch_size": 7,
+        "vision_feature_select_strategy": "default",
+        "num_additional_image_tokens": 1,
+        "chat_template": chat_template("USER: ", "<image>\n", " ASSISTANT:"),
+    }
+    config = {
+        "vision_config": _clip(),
+        "text_config": t.LlamaConfig(**DECODER, vocab_size=len(tokenizer)),
+        "image_token_index": tokenizer.convert_tokens_to_ids("<image>"),
+    }
+    return config, processor
+
+
+def llava(folder):
+    config, processor = _llava_parts(folder)
+    images = t.CLIPImageProcessor(**_clip_sizes())
+    _save(folder, t.LlavaConfig(**config), t.LlavaProcessor(images, **processor))
+
+
+def llava_next(folder):
+    """A model with no family of its own."""
+    config, processor = _llava_parts(folder)
+    tiles = {"image_grid_pinpoints": [[56, 56]]}
+    images = t.LlavaNextImageProcessor(**_clip_sizes(), **tiles)
+    _save(folder, t.LlavaNextConfig(**config, **tiles), t.LlavaNextProcessor(images, **processor))
+
+
+def original_parts(kind, vocabulary):
+    """A language model, a CLIP tower and a projector, as LLaVA's own code holds them."""
+    torch.manual_seed(0)
+    config = t.AutoConfig.for_model(kind, **DECODER, vocab_size=vocabulary, rope_theta=50.0)
+    linear = torch.nn.Linear
+    projector = torch.nn.Sequential(linear(64, 32), torch.nn.GELU(), linear(32, 32))
+    return t.AutoModelForCausalLM.from_config(config), t.CLIPVisionModel(_clip()), projector
+
+
+def _original(folder, kind, vocabulary):
+    language, tower, projector = original_parts(kind, vocabulary)
+    weights = dict(language.state_dict())
+    for name, value in tower.state_dict().items():
+        name = name.removeprefix("vision_model.")
+        weights[f"model.vision_tower.vision_tower.vision_model.{name}"] = value
+    weights |= {f"model.mm_projector.{n}": v for n, v in projector.state_dict().items()}
+    names = sorted(weights)
+    for shard in (0, 1):
+        path = folder / f"model-0000{shard + 1}-of-00002.safetensors"
+        save_file({name: weights[name] for name in names[shard::2]}, path)
+    config = DECODER | {
+        "model_type": f"llava_{kind}",
+        "vocab_size": vocabulary,
+        "rope_theta": 50.0,
+        "sliding_window": None,
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+        "image_aspect_ratio": "pad",
+        "mm_hidden_size": 64,
+        "mm_projector_type": "mlp2x_gelu",
+        "mm_vision_select_layer": -2,
+        "mm_vision_tower": "openai/clip-vit-large-patch14-336",
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def llava_med(folder):
+    _original(sentencepiece_folder(folder), "mistral", 32_000)
+
+
+def huatuo(folder):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.save_pretrained(folder)
+    _original(folder, "qwen2", len(tokenizer))
+
+
+FAMILIES = {f.__name__: f for f in (smolvlm, qwen25, qwen3, medgemma, llava, llava_med, huatuo)}
+BUILDERS = FAMILIES | {"llava_next": llava_next}
