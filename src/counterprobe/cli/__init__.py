@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from counterprobe import __version__
-from counterprobe.cli import compat, demo, report
+from counterprobe.cli import compat, demo, grounding, report
 from counterprobe.errors import InputError, RunError
 
 app = typer.Typer(
@@ -20,6 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(demo.demo)
+app.command()(grounding.grounding)
+app.command()(grounding.check)
 
 app.command()(report.report)
 app.add_typer(compat.app, name="compat")

@@ -2,8 +2,12 @@
 
 import typer
 
+from counterprobe.cli.compat import vgmed
+
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
     help="Run a study with the flags and output files of existing scripts.",
 )
+for _name, _summary in vgmed.COMMANDS.items():
+    app.command(_name, help=_summary)(vgmed.vgmed)

@@ -1,0 +1,49 @@
+"""A grounding run, written out under the names that VGMED's scripts use."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from counterprobe.api import Run
+from counterprobe.grounding.figures import preview_figure
+from counterprobe.grounding.previews import stored_previews
+from counterprobe.report.style import plot_style
+from counterprobe.runs.files import replacing, write_bytes
+
+
+def write_means(run: Run, column: str, path: Path) -> None:
+    means = _print_means(run, [column])
+    _save(torch.tensor(means[column].to_numpy(), dtype=torch.float32), path)
+
+
+def write_attention(run: Run, folder: Path, name: str) -> None:
+    files = {"ratio": "ratios", "kl": "kl", "js": "js"}
+    layers = len(_print_means(run, list(files)))
+    table = run.table("attention", list(files))
+    for column, word in files.items():
+        # Tensors rather than NumPy arrays, which torch.load refuses by default.
+        samples = torch.tensor(table[column].to_numpy()).reshape(-1, layers)
+        _save(list(samples), folder / f"{name}_attention_{word}_normalized.pt")
+
+
+def write_previews(run: Run, folder: Path) -> None:
+    with plot_style():
+        for sample, preview, image in stored_previews(run.path, run.table("samples")["sample"]):
+            # Named by sample, since every SLAKE image is source.jpg.
+            with replacing(folder / f"{sample:06d}.png") as scratch:
+                preview_figure(preview, image).savefig(scratch, format="png", dpi=100)
+
+
+def _print_means(run: Run, columns: list[str]) -> Any:
+    means = run.table("means").pivot(index="layer", columns="measure", values="mean")[columns]
+    print(f"Mean per layer\n{means.reset_index().to_string(index=False)}")
+    return means
+
+
+def _save(content: Any, path: Path) -> None:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    write_bytes(path, buffer.getvalue())
+    print(f"Wrote {path}")

@@ -1,0 +1,57 @@
+"""Findings on distances with a known answer."""
+
+import numpy as np
+import pandas as pd
+
+from counterprobe.grounding.answers import answer_check
+from counterprobe.grounding.curves import Measurements, curve
+from counterprobe.grounding.findings import finding, layer_ranges
+
+
+def planted(effects, scale=1e-3, floor=1e-12):
+    values = scale * np.random.default_rng(0).lognormal(0, 0.4, (40, 7, len(effects)))
+    samples = pd.DataFrame({"cluster": np.arange(40) // 2})
+    target = values[:, 0] * effects
+    return curve(Measurements(samples, target, values[:, 1:], {}, {}, floor, floor), seed=0)
+
+
+def test_the_finding_names_the_ranges_and_quotes_the_peak():
+    found = finding(planted([0.2, 0.3, 1, 2, 4, 3]), "words")
+    assert found.verdict == "above"
+    assert found.low < 4 < found.high
+    assert "more than masking other words of the question at layers 4–6" in found.text
+    assert "less at layers 1–2" in found.text
+    assert "at layer 5 " in found.text
+
+
+def test_without_an_above_layer_the_clearest_one_speaks():
+    found = finding(planted([1, 0.2, 0.5, 1]), "regions")
+    assert found.verdict == "below"
+    assert "at layer 2 " in found.text
+
+
+def test_nothing_planted_is_unclear():
+    assert finding(planted([1] * 6), "attention").verdict == "unclear"
+
+
+def test_layers_at_the_noise_floor_have_no_verdict():
+    layers = planted([3, 3], scale=np.array([1e-6, 1e-3]), floor=1e-6).layers
+    assert layers["at_noise_floor"].tolist() == [True, False]
+    assert layers["verdict"].tolist() == ["unclear", "above"]
+
+
+def test_layer_ranges():
+    assert layer_ranges([3]) == "layer 3"
+    assert layer_ranges([1, 2, 3, 8, 20, 21]) == "layers 1–3, 8 and 20–21"
+
+
+def warnings_for(present, absent, expected=""):
+    answers = {"clean_score": present, "absent_score": absent, "expected": expected}
+    return answer_check(pd.DataFrame(answers | {"first_token": "Yes"}), is_open=False)[1]
+
+
+def test_a_model_that_fails_the_task_is_warned_of_and_one_that_passes_is_not():
+    assert warnings_for([2.0, 1.0], [-1.0, np.nan]) == []
+    assert warnings_for([-2.0, -1.0], np.nan, expected="no") == []
+    assert "only 0 %" in warnings_for([-2.0, -1.0], -1.0)[0]
+    assert "also says yes to 100 %" in warnings_for([2.0, 1.0], 1.0)[0]
