@@ -2,6 +2,7 @@
 
 import importlib
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -78,7 +79,13 @@ def run(
                 )
                 store_input_skips(folder, job.skips)
                 work.record(workers=workers)
-                job.compute(work)
+                try:
+                    job.compute(work)
+                except BaseException:
+                    # A stopped run still opens, as far as it got; its own error is what matters.
+                    with suppress(Exception):
+                        gather(folder, _part(study.name, "conclusion").conclude, complete=False)
+                    raise
                 _finish(folder, manifest)
             shutil.rmtree(folder / JOURNALS, ignore_errors=True)
     finished = Run(folder)

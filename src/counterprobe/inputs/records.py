@@ -14,6 +14,8 @@ from counterprobe.inputs.text import LONGEST_LINE, read_lines, require_unicode
 
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
+_ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*\{")
+_TITLE_LINES = re.compile(r'(?:[^\n{}\[\]"]*\n)*')
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ def _json_records(path: Path, lines: list[str]) -> Iterator[Record]:
     try:
         document = json.loads("".join(lines))
     except (ValueError, RecursionError) as error:
-        if next(line for line in lines if line.strip()).lstrip().startswith("["):
+        if _ARRAY_OF_RECORDS.match("".join(lines[:_LINES_ABOVE_HEADER])):
             raise InputError(f"{path} is not valid JSON: {error}. Mend it there.") from None
         yield from _json_lines(path, lines)
         return
@@ -109,8 +111,7 @@ def _json_lines(path: Path, lines: list[str]) -> Iterator[Record]:
     """JSON values one after another, each on its own line or indented over several."""
     text = "".join(line.removeprefix("\ufeff") for line in lines)
     decoder, filler = json.JSONDecoder(), re.compile(r"(?:[\s,\x1a]|(?:#|//).*)*")
-    # Lines with no JSON in them above the first record are a title.
-    position = text.rfind("\n", 0, max(text.find("{"), 0)) + 1
+    position = _TITLE_LINES.match(text).end()  # type: ignore[union-attr]
     number = 1 + text.count("\n", 0, position)
     while (start := filler.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         number += text.count("\n", position, start)
@@ -121,7 +122,7 @@ def _json_lines(path: Path, lines: list[str]) -> Iterator[Record]:
         try:
             value, length = decoder.raw_decode(text[start : max(end, line_end)])
             yield _json_record(path, f"line {number}", value)
-            position = start + length
+            position = start + length if isinstance(value, dict) else line_end
         except (ValueError, RecursionError) as error:
             yield Record(f"line {number}", {}, f"not valid JSON ({getattr(error, 'msg', error)})")
             position = max(end, line_end)

@@ -1,0 +1,109 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from counterprobe import InputError
+from counterprobe.inputs import text
+from counterprobe.inputs.records import read_records
+
+REQUIRED = ("image", "label")
+CLEAN = [{"image": "a.png", "label": "café, noir"}, {"image": "b.png", "label": "猫"}]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in CLEAN)
+CSV = 'image,label\na.png,"café, noir"\nb.png,猫\n'
+
+
+def read(tmp_path, content, name="records.txt"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_records(tmp_path / name, REQUIRED)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES,
+        LINES.strip(),
+        "\n" + LINES.replace("\n", "\n\n"),
+        "My questions\n" + LINES,
+        LINES.replace('"image"', '"Image "'),
+        LINES.replace("}\n", "},\n# a note\n"),
+        "".join(json.dumps(record, indent=2) + "\n" for record in CLEAN),
+        json.dumps(CLEAN),
+        json.dumps(CLEAN, indent=2),
+        json.dumps({"version": 1, "questions": CLEAN}, indent=1),
+        CSV,
+        "Export, March\n\n" + CSV.replace("image,label", "IMAGE, Label") + ",\n\n",
+        "sep=;\nimage;label;\na.png;café, noir;\n;;\nb.png;猫;\n",
+        "label\timage\ncafé, noir\ta.png\nlabel\timage\n 猫 \tb.png",
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_clean_records(tmp_path, content, newline, encoding):
+    records = read(tmp_path, content.replace("\n", newline).encode(encoding))
+    assert [record.fields for record in records] == CLEAN
+
+
+def test_gzip(tmp_path):
+    assert [r.fields for r in read(tmp_path, gzip.compress(CSV.encode()), "a.csv.gz")] == CLEAN
+
+
+cells = st.text("ab é猫,;\"'{[=\t", min_size=1).map(lambda cell: f"x{cell}x")
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(",;\t|"))
+def test_whatever_a_csv_writer_writes_is_read_back(tmp_path, rows, separator):
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=separator).writerows([REQUIRED, *rows])
+    assert [tuple(r.fields.values()) for r in read(tmp_path, buffer.getvalue())] == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "places"),
+    [
+        (LINES.replace("\n", '\n\n{"image": \n', 1), ["line 1", "line 3", "line 4"]),
+        (LINES.replace("\n", "\n[1, 2]\n", 1), ["line 1", "line 2", "line 3"]),
+        ("title\n" + CSV.replace("b.png", "c.png,x,y\nb.png"), ["line 3", "line 4", "line 5"]),
+    ],
+)
+def test_a_broken_line_keeps_its_place(tmp_path, content, places):
+    records = read(tmp_path, content)
+    assert [record.place for record in records] == places
+    assert [bool(record.fault) for record in records] == [False, True, False]
+
+
+@pytest.mark.parametrize("first", ['"image": "x.png", "label": "cat"}', "[1, 2]", '{"image'])
+def test_a_broken_first_line_is_no_title(tmp_path, first):
+    assert [bool(r.fault) for r in read(tmp_path, f"{first}\n{LINES}")] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("\n \n", "is empty"),
+        ("image,label\n", "no records"),
+        ("[]", "no records"),
+        ("image,name\na,b\n", "column 'label'"),
+        (LINES.replace("label", "name"), "column 'label'"),
+        (json.dumps(CLEAN, indent=1)[:-9], "not valid JSON"),
+        ("image,label\na.png,café\n".encode("cp1252"), "line 2: the text is not UTF-8"),
+        ('image,label\na.png,"cat\nb.png,dog\n', "line 2: a quotation mark"),
+        ("image,label,Label\na,b,c\n", "two columns"),
+        (b"PK\x03\x04\xff\xfe", "JSON Lines, JSON or CSV"),
+    ],
+)
+def test_an_unusable_file_names_its_cause(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "LONGEST_LINE", 20)
+    with pytest.raises(InputError, match="line 1: past the limit"):
+        read(tmp_path, LINES)
