@@ -9,7 +9,7 @@ import torch
 import counterprobe
 from counterprobe import InputError, RunError
 from counterprobe.grounding import Grounding, examiner
-from counterprobe.grounding.curves import DISTANCES
+from counterprobe.grounding.curves import DISTANCES, OVER_FLOOR
 from counterprobe.grounding.engine.fast import FastEngine
 from counterprobe.grounding.families.gemma import Gemma3
 from counterprobe.stats import contrast
@@ -65,6 +65,17 @@ def test_the_layers_table_is_the_contrast_of_the_per_control_rows(whole, probe):
     layers = whole.table("layers").query("probe == @probe")
     for name in ("effect", "low", "high", "p"):
         np.testing.assert_allclose(layers[name], getattr(expected, name), rtol=1e-4)
+
+
+def test_the_usual_figure_and_its_floor_are_means_over_the_same_samples(study, go, records):
+    records[0]["question"] = "cat,"
+    write_lines(study.questions, records)
+    run = go(study)
+    rows = run.table("divergence")
+    means = run.table("means").pivot(index="layer", columns="measure", values="mean")
+    assert rows["control_vs_control"].isna().any()
+    for name, kept in ((OVER_FLOOR, rows.dropna()), ("target_vs_control", rows)):
+        np.testing.assert_allclose(means[name], kept.groupby("layer")["target_vs_control"].mean())
 
 
 def test_the_report_keeps_users_text_as_text_and_fetches_nothing(whole, browser_page):

@@ -13,6 +13,7 @@ from counterprobe.runs import StoredRun
 from counterprobe.stats import Contrast, contrast
 
 DISTANCES = ("clean_vs_target", "clean_vs_control", "target_vs_control", "control_vs_control")
+OVER_FLOOR = "target_vs_control_where_floor_exists"
 ATTENTION_SCORES = ("ratio", "kl", "js", "control_ratio", "control_kl", "control_js")
 
 _SMALLEST_RATIO = 1e-12
@@ -79,7 +80,12 @@ def measurements(run: StoredRun, probe: str) -> Measurements | None:
 
     def take_targets(rows: pd.DataFrame) -> None:
         target[kept.get_indexer(rows["sample"]), rows["layer"] - 1] = rows[columns[0]]
-        sums.append(rows.groupby("layer")[columns].agg(["sum", "count"]))
+        values = rows[columns]
+        if probe != "attention":
+            # Large targets have no disjoint controls, so the floor is a mean over fewer samples.
+            has_floor = rows["control_vs_control"].notna()
+            values = values.assign(**{OVER_FLOOR: rows["target_vs_control"].where(has_floor)})
+        sums.append(values.groupby(rows["layer"]).agg(["sum", "count"]))
 
     def take_controls(rows: pd.DataFrame) -> None:
         place = kept.get_indexer(rows["sample"]), rows["control"].to_numpy()
@@ -90,7 +96,8 @@ def measurements(run: StoredRun, probe: str) -> Measurements | None:
     each(tables[0], columns, take_targets)
     each(tables[1], ["control", value, *(["content", "side"] if kinds else [])], take_controls)
     totals = pd.concat(sums).groupby("layer").sum()
-    means = {name: (totals[name, "sum"] / totals[name, "count"]).to_numpy() for name in columns}
+    averages = totals.xs("sum", axis=1, level=1) / totals.xs("count", axis=1, level=1)
+    means = {name: averages[name].to_numpy() for name in averages}
     samples = run.table("samples", ["sample", "cluster", "group"]).set_index("sample").loc[kept]
     return Measurements(samples, target, controls, kinds, means, floor, noise)
 

@@ -13,10 +13,16 @@ from matplotlib.offsetbox import AnchoredOffsetbox, HPacker, TextArea, VPacker
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 from PIL import Image
 
+from counterprobe.grounding.curves import OVER_FLOOR
 from counterprobe.grounding.previews import Preview
 from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, log_axis
 
 _TARGETS = {"words": "label", "regions": "object's region", "attention": "object's region"}
+_TITLES = {
+    "words": "Masking the object's name",
+    "regions": "Masking the object's region",
+    "attention": "Attention to the object's region",
+}
 _PANELS_IN_A_ROW = 3
 _LETTERS_IN_A_LINE, _LETTERS_SHOWN = 55, 220
 
@@ -24,19 +30,19 @@ _LETTERS_IN_A_LINE, _LETTERS_SHOWN = 55, 220
 def probe_figure(probe: str, layers: pd.DataFrame, means: pd.DataFrame) -> Figure:
     """The effect with its interval, beside the raw values that it is made from."""
     figure = Figure(figsize=(7.6, 3.5))
-    effect, raw = figure.subplots(1, 2, width_ratios=(3, 2))
+    effect, raw = figure.subplots(1, 2, width_ratios=(3, 2), gridspec_kw={"wspace": 0.06})
     _draw_effect(effect, layers)
-    effect.set(title="Against the matched controls", ylabel=f"{_TARGETS[probe]} ÷ controls")
+    effect.set(title=_TITLES[probe], ylabel=f"{_TARGETS[probe]} ÷ controls")
     _legend_below(effect, columns=3)
     if probe == "attention":
         _draw_pair(raw, means, "ratio", "control_ratio", "object's region", "control regions")
         raw.axhline(1, color=NEUTRAL, linewidth=0.8, linestyle=":", label="chance")
-        raw.set(title="Attention ratio", ylabel="mean share of attention ÷ share of cells")
+        raw.set(title="Attention ratio", ylabel="attention share ÷ cell share")
     else:
         target = f"{_TARGETS[probe]} masked"
         _draw_pair(raw, means, "clean_vs_target", "clean_vs_control", target, "control masked")
         _log_distances(raw)
-        raw.set(title="Distance from the unmasked state")
+        raw.set(title="Distance from unmasked")
     _legend_below(raw, columns=1)
     return figure
 
@@ -45,7 +51,7 @@ def floor_figure(means: pd.DataFrame) -> Figure:
     figure = Figure(figsize=(4.6, 2.8))
     axes = figure.subplots()
     names = "target against control", "control against control (the floor)"
-    _draw_pair(axes, means, "target_vs_control", "control_vs_control", *names)
+    _draw_pair(axes, means, OVER_FLOOR, "control_vs_control", *names)
     _log_distances(axes)
     axes.legend(loc="lower right")
     return figure

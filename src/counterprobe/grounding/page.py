@@ -152,9 +152,11 @@ def _other_measures(run: StoredRun, layers: dict[str, Any], means: dict[str, Any
         else:
             caption = (
                 f"The {probe} probe as scripts usually report it: the distance between the target "
-                "masked and a control masked. It says something only where it exceeds its floor."
+                "masked and a control masked. It says something only where it exceeds its floor. "
+                "Both lines are means over the questions that have two disjoint controls."
             )
-            blocks.append(Plot(f"{probe}_floor", figures.floor_figure(means[probe]), caption))
+            if means[probe]["control_vs_control"].notna().any():
+                blocks.append(Plot(f"{probe}_floor", figures.floor_figure(means[probe]), caption))
         shown = rows.drop(columns=["samples", "at_noise_floor"])
         blocks.append(Table(shown, f"The {probe} probe at every layer", folded=True))
     if "heads" in run.tables:

@@ -50,7 +50,11 @@ class Tokens:
             start, end = self.offsets[position]
             covered[1 + max(start, 0) : 1 + min(end, len(self.question))] = True
         edges = np.flatnonzero(covered[1:] != covered[:-1]).tolist()
-        return list(zip(edges[::2], edges[1::2], strict=True))
+        # A token takes the space before its word along, which a reader would not mark.
+        return [
+            (start + (end - start > 1 and self.question[start] == " "), end)
+            for start, end in zip(edges[::2], edges[1::2], strict=True)
+        ]
 
 
 def find_label(question: str, label: str) -> list[Characters]:

@@ -46,8 +46,8 @@ def gather(folder: Path, conclude: Callable[[StoredRun], Outcome], *, complete: 
     reasons = {s.sample: s.reason for s in reversed(skips) if s.sample not in served}
     done = run.manifest["total"] - len(reasons) if complete else len(served)
     counts = {"total": run.manifest["total"], "done": done, "skipped": Counter(reasons.values())}
-    if partly := Counter(skip.reason for skip in skips if skip.sample in served):
-        counts["partly_skipped"] = partly
+    if partly := sorted({(s.sample, s.reason) for s in skips if s.sample in served}):
+        counts["partly_skipped"] = Counter(reason for _, reason in partly)
 
     outcome = conclude(run) if done else Outcome({})
     for name, frame in outcome.tables.items():
