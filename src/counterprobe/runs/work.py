@@ -21,6 +21,7 @@ SAMPLES = "samples"
 
 _TRIED_BEFORE_GIVING_UP = 50
 _LOG_LINES = 20
+_SECONDS_WORTH_A_LINE = 5
 
 P = TypeVar("P")
 Worker = Callable[[Any], Iterable[Result]]
@@ -132,7 +133,8 @@ class Work:
         """A batch job's log cannot show a bar, so it gets a line now and then."""
         task = bar.tasks[0]
         due = task.completed % max(total // _LOG_LINES, 10) == 0
-        if self._show_progress and bar.disable and due and (left := task.time_remaining):
+        left = task.time_remaining or 0
+        if self._show_progress and bar.disable and due and left >= _SECONDS_WORTH_A_LINE:
             minutes, seconds = divmod(int(left), 60)
             done = f"{task.completed:.0f}/{total}"
             print(f"{task.description}: {done}, {minutes}:{seconds:02} left", file=sys.stderr)
