@@ -1,0 +1,144 @@
+import gzip
+import itertools
+import re
+import textwrap
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from counterprobe import InputError
+from counterprobe.codes import read_sequences
+from counterprobe.codes.structures import pairing
+
+TEXTS = st.lists(st.text("ACGU", min_size=1, max_size=30), min_size=1, max_size=4)
+SAVED = st.fixed_dictionaries(
+    {
+        "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+        "end": st.sampled_from(["\n", "\r\n", "\r", " \n"]),
+        "title": st.sampled_from([[], [""], ["Exported sequences", ""]]),
+        "last": st.booleans(),
+        "name": st.sampled_from(["in.txt", "in.gz"]),
+    }
+)
+SPELLINGS = st.sampled_from([str, str.lower, lambda text: text.replace("U", "T")])
+
+
+def save(folder, lines, encoding="utf-8", end="\n", title=(), last=True, name="in.txt"):
+    content = (end.join([*title, *lines]) + end * last).encode(encoding)
+    (folder / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    return folder / name
+
+
+@given(TEXTS, SAVED, SPELLINGS, st.integers(3, 40), st.sampled_from([[], [""], ["; note"]]))
+def test_fasta_however_it_is_saved(tmp_path_factory, texts, saved, spell, width, between):
+    lines = []
+    for number, text in enumerate(texts):
+        lines += [f">s{number} 5'->3'", *textwrap.wrap(spell(f".{text}~"), width), *between]
+    found = read_sequences(save(tmp_path_factory.getbasetemp(), lines, **saved))
+    assert found.texts == texts
+    assert [entry.id for entry in found.entries] == [f"s{n}" for n in range(len(texts))]
+
+
+@given(
+    TEXTS, SAVED, SPELLINGS, st.integers(3, 40), st.sampled_from([" ", "\t", "   "]), st.booleans()
+)
+def test_stockholm_however_it_is_saved(tmp_path_factory, texts, saved, spell, width, gap, closed):
+    rows = {f"s{n}/1-9": spell(text).ljust(30, "-") for n, text in enumerate(texts)}
+    rows[f"#=GC{gap}SS_cons"] = "." * 30
+    lines = ["# STOCKHOLM 1.0", f"#=GF{gap}AC{gap}RF1"]
+    for start in range(0, 30, width):
+        lines += ["", *(f"{name}{gap}{row[start : start + width]}" for name, row in rows.items())]
+    lines += ["//"] * closed
+    found = read_sequences(save(tmp_path_factory.getbasetemp(), lines * 2, **saved))
+    assert found.texts == texts * 2
+    assert {entry.family for entry in found.entries} == {"RF1"}
+    assert all(len(entry.labels["structure"]) == len(entry.text) for entry in found.entries)
+
+
+def test_a_spreadsheet_with_labels(tmp_path):
+    lines = [
+        "ID;Sequence;Family;Structure;Site",
+        "a;gc-aagc;f;((...));0 1 1 0 0 1",
+        "b;GCAT;g;(.);0110",
+    ]
+    found = read_sequences(save(tmp_path, lines), labels=["Site"])
+    first, second = found.entries
+    assert (first.id, first.text, first.family) == ("a", "GCAAGC", "f")
+    assert first.labels["structure"] == ["paired"] * 2 + ["unpaired"] * 2 + ["paired"] * 2
+    assert first.labels["site"] == list("011001")
+    assert second.labels == {"site": list("0110")}
+    assert [(skip.sample, skip.part) for skip in found.skips] == [(1, "structure")]
+
+
+def test_unusable_records_keep_their_place_and_are_listed(tmp_path):
+    lines = [">a", "ACGU", ">empty", ">protein", "MKLEFPQ", ">b", "1 acgun acgur 10"]
+    found = read_sequences(save(tmp_path, lines))
+    assert [(entry.sample, entry.text) for entry in found.entries] == [
+        (0, "ACGU"),
+        (3, "ACGUNACGUR"),
+    ]
+    assert [(skip.reason, skip.place) for skip in found.skips] == [
+        ("empty", "line 3"),
+        ("wrong_alphabet", "line 4"),
+    ]
+
+
+def test_protein_keeps_t_and_u_apart(tmp_path):
+    found = read_sequences(save(tmp_path, [">a", "mktuelf*"]))
+    assert (found.alphabet.name, found.texts) == ("protein", ["MKTUELF*"])
+
+
+@pytest.mark.parametrize(
+    ("structure", "present", "expected"),
+    [
+        ("<<__>>", "111111", "ppuupp"),
+        ("<<__>>", "111110", "upuupu"),
+        (">>..<<", "011111", "upuupu"),
+        ("(A.)a,", "111111", "ppuppu"),
+    ],
+)
+def test_pairing(structure, present, expected):
+    found = pairing(structure, [mark == "1" for mark in present])
+    assert "".join(label[0] for label in found) == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (["# STOCKHOLM 1.0", "a ACGU", "a ACGG", "//"], "line 3: 'a' names two different rows"),
+        (["# STOCKHOLM 1.0", "a ACGU", "b AC"], "from line 2.*same number of columns"),
+        (["# STOCKHOLM 1.0", "//"], "no usable sequence"),
+        ([">a", "ACGU>b", "ACGU"], "line 2: a >name in the middle"),
+        (["ACGU" * 10, ">a", "ACGU"], "line 1: a sequence above"),
+        (["ACGU", "ACGU"], "FASTA"),
+    ],
+)
+def test_ambiguous_files_are_refused(tmp_path, lines, message):
+    with pytest.raises(InputError, match=message):
+        read_sequences(save(tmp_path, lines))
+
+
+def by_hand(text):
+    """An independent reading of the published files."""
+    if text.startswith(">"):
+        return ["".join(record.splitlines()[1:]) for record in text.split("\n>")]
+    found = []
+    for alignment in text.split("\n//"):
+        rows = {}
+        for block in re.split(r"\n\s*\n", alignment):
+            pieces = (line.split() for line in block.splitlines() if line.strip()[:1] not in "#")
+            for name, piece in dict(pieces).items():
+                rows[name] = rows.get(name, "") + piece
+        found.append(rows.values())
+    return list(itertools.chain(*found))
+
+
+def test_published_files(real_data):
+    paths = sorted((real_data / "rna" / "quirks").iterdir())
+    assert len(paths) == 14
+    for path in paths:
+        expected = [re.sub("[^A-Z]", "", text.upper()) for text in by_hand(path.read_text())]
+        found = read_sequences(path)
+        assert found.texts == [text.replace("T", "U") for text in expected], path.name
+        assert not found.skips
