@@ -1,0 +1,193 @@
+"""The study's claims, each found when planted and absent when not."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from benchmarks import calibration_codes as known
+from counterprobe import InputError
+from counterprobe.codes import held_out, transfer
+from counterprobe.codes.comparison import compare
+from counterprobe.codes.findings import usual_rule
+from counterprobe.stats import contrast
+from tests.codes import generated
+
+TRIVIAL = [known.noise, known.own_letter, known.letter_and_composition, known.family_and_position]
+
+
+def outcome_of(make, texts, names, **settings):
+    family = np.unique(names, return_inverse=True)[1]
+    codes = make(generated.rna_rows(texts), family, np.random.default_rng(0))
+    return transfer(codes, texts, families=names, **{"explain": False} | settings)
+
+
+@pytest.mark.parametrize("make", TRIVIAL)
+def test_trivial_codes_do_not_transfer(corpus, make):
+    assert outcome_of(make, *corpus, k=3).findings["transfer"].verdict == "unclear"
+
+
+def test_own_letter_passes_the_usual_rule_and_the_global_shuffle(corpus):
+    outcome = outcome_of(known.own_letter, *corpus, k=3, folds=4)
+    assert outcome.metrics["usual_rule"] == "transfers"
+    assert outcome.findings["shuffle"].verdict == "above"
+    assert (outcome.findings["transfer"].effect, outcome.findings["transfer"].p) == (0, 1)
+
+
+def test_two_letters_transfer(corpus):
+    found = outcome_of(known.first(2), *corpus, k=3).findings["transfer"]
+    assert found.verdict == "above"
+    assert 0 < found.low < found.effect < found.high
+
+
+def test_a_memorising_hash_passes_a_random_split_which_warns(corpus):
+    outcome = outcome_of(known.family_and_position, *corpus, split="random")
+    assert outcome.findings["transfer"].verdict == "above"
+    assert "share a 20-mer" in outcome.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("make", "verdict"),
+    [
+        *((make, "unclear") for make in TRIVIAL),
+        (known.first(2), "above"),
+        (known.first(3), "above"),
+    ],
+)
+def test_on_rfam(rfam, make, verdict):
+    entries = rfam.entries[::8]
+    outcome = outcome_of(make, [e.text for e in entries], [e.family for e in entries])
+    assert outcome.findings["transfer"].verdict == verdict
+
+
+def test_metrics_match_a_count_by_hand(corpus):
+    texts, names = corpus
+    texts = [text[:40] + "N" + text[41:] for text in texts]
+    rng = np.random.default_rng(1)
+    codes = generated.knowing(texts, 2) * 150 + rng.integers(150, size=sum(map(len, texts)))
+    windows = [text[start : start + 3] for text in texts for start in range(len(text))]
+    seen, test = defaultdict(Counter), []
+    for code, window, out in zip(codes, windows, held_out(texts, families=names), strict=True):
+        if len(window) == 3 and "N" not in window:
+            test.append((code, window)) if out else seen[code].update([window])
+    table = {code: max(sorted(tally), key=tally.get) for code, tally in seen.items()}
+    hits = sum(table.get(code) == window for code, window in test)
+    covered = sum(code in table for code, _ in test)
+    overall = sum(seen.values(), Counter())
+    commonest = max(sorted(overall), key=overall.get)
+
+    outcome = transfer(codes, texts, families=names, k=3, explain=False)
+    metrics = outcome.metrics
+    assert covered < len(test)
+    assert metrics["accuracy"] == hits / len(test)
+    assert metrics["covered_accuracy"] == hits / covered
+    assert metrics["coverage"] == covered / len(test)
+    assert metrics["constant_accuracy"] == sum(w == commonest for _, w in test) / len(test)
+    assert metrics["lift"] == metrics["accuracy"] / metrics["shuffled_accuracy"]
+    assert metrics["ambiguous_windows"] == 3 * len(texts)
+    assert dict(outcome.tables["codebook"][["code", "kmer"]].to_numpy()) == table
+
+
+def test_spelling_engine_and_layout_change_nothing(corpus):
+    texts, names = corpus
+    codes = generated.knowing(texts, 2)
+    settings = {"families": names, "k": 3, "shuffles": 3}
+    expected = transfer(codes, texts, **settings)
+    pieces = np.split(codes, np.cumsum([len(text) for text in texts])[:-1])
+    for other in (
+        transfer(codes, [text.replace("U", "T").lower() for text in texts], **settings),
+        transfer(codes, texts, engine="plain", **settings),
+        transfer([np.r_[-1, piece, -1] for piece in pieces], texts, **settings),
+        transfer([np.r_[piece, -1] for piece in pieces], texts, special_row="end", **settings),
+        transfer([np.r_[-1, piece] for piece in pieces], texts, special_row="start", **settings),
+    ):
+        assert (other.findings, other.metrics) == (expected.findings, expected.metrics)
+        for name, table in expected.tables.items():
+            pd.testing.assert_frame_equal(other.tables[name], table)
+
+
+def test_bits_find_a_code_that_looks_backwards(corpus):
+    texts, names = corpus
+    rows = generated.rna_rows(texts)
+    codes = (rows.letters_at(-1) + 1) * 5 + rows.letters_at(-2) + 1
+    outcome = transfer(codes, texts, families=names, k=3, folds=4)
+    offsets = outcome.tables["offsets"].set_index("offset")
+    assert offsets.index[offsets["verdict"] == "above"].tolist() == [-2, -1]
+    assert offsets.loc[[-2, -1], "bits"].tolist() == pytest.approx([2, 2], abs=0.05)
+    assert offsets.loc[0, "effect"] == 0
+    assert outcome.findings["transfer"].verdict != "above"
+
+
+def test_noise_gains_no_bits_however_large_its_vocabulary(corpus):
+    offsets = outcome_of(known.noise, *corpus, k=3, explain=True).tables["offsets"]
+    assert offsets["bits"].abs().max() < 0.01
+    assert set(offsets["verdict"]) == {"unclear"}
+
+
+def test_a_label_counts_only_beyond_the_letter(corpus):
+    texts, names = corpus
+    rng = np.random.default_rng(0)
+    structures = ["".join(rng.choice(list(".("), len(text))) for text in texts]
+    paired = np.array([mark == "(" for mark in "".join(structures)])
+    codes = generated.knowing(texts, 1) * 2 + paired
+    labels = {"structure": structures, "purine": [[c in "AG" for c in text] for text in texts]}
+    table = transfer(codes, texts, families=names, labels=labels, k=2).tables["labels"]
+    assert table["bits"].tolist() == pytest.approx([1, 1], abs=0.03)
+    assert dict(table[["label", "verdict"]].to_numpy()) == {
+        "purine": "unclear",
+        "structure": "above",
+    }
+
+
+def test_the_ladder_places_codes_on_their_own_rung(corpus):
+    texts, names = corpus
+    outcome = transfer(generated.knowing(texts, 2), texts, families=names, k=4, shuffles=2)
+    assert outcome.metrics["letters_known"] == pytest.approx(2)
+    assert outcome.tables["ladder"]["accuracy"].iloc[[0, -1]].tolist() == [
+        outcome.metrics["constant_accuracy"],
+        1,
+    ]
+    logos = outcome.tables["logos"].query("offset == 1 and rows > 0")
+    assert logos.groupby("code").size().eq(1).all()
+
+
+def test_luck_that_all_groups_share_is_no_effect():
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(30, 21, 1)) + np.r_[1.0, rng.normal(size=20)][:, None]
+    assert contrast(values[:, 0], values[:, 1:], scale="linear").verdict == ("above",)
+    guarded = compare(values[:, 0], values[:, 1:], 0)
+    assert guarded.verdict == ("unclear",)
+    assert guarded.low[0] < 0 < guarded.high[0]
+    assert compare(values[:, 0] + 4, values[:, 1:], 0).verdict == ("above",)
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "constant", "answer"),
+    [(1.6, 1, "transfers"), (1.6, 1.3, "weak"), (1.5, 0, "weak"), (1.15, 0, "none")],
+)
+def test_the_usual_rule(accuracy, constant, answer):
+    assert usual_rule(accuracy, 1, constant) == answer
+
+
+def test_few_held_out_families_give_unclear_with_the_mend():
+    outcome = outcome_of(known.first(3), *generated.families(count=8), k=3)
+    assert outcome.findings["transfer"].verdict == "unclear"
+    assert "--folds 4" in outcome.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "message"),
+    [
+        (lambda codes: codes, {"k": 17}, "k must be from 1 to the limit of 16"),
+        (lambda codes: codes + (1 << 24), {}, "past the vocabulary limit"),
+        (lambda codes: codes - 1, {}, "negative"),
+        (lambda codes: codes + 0.5, {}, "no whole number"),
+        (lambda codes: codes[1:], {}, "codes for .* letters"),
+        (lambda codes: codes, {"shuffles": 0}, "shuffles must be"),
+    ],
+)
+def test_bad_input(corpus, change, settings, message):
+    texts, names = corpus
+    with pytest.raises(InputError, match=message):
+        transfer(change(generated.knowing(texts, 2)), texts, families=names, **settings)
