@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from vector_quantize_pytorch import FSQ
+
+from counterprobe import InputError
+from counterprobe.codes import Tokenizer, Training, fit_tokenizer, held_out, transfer
+from counterprobe.codes.fsq import quantise
+from counterprobe.codes.training import levels_for
+from tests.codes import generated
+
+STORED = Path(__file__).parent / "format1"
+SMALL = Training((3, 2, 2), hidden=8, steps=20, batch_rows=32)
+
+
+@pytest.mark.parametrize("levels", [(2,) * 12, (7, 5, 5, 5, 5), (8, 6, 5)])
+def test_the_quantiser_agrees_with_vector_quantize_pytorch(levels):
+    generator = torch.Generator().manual_seed(0)
+    latent = torch.randn(2000, len(levels), generator=generator, requires_grad=True)
+    # Its first dimension is the least significant, and ours the most.
+    theirs, numbers = FSQ(list(levels[::-1]), preserve_symmetry=True)(latent.flip(-1)[None])
+    ours = quantise(latent, torch.tensor(levels))[0]
+    torch.testing.assert_close(ours, theirs[0].flip(-1))
+    gradients = [torch.autograd.grad(values.sum(), latent)[0] for values in (ours, theirs)]
+    torch.testing.assert_close(*gradients)
+
+    tokenizer = Tokenizer(len(levels), levels, 4)
+    tokenizer.encoder.load_state_dict(
+        {"weight": torch.eye(len(levels)), "bias": torch.zeros(len(levels))}
+    )
+    assert tokenizer.encode(latent).tolist() == numbers[0].tolist()
+
+
+def test_a_planted_6_mer_comes_through_the_autoencoder(rfam):
+    entries = rfam.entries[::6]
+    texts, names = [e.text for e in entries], [e.family for e in entries]
+    x = generated.planted(texts, 6)
+    tokenizer = fit_tokenizer(x, rows=~held_out(texts, families=names))
+    outcome = transfer(tokenizer.encode(x), texts, families=names, shuffles=3, explain=False)
+    assert outcome.metrics["accuracy"] > 0.9
+
+
+def test_offset_and_scale_do_not_collapse_the_codebook(corpus):
+    x = generated.planted(corpus[0], 2) * 40 + 1000
+    tokenizer = fit_tokenizer(x, Training((2,) * 6, hidden=32, steps=200, batch_rows=128))
+    assert len(np.unique(tokenizer.encode(x))) >= 16
+
+
+def test_a_fit_depends_on_its_seed_and_its_rows_alone():
+    x = np.random.default_rng(0).normal(size=(200, 5))
+    state = torch.get_rng_state()
+    first = fit_tokenizer(x[:100], SMALL).encode(x)
+    assert torch.equal(state, torch.get_rng_state())
+    spoilt = torch.tensor(np.r_[x[:100], x[100:] * np.nan])
+    assert (fit_tokenizer(spoilt, SMALL, rows=np.arange(200) < 100).encode(x) == first).all()
+    assert (fit_tokenizer(x[:100], SMALL, seed=1).encode(x) != first).any()
+
+
+def test_a_saved_tokenizer_encodes_new_embeddings(tmp_path):
+    x, new = np.random.default_rng(0).normal(3, 2, size=(2, 200, 5))
+    tokenizer = fit_tokenizer(x, SMALL)
+    tokenizer.save(tmp_path / "t.safetensors")
+    loaded = Tokenizer.load(tmp_path / "t.safetensors")
+    assert (loaded.encode(new) == tokenizer.encode(new)).all()
+    with pytest.raises(InputError, match="4 wide"):
+        loaded.encode(new[:, :4])
+    new[7, 1] = np.inf
+    with pytest.raises(InputError, match=r"Row 7 .* not finite"):
+        loaded.encode(new)
+
+
+def test_a_tokenizer_of_format_1_still_opens():
+    """These two files are never to be written again."""
+    expected = json.loads((STORED / "expected.json").read_text())
+    tokenizer = Tokenizer.load(STORED / "tokenizer.safetensors")
+    assert tokenizer.levels == (3, 2, 2)
+    assert tokenizer.encode(expected["x"]).tolist() == expected["codes"]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [({"counterprobe.tokenizer": '{"format": 2}'}, "Upgrade"), (None, "not a counterprobe")],
+)
+def test_other_files_are_refused(tmp_path, metadata, message):
+    safetensors.torch.save_file({"x": torch.ones(1)}, tmp_path / "t", metadata)
+    with pytest.raises(InputError, match=message):
+        Tokenizer.load(tmp_path / "t")
+
+
+def test_vocabularies():
+    assert levels_for(4375) == (7, 5, 5, 5, 5)
+    with pytest.raises(InputError, match="product of levels"):
+        levels_for(4099)
+    with pytest.raises(InputError, match="past the limit"):
+        Training((2,) * 25)
