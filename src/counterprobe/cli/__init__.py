@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from counterprobe import __version__
-from counterprobe.cli import compat, demo, grounding, report
+from counterprobe.cli import codes, compat, demo, grounding, report
 from counterprobe.errors import InputError, RunError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app.command()(demo.demo)
 app.command()(grounding.grounding)
 app.command()(grounding.check)
 
+app.command()(codes.codes)
 app.command()(report.report)
 app.add_typer(compat.app, name="compat")
 

@@ -10,7 +10,9 @@ from counterprobe.cli.options import Device
 
 
 def demo(
-    study: Annotated[Literal["grounding"], Argument(help="The study to show.")] = "grounding",
+    study: Annotated[
+        Literal["grounding", "codes"], Argument(help="The study to show.")
+    ] = "grounding",
     out: Annotated[
         Path | None, Option(metavar="RUN", help="The run folder. [default: runs/demo-STUDY]")
     ] = None,

@@ -2,7 +2,7 @@
 
 import typer
 
-from counterprobe.cli.compat import vgmed
+from counterprobe.cli.compat import code_transfer, vgmed
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -11,3 +11,4 @@ app = typer.Typer(
 )
 for _name, _summary in vgmed.COMMANDS.items():
     app.command(_name, help=_summary)(vgmed.vgmed)
+app.command("code-transfer")(code_transfer.code_transfer)

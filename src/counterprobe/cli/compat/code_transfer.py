@@ -1,0 +1,38 @@
+"""counterprobe compat code-transfer"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from counterprobe.cli.options import Device
+
+
+def code_transfer(
+    data: Annotated[Path, Option(metavar="RECORDS", help="JSON Lines with a sequence each.")],
+    embeddings: Annotated[
+        Path, Option(metavar="X.pt", help="x and sid for the protocol's 256 sequences.")
+    ],
+    out: Annotated[Path, Option(metavar="FILE.json", help="Where the figures are written.")],
+    device: Device = "auto",
+) -> None:
+    """The RNAQwen code-to-6-mer test, with the transfer finding beside its rule."""
+    from counterprobe.codes import code_transfer as protocol
+    from counterprobe.codes.findings import percent
+    from counterprobe.report import number
+    from counterprobe.runs.files import write_json
+
+    found = protocol.code_transfer(data, embeddings, device)
+    write_json(out, found.figures)
+    for skip in found.skips:
+        print(f"Dropped sequence {skip.sample} ({skip.place}): {skip.detail}")
+    acc, ctrl, base, cov = (percent(found.figures[key]) for key in ("acc", "ctrl", "base", "cov"))
+    print(f"acc {acc}, ctrl {ctrl}, base {base}, cov {cov}, lift {number(found.figures['lift'])}")
+    print("U is read as U (the same letter as T). Figures that count U as A are not comparable.")
+    print(f"Usual rule: {found.rule}")
+    print(f"transfer: {found.finding.verdict}. {found.finding.text}")
+    print(
+        f"The protocol splits at random: {percent(found.leakage)} of the held-out sequences share "
+        "a 20-mer with training. `counterprobe codes` keeps homologues on one side."
+    )
+    print(f"Wrote {out}")

@@ -1,0 +1,11 @@
+"""A real pretrained protein encoder on real proteins, beside its untrained twin."""
+
+from pathlib import Path
+
+from counterprobe.codes.study import CodesStudy
+
+
+def demo_study(folder: Path, device: str) -> CodesStudy:
+    """The proteins' source and licence are in demo_data/CREDITS.md."""
+    proteins = Path(__file__).parent / "demo_data" / "proteins.faa"
+    return CodesStudy(proteins, encoder="facebook/esm2_t6_8M_UR50D", device=device)

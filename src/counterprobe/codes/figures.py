@@ -1,0 +1,111 @@
+"""The codes study's figures. Every one draws its control."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from counterprobe.codes.findings import accuracies
+from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, log_axis
+from counterprobe.runs import Finding
+
+_CONTROL_NAMES = {
+    "transfer": "shuffled within\nsequence and letter",
+    "shuffle": "shuffled over\nall positions",
+    "pretraining": "untrained\nencoder",
+}
+_WITHIN = "Shuffled within sequence and letter"
+
+
+def accuracy_figure(
+    groups: pd.DataFrame, controls: pd.DataFrame, findings: dict[str, Finding], k: int, unit: str
+) -> Figure:
+    figure = Figure(figsize=(7.2, 3.1))
+    pairs, effects = figure.subplots(1, 2, width_ratios=(1, 1.15))
+    target, drawn = accuracies(groups, controls)
+    control = drawn["transfer"].mean(axis=1)
+    top = 100 * max(target.max(), control.max(), 1e-4) * 1.05
+    pairs.plot([0, top], [0, top], color=CONTROL, linewidth=1, label="No better than control")
+    pairs.scatter(
+        100 * control, 100 * target, s=14, color=TARGET, alpha=0.6, linewidths=0, clip_on=False,
+        label=f"A held-out {unit}",
+    )  # fmt: skip
+    pairs.set(xlim=(0, top), ylim=(0, top), title=f"{k}-mer accuracy")
+    pairs.set(xlabel=f"{_WITHIN} (%)", ylabel="Real codes (%)")
+    pairs.legend(loc="lower right")
+
+    effects.axvline(0, color=CONTROL, linewidth=1)
+    for row, found in enumerate(findings.values()):
+        colour = NEUTRAL if found.verdict == "unclear" else TARGET
+        if np.isfinite(found.high):
+            effects.plot([100 * found.low, 100 * found.high], [row, row], color=colour)
+        effects.plot(100 * found.effect, row, "o", color=colour)
+        effects.annotate(
+            found.verdict, (100 * found.effect, row), (0, 6), textcoords="offset points",
+            ha="center", fontsize=8, color=colour,
+        )  # fmt: skip
+    effects.set_yticks(range(len(findings)), [_CONTROL_NAMES[name] for name in findings])
+    effects.set(ylim=(len(findings) - 0.5, -0.6), title="Gain over each control")
+    effects.set_xlabel("Points of accuracy, with 95 % interval")
+    effects.margins(x=0.12)
+    return figure
+
+
+def offsets_figure(offsets: pd.DataFrame, k: int) -> Figure:
+    figure = Figure(figsize=(6.4, 2.9))
+    axes = figure.subplots()
+    axes.axvspan(-0.5, k - 0.5, color=NEUTRAL, alpha=0.08, linewidth=0, label=f"The {k}-mer")
+    _against_control(axes, offsets["offset"], offsets, "bits", "control_bits", 1)
+    axes.set(xlabel="Offset of the letter from the code's position", ylabel="Held-out bits gained")
+    axes.set_xticks(
+        offsets["offset"], [f"{o:+}".replace("-", "−") if o else "0" for o in offsets["offset"]]
+    )
+    figure.legend(loc="outside upper right", ncols=3)
+    return figure
+
+
+def sweep_figure(sweep: pd.DataFrame, k: int) -> Figure:
+    figure = Figure(figsize=(6.4, 2.9))
+    axes = figure.subplots()
+    _against_control(axes, sweep["vocabulary"], sweep, "accuracy", "control_accuracy", 100)
+    axes.set(xscale="log", xlabel="Vocabulary size", ylabel=f"Held-out {k}-mer accuracy (%)")
+    axes.set_xticks(sweep["vocabulary"], [f"{size:,}" for size in sweep["vocabulary"]])
+    axes.xaxis.set_minor_locator(NullLocator())
+    figure.legend(loc="outside upper right", ncols=2)
+    return figure
+
+
+def ladder_figure(ladder: pd.DataFrame, accuracy: float, control: float, k: int) -> Figure:
+    figure = Figure(figsize=(6.4, 2.9))
+    axes = figure.subplots()
+    rungs = ladder[ladder["accuracy"] > 0]
+    label = "Codes that know exactly these letters"
+    axes.plot(rungs["letters"], 100 * rungs["accuracy"], "o-", color=NEUTRAL, label=label)
+    for share, colour, style, name in (
+        (accuracy, TARGET, "-", "Real codes"),
+        (control, CONTROL, "--", _WITHIN),
+    ):
+        # A logarithmic axis has no place for zero.
+        if share:
+            axes.axhline(100 * share, color=colour, linestyle=style, label=name)
+        else:
+            axes.plot([], [], " ", label=f"{name}: no hits")
+    axes.set(yscale="log", xlim=(-0.2, k + 0.2), xlabel="Letters known")
+    axes.set_ylabel(f"Held-out {k}-mer accuracy (%)")
+    log_axis(axes.yaxis)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(loc="outside upper right", ncols=3, columnspacing=1)
+    return figure
+
+
+def _against_control(
+    axes: Axes, x: pd.Series, table: pd.DataFrame, real: str, control: str, factor: float
+) -> None:
+    """The real values, with the interval of their difference from the control."""
+    reach = factor * np.array([table["effect"] - table["low"], table["high"] - table["effect"]])
+    axes.plot(x, factor * table[control], "s--", color=CONTROL, markersize=3.5, label=_WITHIN)
+    axes.errorbar(
+        x, factor * table[real], np.nan_to_num(reach, posinf=0), fmt="o-", color=TARGET,
+        markersize=3.5, capsize=2, elinewidth=1, label="Real codes",
+    )  # fmt: skip

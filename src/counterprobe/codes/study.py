@@ -1,0 +1,133 @@
+"""The settings of a codes run, and the checks made before any long work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from counterprobe.codes import stages
+from counterprobe.codes.alignment import Aligned, align, checked_codes
+from counterprobe.codes.analysis import facts_of
+from counterprobe.codes.arrays import trial_of
+from counterprobe.codes.fitting import GivenCodes, SavedEmbeddings
+from counterprobe.codes.formats import sequence_records
+from counterprobe.codes.knowledge import label_numbers
+from counterprobe.codes.limits import MOST_TWINS, require_within
+from counterprobe.codes.saved import open_codes, open_embeddings, require_finite
+from counterprobe.codes.sequences import from_records
+from counterprobe.codes.training import Training, levels_for
+from counterprobe.errors import InputError
+from counterprobe.inputs.digests import file_digest
+from counterprobe.runs import Job, Study, no_difference
+
+
+@dataclass(frozen=True)
+class CodesStudy(Study):
+    """Is a discrete tokenizer a vocabulary or a hash? Give one of `encoder`, `embeddings`, `codes`.
+
+    Args:
+        sequences: a FASTA, Stockholm, JSON Lines, JSON or CSV file.
+        encoder: a transformers encoder, by Hub name or folder.
+        embeddings: a .pt, .npz or .safetensors file with `x` and `sid`.
+        codes: such a file with `codes` and `sid`, from any other tokenizer.
+        alphabet: auto, rna, dna or protein.
+        special_row: start or end, where each sequence has one row more than it has letters.
+        labels: columns with one label per position, besides `structure`.
+        k: the k-mer's length; 6 by default, and 3 for protein.
+        split: auto, family, similarity or random.
+        folds: how many quarters are held out in turn.
+        shuffles: the draws of each control.
+        training: the autoencoder's settings.
+        sweep: further vocabulary sizes to fit and score.
+        layer: the encoder's layer; 0 is its input embeddings and −1 its output.
+        window: the most letters that the encoder sees at once.
+        twins: how many untrained twins of the encoder to compare with; 0 for none.
+        check_alphabet: refuse a protein or text encoder for nucleotides.
+        batch_tokens: the tokens in one forward pass of the encoder.
+    """
+
+    name: ClassVar[str] = "codes"
+
+    sequences: str | Path = field(metadata=no_difference())
+    encoder: str | Path | None = field(default=None, metadata=no_difference())
+    embeddings: str | Path | None = field(default=None, metadata=no_difference())
+    codes: str | Path | None = field(default=None, metadata=no_difference())
+    alphabet: str = "auto"
+    special_row: str | None = None
+    labels: Sequence[str] = ()
+    k: int | None = None
+    split: str = "auto"
+    folds: int = 1
+    shuffles: int = 20
+    training: Training = field(default=Training())
+    sweep: Sequence[int] = ()
+    layer: int = -1
+    window: int | None = None
+    twins: int = 1
+    check_alphabet: bool = field(default=True, metadata=no_difference())
+    seed: int = 0
+    limit: int | None = None
+    engine: str = "fast"
+    device: str = field(default="auto", metadata=no_difference())
+    batch_tokens: int = field(default=4096, metadata=no_difference())
+
+    def __post_init__(self) -> None:
+        if sum(way is not None for way in (self.encoder, self.embeddings, self.codes)) != 1:
+            raise InputError("Give exactly one of --encoder, --embeddings and --codes.")
+        if self.codes is not None and (self.sweep or self.training != Training()):
+            raise InputError(
+                "--codes are already quantised, so --sweep and the autoencoder's settings do not "
+                "apply. Leave them out, or give --embeddings."
+            )
+        if self.encoder is None and (self.layer, self.window, self.twins) != (-1, None, 1):
+            raise InputError("--layer, --window and --twins need --encoder. Leave them out.")
+        self._require_choice("engine", ("fast", "plain"))
+        self._require_at_least("limit", 1)
+        self._require_at_least("batch_tokens", 1)
+        require_within("twins", self.twins, 0, MOST_TWINS)
+        for vocabulary in self.sweep:
+            levels_for(vocabulary)
+
+    def prepare(self) -> Job:
+        path = Path(self.sequences).expanduser()
+        records = sequence_records(path)
+        found = from_records(str(path), records[: self.limit], self.alphabet, self.labels)
+        inputs = {"sequences": file_digest(path)}
+        recorded: dict[str, Any] = {}
+        source: stages.Source
+        if self.encoder is not None:
+            from counterprobe.codes.encoder import plan_encoder
+
+            aligned = Aligned(found, np.empty(0, dtype=np.int64), ())
+            source = plan_encoder(
+                self.encoder,
+                found,
+                layer=self.layer,
+                window=self.window,
+                check_alphabet=self.check_alphabet,
+            )
+            inputs["encoder"] = source.source.revision
+            recorded = {"window": source.window, "spelling": source.spelling}
+        elif self.embeddings is not None:
+            saved = Path(self.embeddings).expanduser()
+            x, sid = open_embeddings(saved)
+            aligned = align(found, sid, self.special_row, str(saved), len(records))
+            require_finite(saved, x, sid, aligned.rows)
+            source = SavedEmbeddings(saved.resolve(), aligned.rows)
+            inputs["embeddings"] = file_digest(saved)
+        else:
+            saved = Path(str(self.codes)).expanduser()
+            codes, sid = open_codes(saved)
+            aligned = align(found, sid, self.special_row, str(saved), len(records))
+            source = GivenCodes(checked_codes(codes, aligned.rows, str(saved)))
+            inputs["codes"] = file_digest(saved)
+        kept = aligned.sequences
+        trial = trial_of(
+            kept, self.k, self.split, self.folds, self.shuffles, self.seed, self.engine
+        )
+        recorded |= facts_of(trial) | {"input_warnings": aligned.warnings}
+        compute = partial(stages.compute, self, kept, trial, label_numbers(kept), source)
+        return Job(kept.total, inputs, compute, kept.skips, recorded)
