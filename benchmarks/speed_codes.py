@@ -18,6 +18,7 @@ import numpy as np
 
 import counterprobe
 from counterprobe.codes import CodesStudy, Training
+from counterprobe.codes.scoring import global_shuffles
 from counterprobe.codes.table import UNSEEN, fast_table
 
 ROWS, VOCABULARY, WIDTH, LENGTH = 116_000, 4096, 768, 145
@@ -46,7 +47,8 @@ def table():
     fast = seconds(lambda: fast_table(codes, kmers, VOCABULARY), 500) / 500
     print(f"One table: loop {1e3 * loop:.0f} ms, sort {1e3 * fast:.2f} ms, {loop / fast:.0f}×")
     loop = seconds(lambda: loop_table(rng.permutation(codes), kmers, VOCABULARY), 5)
-    fast = seconds(lambda: fast_table(rng.permutation(codes), kmers, VOCABULARY), 999)
+    shuffles = global_shuffles(codes, 999, rng)
+    fast = seconds(lambda: fast_table(next(shuffles), kmers, VOCABULARY), 999)
     print(f"Global shuffles: 5 by the loop {loop:.2f} s, 999 by sorting {fast:.2f} s")
 
 

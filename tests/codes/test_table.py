@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from counterprobe.codes.alphabets import ALPHABETS
 from counterprobe.codes.kmers import Rows
-from counterprobe.codes.scoring import Shuffler
+from counterprobe.codes.scoring import Shuffler, global_shuffles
 from counterprobe.codes.table import UNSEEN, fast_table, plain_table
 
 
@@ -46,3 +46,17 @@ def test_shuffles_stay_within_strata_and_are_uniform():
     counts = Counter(map(tuple, draws))
     assert len(counts) == 12
     assert min(counts.values()) > 150
+
+
+def test_rotated_shuffles_score_like_fresh_ones():
+    rng = np.random.default_rng(0)
+    codes = np.sort(rng.integers(16, size=20_000))
+    kmers = np.sort(rng.integers(8, size=len(codes)))
+    draws = list(global_shuffles(codes, 400, rng))
+    assert (np.sort(draws[-1]) == codes).all()
+    fresh = [rng.permutation(codes) for _ in draws]
+    rotated, plain = (
+        np.array([fast_table(draw, kmers, 16) for draw in shuffles]) for shuffles in (draws, fresh)
+    )
+    for kmer in range(8):
+        assert (rotated == kmer).mean() == pytest.approx((plain == kmer).mean(), abs=0.04)

@@ -13,6 +13,10 @@ from counterprobe.codes.table import TABLES, UNSEEN
 from counterprobe.errors import InputError
 from counterprobe.stats import random_stream
 
+_FRESH_SHUFFLES = 20
+# Rows nearer than this have overlapping k-mers.
+_SHORTEST_ROTATION = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Trial:
@@ -64,6 +68,20 @@ class Shuffler:
             yield shuffled
 
 
+def global_shuffles(codes: Integers, count: int, rng: np.random.Generator) -> Iterator[Integers]:
+    """Uniform permutations of `codes`.
+
+    Drawing one costs more than its table does, so later ones are rotations of an earlier one.
+    Each is as uniform as that one, and sends every code to a row far from its earlier ones.
+    """
+    stride = len(codes) // count
+    shuffled = codes
+    for draw in range(count):
+        fresh = draw < _FRESH_SHUFFLES or stride < _SHORTEST_ROTATION
+        shuffled = rng.permutation(codes) if fresh else np.roll(shuffled, stride)
+        yield shuffled
+
+
 class Fold:
     """The rows that have a k-mer, split into training and held-out ones."""
 
@@ -103,8 +121,8 @@ class Fold:
         )
         train, test = codes[self.train], codes[self.test]
         controls = [
-            self._count(self.table(rng.permutation(train), vocabulary)[test] == self._test_kmers)
-            for _ in range(shuffles)
+            self._count(self.table(shuffled, vocabulary)[test] == self._test_kmers)
+            for shuffled in global_shuffles(train, shuffles, rng)
         ] + [
             self._count(self._guesses(shuffled, vocabulary) == self._test_kmers)
             for shuffled in within
