@@ -20,6 +20,7 @@ from counterprobe.codes.spelling import Spelling, choose_spelling, tokenise
 from counterprobe.errors import InputError, RunError
 from counterprobe.models.devices import is_out_of_memory, resolve_device
 from counterprobe.models.hub import ModelSource, loading_model, locate_model, require_all_weights
+from counterprobe.models.loading import lean_loading
 
 Embeddings = NDArray[np.float32]
 
@@ -195,7 +196,6 @@ def _load(source: ModelSource, untrained_seed: int | None) -> Any:
 
 @contextmanager
 def _opening(source: ModelSource) -> Iterator[None]:
-    """Load quietly: transformers would warn of the very heads that are not wanted here."""
     kind = source.config.get("model_type")
     if kind not in transformers.CONFIG_MAPPING and importlib.util.find_spec("multimolecule"):
         # Importing it registers its RNA and DNA encoders with transformers.
@@ -206,14 +206,5 @@ def _opening(source: ModelSource) -> Iterator[None]:
             "encoders such as ERNIE-RNA and RNA-FM, run `pip install multimolecule`. For a model "
             "that brings its own code, save its embeddings and use --embeddings."
         )
-    log = transformers.logging
-    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
-    log.set_verbosity_error()
-    log.disable_progress_bar()
-    try:
-        with loading_model(source.name):
-            yield
-    finally:
-        log.set_verbosity(verbosity)
-        if bars:
-            log.enable_progress_bar()
+    with lean_loading(), loading_model(source.name):
+        yield
