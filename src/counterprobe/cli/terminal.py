@@ -1,5 +1,6 @@
 """A run's result, as the terminal shows it."""
 
+import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -10,9 +11,22 @@ from counterprobe.report import counted, interval, number, p_value
 _COLOURS = {"above": "bold dark_orange3", "below": "bold blue", "unclear": "dim"}
 
 
-def show(run: Run) -> None:
+def plain_console() -> Console:
     # Findings quote users' text, which must not be read as markup.
-    console = Console(markup=False, highlight=False, emoji=False)
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def print_table(rows: pd.DataFrame, title: str) -> None:
+    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    for name, dtype in rows.dtypes.items():
+        table.add_column(name, justify="right" if dtype.kind == "f" else "left", overflow="fold")
+    for row in rows.itertuples(index=False):
+        table.add_row(*(number(cell) if isinstance(cell, float) else str(cell) for cell in row))
+    plain_console().print(title, table)
+
+
+def show(run: Run) -> None:
+    console = plain_console()
     summary, findings = run.summary, run.findings
     if findings:
         table = Table("finding", "verdict", box=box.SIMPLE_HEAD)
