@@ -1,0 +1,10 @@
+"""Short names for the array types of this study."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bools = NDArray[np.bool_]
+Floats = NDArray[np.floating[Any]]
+Integers = NDArray[np.integer[Any]]

@@ -1,0 +1,7 @@
+"""The settings that are one of a few words."""
+
+from typing import Literal
+
+Value = Literal["logit", "margin", "probability"]
+Rank = Literal["absolute", "signed"]
+Engine = Literal["fast", "plain"]

@@ -1,0 +1,1 @@
+"""Reading multimodal data sets, and bringing their streams to one grid of bins."""

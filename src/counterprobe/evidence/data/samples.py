@@ -1,0 +1,106 @@
+"""A data set in memory, whatever layout it came from."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from counterprobe.evidence.arrays import Bools, Floats, Integers
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """One modality of one sample."""
+
+    rows: NDArray[Any]
+    """T × D as stored, padding included."""
+    observed: Bools
+    """The rows that are neither padding nor missing."""
+    start: int
+    stop: int
+    """Rows from `start` up to `stop` are the recording; the others are padding."""
+    times: Floats | None = None
+    """T × 2: each row's start and end in seconds."""
+    spans: Floats | None = None
+    """K × 2: where the evidence truly is, in seconds where there are times, and else in rows."""
+    non_finite: int = 0
+    lengthened: bool = False
+    """The stated length fell short of the last row with data."""
+
+    def values(self, columns: slice = slice(None)) -> Floats:
+        """The rows as float32, with NaN for whatever is missing."""
+        values = as_float32(self.rows[:, columns])
+        return np.where(np.isfinite(values) & self.observed[:, None], values, np.float32("nan"))
+
+
+def as_float32(values: NDArray[Any]) -> Floats:
+    """What overflows becomes infinite, and so counts as missing."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    id: str
+    streams: Mapping[str, Stream]
+    video: str = ""
+    """Samples that share a video are not independent."""
+    split: str = ""
+    label: int | None = None
+    intensity: float | None = None
+    transcript: str = ""
+    token_ids: Integers | None = None
+    """The token behind each row of the modality `text`."""
+    words: Sequence[str] = ()
+    word_times: Floats | None = None
+    duration: float | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(stream.observed.any() for stream in self.streams.values())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Samples with the same modalities. `read_dataset` makes one."""
+
+    path: Path
+    samples: Sequence[Sample]
+    dimensions: Mapping[str, int]
+    class_names: Sequence[str] = ()
+    """Empty where the classes are only numbered."""
+
+    def __repr__(self) -> str:
+        return f"Dataset({str(self.path)!r}, {len(self.samples)} samples, {dict(self.dimensions)})"
+
+    def split(self, name: str) -> "Dataset":
+        return replace(self, samples=[sample for sample in self.samples if sample.split == name])
+
+    def irregularities(self) -> dict[str, dict[str, int]]:
+        """What the reader had to interpret, counted by modality."""
+        counts: dict[str, Counter[str]] = {
+            kind: Counter() for kind in ("non_finite_values", "short_lengths", "absent")
+        }
+        for sample in self.samples:
+            for name, stream in sample.streams.items():
+                counts["non_finite_values"][name] += stream.non_finite
+                counts["short_lengths"][name] += stream.lengthened
+                counts["absent"][name] += not stream.observed.any()
+        return {kind: dict(+count) for kind, count in counts.items()}
+
+
+def irregularity_notes(counts: Mapping[str, Mapping[str, int]]) -> list[str]:
+    sentences = {
+        "non_finite_values": "Non-finite values were treated as missing ({}).",
+        "short_lengths": "Some samples have data past their stated length, which was used ({}).",
+        "absent": "Some samples lack a whole modality ({}).",
+    }
+    return [
+        sentences[kind].format(", ".join(f"{name}: {count:,}" for name, count in found.items()))
+        for kind, found in counts.items()
+        if found
+    ]
