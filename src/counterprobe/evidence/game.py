@@ -1,0 +1,150 @@
+"""One sample and one predictor as a game: masks in, values out."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy.special import softmax
+
+from counterprobe.evidence.arrays import Bools, Floats
+from counterprobe.evidence.cells import Cells, Drops
+from counterprobe.evidence.choices import Engine, Value
+from counterprobe.evidence.coalitions import all_coalitions
+from counterprobe.evidence.predictors.interface import (
+    Predictor,
+    Response,
+    call,
+    read_response,
+    read_router,
+)
+from counterprobe.evidence.predictors.networks import Network
+from counterprobe.evidence.predictors.shared_passes import SharedPasses
+
+# Larger batches fall out of a processor's cache, and are slower.
+_BYTES_PER_BATCH = 1 << 23
+_LARGEST_BATCH = 128
+_SHARED_AT_ONCE = 2048
+
+
+class Game:
+    """The fast engine batches masks and drops repeats; the plain one runs each on its own."""
+
+    def __init__(
+        self,
+        predictor: Predictor,
+        features: Mapping[str, Floats],
+        visible: Mapping[str, Bools],
+        *,
+        value: Value = "logit",
+        engine: Engine = "fast",
+        device: torch.device | None = None,
+        batch_size: int | None = None,
+        explained_class: int | None = None,
+    ) -> None:
+        self.cells = Cells(visible)
+        self._predictor, self._value, self._engine = predictor, value, engine
+        self._features = {name: torch.tensor(v, device=device) for name, v in features.items()}
+        self._class = explained_class
+        self._full: Response | None = None
+        size = sum(values.nbytes for values in features.values())
+        fitting = min(max(_BYTES_PER_BATCH // size, 2), _LARGEST_BATCH)
+        self._batch_size = 1 if engine == "plain" else batch_size or fitting
+        self._shared = None
+        if engine == "fast" and isinstance(predictor, Network):
+            with torch.inference_mode():
+                self._shared = SharedPasses(predictor, self._features)
+            self._batch_size = _SHARED_AT_ONCE
+
+    @property
+    def full(self) -> Response:
+        """The response to the whole input, as a batch of one."""
+        return self._full or self.respond(self.cells.visible[None])
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple("class" if key == "logits" else key for key in self.full)
+
+    @property
+    def explained_class(self) -> int:
+        """The class predicted on the whole input, which is held fixed under every mask."""
+        return int(self.full["logits"].argmax()) if self._class is None else self._class
+
+    @cached_property
+    def coalitions(self) -> Response:
+        """The response to each subset of the modalities, from none to all."""
+        return self.respond(self.cells.of_coalitions(all_coalitions(len(self.cells.slices))))
+
+    @cached_property
+    def orientation(self) -> Floats:
+        """For each output, the sign of a change that supports the prediction.
+
+        An intensity is supported by what moves it further from its value with nothing visible.
+        Otherwise the evidence for negative and for positive samples would cancel in every mean.
+        """
+        nothing, *_, everything = self.values(self.coalitions)
+        return np.where((np.array(self.outputs) == "intensity") & (everything < nothing), -1.0, 1.0)
+
+    @cached_property
+    def router(self) -> Floats | None:
+        masks = self._by_modality(self.cells.visible[None])
+        with torch.no_grad():
+            returned = call(self._predictor, self._features, masks)
+        return read_router(returned, {name: mask[0] for name, mask in masks.items()})
+
+    def respond(self, masks: Bools) -> Response:
+        # The whole input leads: the shared passes start from it, and it costs no call of its own.
+        masks = np.concatenate([self.cells.visible[None], masks])
+        distinct = place = np.arange(len(masks))
+        if self._engine == "fast":
+            first: dict[bytes, int] = {}
+            keys = [row.tobytes() for row in np.packbits(masks, axis=1)]
+            place = np.array([first.setdefault(key, len(first)) for key in keys])
+            distinct = np.unique(place, return_index=True)[1]
+        batches = np.array_split(distinct, -(-len(distinct) // self._batch_size))
+        parts = [self._run(masks[batch]) for batch in batches]
+        whole = {key: np.concatenate([part[key] for part in parts])[place] for key in parts[0]}
+        self._full = self._full or {key: values[:1] for key, values in whole.items()}
+        return {key: values[1:] for key, values in whole.items()}
+
+    def values(self, response: Response) -> Floats:
+        """Masks × outputs."""
+        columns = [self._class_value(v) if key == "logits" else v for key, v in response.items()]
+        return np.stack(columns, axis=1)
+
+    def drops(self, masks: Bools) -> Floats:
+        values = self.values(self.respond(np.concatenate([self.cells.visible[None], masks])))
+        return values[0] - values[1:]
+
+    def support(self, column: int) -> Drops:
+        """How much each mask takes from one output's prediction."""
+        return lambda masks: self.orientation[column] * self.drops(masks)[:, column]
+
+    def run_afresh(self, masks: Bools, noise: float = 0.0) -> Floats:
+        """Masks × all raw outputs, from one ordinary call, with optional noise on the features."""
+        generator = torch.Generator().manual_seed(0)
+        features = {
+            name: rows + noise * torch.randn(rows.shape, generator=generator).to(rows.device)
+            for name, rows in self._features.items()
+        }
+        with torch.no_grad():
+            returned = call(self._predictor, features, self._by_modality(masks))
+        return np.column_stack(list(read_response(returned, len(masks)).values()))
+
+    def _class_value(self, logits: Floats) -> Floats:
+        chosen = self.explained_class
+        if self._value == "margin":
+            return logits[:, chosen] - np.delete(logits, chosen, axis=1).max(axis=1)
+        return (softmax(logits, axis=1) if self._value == "probability" else logits)[:, chosen]
+
+    def _by_modality(self, masks: Bools) -> dict[str, Bools]:
+        return {name: masks[:, part] for name, part in self.cells.slices.items()}
+
+    def _run(self, masks: Bools) -> Response:
+        parts = self._by_modality(masks)
+        if self._shared is not None:
+            with torch.inference_mode():
+                return read_response(self._shared(parts), len(masks))
+        # A user's predictor may keep tensors, which inference mode would spoil for training.
+        with torch.no_grad():
+            return read_response(call(self._predictor, self._features, parts), len(masks))

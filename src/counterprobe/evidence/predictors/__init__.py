@@ -1,0 +1,1 @@
+"""The predictor interface, the two built-in predictors, and their checkpoints."""
