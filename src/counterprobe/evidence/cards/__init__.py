@@ -1,0 +1,1 @@
+"""One sample's evidence, as a person reads it."""

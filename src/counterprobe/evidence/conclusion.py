@@ -1,0 +1,97 @@
+"""What the stored tables say of the data set as a whole."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from counterprobe.evidence.data.samples import irregularity_notes
+from counterprobe.evidence.findings.agreement import agreement_findings
+from counterprobe.evidence.findings.deletion import deletion_curves, deletion_findings
+from counterprobe.evidence.findings.draws import Tester
+from counterprobe.evidence.findings.learning import span_findings, untrained_findings
+from counterprobe.evidence.metrics import performance_by_input
+from counterprobe.evidence.wording import percent
+from counterprobe.report import number
+from counterprobe.runs import Outcome, StoredRun
+
+_ALARMING_SIMILARITY = 0.5
+
+
+def conclude(run: StoredRun) -> Outcome:
+    predictions, shapley = run.table("predictions"), run.table("shapley")
+    tester = Tester.of(predictions, run.settings["seed"])
+    first = shapley[shapley.output == shapley.output.iloc[0]]
+    faithfulness = run.table("faithfulness")
+    findings, tests = deletion_findings(faithfulness, tester, run.settings["value"])
+    shares = _mean_shares(shapley, tester)
+    headline = findings["comprehensiveness"]
+    findings["comprehensiveness"] = replace(headline, text=_leader(shares) + headline.text)
+
+    metrics: dict[str, Any] = {
+        "shares": {
+            output: dict(zip(rows.modality, rows["mean"], strict=True))
+            for output, rows in shares.groupby("output", sort=False)
+        },
+        "largest_residual": shapley.residual.abs().max(),
+        "performance": _performance(run, predictions),
+        "typical_sample": _typical_sample(predictions, first),
+    }
+    for found, measured in (
+        span_findings(run.table("known_spans"), tester),
+        untrained_findings(run.table("untrained"), tester),
+        agreement_findings(first, run.table("router"), tester),
+    ):
+        findings |= found
+        metrics |= measured
+    tables = {"shares": shares, "tests": tests, "curves": deletion_curves(faithfulness, tester)}
+    return Outcome(findings, metrics, tables, _warnings(run, predictions, metrics))
+
+
+def _mean_shares(shapley: pd.DataFrame, tester: Tester) -> pd.DataFrame:
+    parts = []
+    for output, rows in shapley.groupby("output", sort=False):
+        wide = rows.pivot(index="sample", columns="modality", values="share")
+        means = tester.means(wide[rows.modality.unique()]).clip(0, 1)
+        parts.append(means.reset_index().assign(output=output))
+    return pd.concat(parts, ignore_index=True)[["output", "modality", "mean", "low", "high"]]
+
+
+def _leader(shares: pd.DataFrame) -> str:
+    own = shares[shares.output == shares.output.iloc[0]].sort_values("mean", ascending=False)
+    if len(own) < 2:
+        return ""
+    listed = [f"{row.modality} {percent(row.mean)}" for row in own.itertuples()]
+    return f"The mean Shapley shares are {', '.join(listed[:-1])} and {listed[-1]}. "
+
+
+def _performance(run: StoredRun, predictions: pd.DataFrame) -> dict[str, dict[str, float]]:
+    labels = predictions[["sample", "label", "true_intensity"]]
+    return performance_by_input(run.table("coalitions").merge(labels, on="sample"))
+
+
+def _typical_sample(predictions: pd.DataFrame, shapley: pd.DataFrame) -> int:
+    """The sample nearest the medians of shares and confidence: typical, never the best-looking."""
+    rows = predictions.set_index("sample")
+    traits = shapley.pivot(index="sample", columns="modality", values="share")
+    distance = (traits - traits.median()).abs().sum(axis=1)
+    distance += (rows.confidence - rows.confidence.median()).abs().fillna(0)
+    wrong = rows.label.notna() & (rows.label != rows.predicted)
+    return int(rows.index[np.lexsort([distance, wrong])[0]])
+
+
+def _warnings(run: StoredRun, predictions: pd.DataFrame, metrics: dict[str, Any]) -> list[str]:
+    warnings = irregularity_notes(run.recorded["irregularities"])
+    warnings += run.recorded["predictor_warnings"]
+    if run.settings["split"] is None and (trained_on := (predictions.split == "train").sum()):
+        warnings.append(
+            f"{trained_on:,} of these samples are from the train split, so the metrics flatter the "
+            "predictor. Choose a split with --split."
+        )
+    if (similarity := metrics.get("untrained_similarity", 0)) > _ALARMING_SIMILARITY:
+        warnings.append(
+            f"The maps correlate at {number(similarity)} with those of an untrained predictor. "
+            "They show where the input is large more than what was learnt."
+        )
+    return warnings

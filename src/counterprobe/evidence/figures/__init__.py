@@ -1,0 +1,1 @@
+"""The study's figures. Call these inside `report.style.plot_style`."""

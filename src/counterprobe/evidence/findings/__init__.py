@@ -1,0 +1,1 @@
+"""From the per-sample tables to findings, each against its control."""

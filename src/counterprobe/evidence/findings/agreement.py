@@ -1,0 +1,100 @@
+"""Do the router's weights name the modalities that Shapley values do?"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from counterprobe.evidence.arrays import Bools, Integers
+from counterprobe.evidence.findings.draws import Tester
+from counterprobe.evidence.windows import spearman
+from counterprobe.evidence.wording import percent
+from counterprobe.report import number
+from counterprobe.runs import Finding
+from counterprobe.stats import random_stream
+
+_PERMUTATIONS = 20
+
+
+def agreement_findings(
+    shapley: pd.DataFrame, router: pd.DataFrame, tester: Tester
+) -> tuple[dict[str, Finding], dict[str, Any]]:
+    """`shapley` holds one output. Only samples with two modalities or more have a choice."""
+    names = list(shapley.modality.unique())
+    shape = -1, len(names)
+    present = shapley.present.to_numpy(bool).reshape(shape)
+    shares = shapley.share.to_numpy().reshape(shape)
+    kept = (present.sum(axis=1) > 1) & shares.any(axis=1)
+    if router.empty or not kept.any():
+        return {}, {}
+    samples = pd.Index(shapley["sample"].unique())[kept]
+    exposure = router.exposure.to_numpy().reshape(shape)[kept]
+    present, shares = present[kept], shares[kept]
+
+    partners = _partners(present, random_stream(tester.seed, "permuted samples"))
+    correlation = np.zeros(partners.shape)
+    for pattern in np.unique(present, axis=0):
+        # An absent modality is last in both orders, which is no agreement.
+        group = (present == pattern).all(axis=1)
+        own, paired = shares[group][:, None, pattern], exposure[partners[group]][..., pattern]
+        correlation[group] = np.nan_to_num(spearman(own, paired))
+    dominant = shares.argmax(axis=1)
+    agrees = exposure.argmax(axis=1)[partners] == dominant[:, None]
+    both = np.stack([correlation, agrees], axis=2)
+    permuted = tester.compare(samples, both[:, 0], both[:, 1:])
+    commonest = np.bincount(dominant).argmax()
+    guessed = tester.compare(samples, both[:, 0, 1:], 1.0 * (dominant == commonest)[:, None, None])
+
+    named = (
+        "The router names the modality with the largest Shapley share in "
+        f"{percent(permuted.target[1])} of the samples"
+    )
+    texts = (
+        f"The rank correlation of a sample's exposure shares with its Shapley shares is "
+        f"{number(permuted.target[0])}, against {number(permuted.control[0])} with the samples "
+        f"permuted ({permuted.figures(0)}).",
+        f"{named}, against {percent(permuted.control[1])} with the samples permuted "
+        f"({permuted.figures(1)}).",
+        f"{named}; always naming {names[commonest]} is right in {percent(guessed.control[0])} "
+        f"({guessed.figures()}).",
+    )
+    findings = {
+        "router_correlation": Finding.of(permuted.result, 0, texts[0]),
+        "router_agreement": Finding.of(permuted.result, 1, texts[1]),
+        "router_over_commonest": Finding.of(guessed.result, 0, texts[2]),
+    }
+    metrics = {
+        "samples": len(samples),
+        "exposure_shares": dict(zip(names, exposure.mean(axis=0), strict=True)),
+        "correlation": permuted.target[0],
+        "agreement": permuted.target[1],
+    }
+    return findings, {"router": metrics}
+
+
+def _partners(present: Bools, rng: np.random.Generator) -> Integers:
+    """Samples × (itself, then permutations among the samples that have the same modalities)."""
+    partners = np.tile(np.arange(len(present))[:, None], 1 + _PERMUTATIONS)
+    for pattern in np.unique(present, axis=0):
+        group = (present == pattern).all(axis=1)
+        partners[group, 1:] = rng.permuted(partners[group, 1:], axis=0)
+    return partners
+
+
+def router_sentence(findings: Mapping[str, Finding]) -> str:
+    """Whether the router's weights are a faithful explanation, in time and across modalities."""
+
+    def above(name: str) -> bool:
+        return name in findings and findings[name].verdict == "above"
+
+    moments = above("router_deletion_auc")
+    modalities = above("router_agreement") and above("router_over_commonest")
+    verdict = ("are not shown to be", "are only in part", "are, by these tests,")
+    return (
+        f"The router's weights {verdict[moments + modalities]} a faithful explanation: deleting "
+        f"the bins that they favour {'costs' if moments else 'is not shown to cost'} more than "
+        f"deleting random spans, {'and' if moments == modalities else 'but'} they "
+        f"{'name' if modalities else 'are not shown to name'} a sample's dominant modality more "
+        "often than both permuted samples and a constant guess do."
+    )

@@ -1,0 +1,58 @@
+"""Findings on whether the maps show what was learnt."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from counterprobe.evidence.findings.draws import Tester
+from counterprobe.evidence.wording import percent
+from counterprobe.report import number
+from counterprobe.runs import Finding
+
+_SLOTS = 50
+_LIKENESS = {
+    "above": "The maps resemble those of the same predictor with fresh weights more than chance "
+    "would have it, so that part of them comes from the input and the architecture.",
+    "below": "The maps resemble those of the same predictor with fresh weights less than chance.",
+    "unclear": "The maps are not shown to resemble those of the same predictor with fresh weights.",
+}
+
+
+def untrained_findings(
+    untrained: pd.DataFrame, tester: Tester
+) -> tuple[dict[str, Finding], dict[str, Any]]:
+    """The finding and its metrics. A sample with a flat map has no rank correlation."""
+    rows = untrained[untrained.similarity.notna()]
+    if rows.empty:
+        return {}, {}
+    compared = tester.compare_draws(rows, ["similarity"])
+    text = (
+        f"{_LIKENESS[compared.result.verdict[0]]} Their rank correlation is "
+        f"{number(compared.target[0])}, against {number(compared.control[0])} with one map "
+        f"rotated in time ({compared.figures()})."
+    )
+    finding = Finding.of(compared.result, 0, text)
+    return {"untrained_similarity": finding}, {"untrained_similarity": compared.target[0]}
+
+
+def span_findings(
+    known_spans: pd.DataFrame, tester: Tester
+) -> tuple[dict[str, Finding], dict[str, Any]]:
+    """A finding for each modality with known spans, and the rates behind them."""
+    findings, metrics = {}, {}
+    for name, rows in known_spans.groupby("modality", sort=False):
+        rates = rows.groupby("predictor").hit.mean().to_dict() | {"chance": rows.chance.mean()}
+        own = rows[rows.predictor == "trained"].set_index("sample")
+        # The control is every visible bin: hits and misses in the proportion of chance.
+        bins = (own[["chance"]].to_numpy() * _SLOTS - np.arange(_SLOTS)).clip(0, 1)
+        compared = tester.compare(own.index, own[["hit"]].to_numpy(), bins[..., None])
+        text = (
+            f"The top {name} bin lies in a known span in {percent(rates['trained'])} of the "
+            f"samples, and a random bin in {percent(rates['chance'])} ({compared.figures()})."
+        )
+        if "untrained" in rates:
+            text += f" With fresh weights, the top bin does in {percent(rates['untrained'])}."
+        findings[f"known_spans_{name}"] = Finding.of(compared.result, 0, text)
+        metrics[name] = rates
+    return findings, {"known_spans": metrics} if metrics else {}

@@ -1,0 +1,134 @@
+"""Reading and checking a study's whole input before any long work."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from counterprobe.errors import InputError, RunError
+from counterprobe.evidence.data.reader import data_digest, read_dataset
+from counterprobe.evidence.data.samples import Dataset
+from counterprobe.evidence.data.scaling import Scaler
+from counterprobe.evidence.explainer import Explainer, Plan
+from counterprobe.evidence.limits import MOST_BINS
+from counterprobe.evidence.predictors.checkpoint import (
+    Checkpoint,
+    checkpoint_folder,
+    load_checkpoint,
+)
+from counterprobe.evidence.predictors.user_code import split_reference
+from counterprobe.evidence.video import video_folder
+from counterprobe.inputs.digests import file_digest, weights_digest
+from counterprobe.models.devices import resolve_device
+from counterprobe.runs import SAMPLES, Job, Skip, Task, Work
+
+if TYPE_CHECKING:
+    from counterprobe.evidence.study import Evidence
+
+
+def prepare(study: "Evidence") -> Job:
+    resolve_device(study.device)
+    inputs = {"predictor": _digest(study.predictor), "untrained": _digest(study.untrained)}
+    checkpoint = None
+    if not callable(study.predictor) and not split_reference(study.predictor):
+        checkpoint = load_checkpoint(study.predictor)
+        _require_agreement(study, checkpoint)
+    names = list(checkpoint.dimensions) if checkpoint else study.modalities
+    data = read_dataset(study.data, split=study.split, modalities=names)
+    data = replace(data, samples=data.samples[: study.limit])
+    bins = study.bins
+    if checkpoint:
+        checkpoint.require_fit(data)
+        data = _in_classes_of(checkpoint, data)
+        bins, scalers = checkpoint.bins, checkpoint.scalers
+    else:
+        scalers = _scalers(study) if study.scale else {}
+    if bins is None:
+        _require_few_rows(data)
+
+    numbered = list(enumerate(data.samples))
+    tasks = [Task([index], (index, sample)) for index, sample in numbered if not sample.is_empty]
+    if not tasks:
+        raise RunError(f"{data.path}: no sample has an observed row. Check the lengths.")
+    detail = "No modality has an observed row."
+    skips = [
+        Skip(index, "empty", sample.id, detail) for index, sample in numbered if sample.is_empty
+    ]
+    classes = 1 + max(-1 if sample.label is None else sample.label for sample in data.samples)
+    videos = video_folder(study.videos, data.path)
+    plan = Plan(study, tasks[0].payload[1], bins, scalers, data.class_names, classes, videos)
+    if callable(study.predictor):
+        # A callable has no file to digest, but it is loaded already, and its outputs tell it apart.
+        outputs = ",".join(f"{value:.4g}" for value in Explainer(plan).outputs.flat)
+        inputs["predictor"] = hashlib.sha256(outputs.encode()).hexdigest()
+
+    def compute(work: Work) -> None:
+        resumed = replace(plan, earlier_outputs=work.recorded.get("first_outputs"))
+        work.map(SAMPLES, tasks, partial(Explainer, resumed), label="Explaining")
+
+    inputs |= {"data": data_digest(data.path), "videos": "given" if videos else "none"}
+    recorded = {
+        "model": checkpoint.model if checkpoint else "own",
+        "modalities": list(data.dimensions),
+        "bins": bins,
+        "irregularities": data.irregularities(),
+    }
+    return Job(len(data.samples), inputs, compute, skips, recorded)
+
+
+def _digest(predictor: Any) -> str:
+    if predictor is None or callable(predictor):
+        return "none" if predictor is None else "callable"
+    if reference := split_reference(predictor):
+        return f"{file_digest(reference[0])}:{reference[1]}"
+    return weights_digest(checkpoint_folder(predictor))
+
+
+def _require_agreement(study: "Evidence", checkpoint: Checkpoint) -> None:
+    names = checkpoint.dimensions
+    if study.bins not in (None, checkpoint.bins) or set(study.modalities or names) != set(names):
+        raise InputError(
+            f"{checkpoint.path} was trained on {', '.join(names)} in {checkpoint.bins} bins. "
+            "Leave out --modalities and --bins, or train another checkpoint."
+        )
+
+
+def _require_few_rows(data: Dataset) -> None:
+    for sample in data.samples:
+        for name, stream in sample.streams.items():
+            if len(stream.rows) > MOST_BINS:
+                raise InputError(
+                    f"{data.path}: {name} has {len(stream.rows):,} rows a sample, past the limit "
+                    f"of {MOST_BINS:,}. Bin them with --bins."
+                )
+
+
+def _scalers(study: "Evidence") -> dict[str, Scaler]:
+    train = read_dataset(study.data, split="train", modalities=study.modalities)
+    if lacking := [
+        n for n, k in train.irregularities()["absent"].items() if k == len(train.samples)
+    ]:
+        raise InputError(f"{train.path}: no training sample has {lacking[0]}. Leave out --scale.")
+    return {name: Scaler.fit([s.streams[name] for s in train.samples]) for name in train.dimensions}
+
+
+def _in_classes_of(checkpoint: Checkpoint, data: Dataset) -> Dataset:
+    """The data with its labels renumbered by name, since a file may lack some of the classes."""
+    known: Sequence[str] = checkpoint.class_names
+    used = {sample.label for sample in data.samples if sample.label is not None} if known else set()
+    names = {label: data.class_names[label] if data.class_names else str(label) for label in used}
+    unnamed = not data.class_names or list(known) == [str(n) for n in range(len(known))]
+    if all(name in known for name in names.values()):
+        numbers = {label: known.index(name) for label, name in names.items()}
+    elif unnamed and max(used) < len(known):
+        numbers = {label: label for label in used}
+    else:
+        raise InputError(
+            f"{data.path} has the class {min(set(names.values()) - set(known))!r}, but "
+            f"{checkpoint.path} knows only {', '.join(known)}. Use the same labels for both."
+        )
+    samples = [
+        replace(s, label=numbers.get(-1 if s.label is None else s.label)) for s in data.samples
+    ]
+    return replace(data, samples=samples, class_names=known)

@@ -1,0 +1,76 @@
+"""The columns of the per-sample tables. docs/evidence.md says what they mean."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from counterprobe.evidence.faithfulness import MEASURES, PERCENTS
+
+CURVE = tuple(f"drop_{percent}" for percent in PERCENTS)
+
+_COLUMNS = {
+    "predictions": "id video split predicted predicted_name confidence label label_name intensity "
+    "true_intensity dominant transcript notes card",
+    "coalitions": "visible predicted intensity",
+    "shapley": "output modality value share present residual",
+    "interactions": "output first second value",
+    "local": "output modality bin width delta",
+    "bins": "modality bin first_row last_row progress_start progress_end start_s end_s timing",
+    "segments": "output modality rank first_bin last_bin peak_bin score direction first_row "
+    "last_row start_s end_s peak_s timing words first_char last_char frame",
+    "faithfulness": f"method output draw {' '.join(MEASURES + CURVE)}",
+    "stability": "output first_width second_width spearman floor",
+    "untrained": "draw similarity",
+    "known_spans": "modality predictor hit chance",
+    "router": "modality exposure",
+    "utility": "modality bin utility",
+    "experts": "bin expert weight",
+    "errors": "predicted label modality value share",
+}
+_TEXT = (
+    "id video split predicted_name label_name dominant transcript notes card visible output "
+    "modality first second timing direction words frame method predictor expert"
+)
+_WHOLE = (
+    "sample predicted label bin width first_row last_row rank first_bin last_bin peak_bin "
+    "first_char last_char draw first_width second_width"
+)
+_TYPES = dict.fromkeys(_TEXT.split(), pa.string()) | dict.fromkeys(_WHOLE.split(), pa.int64())
+_TYPES["present"] = pa.bool_()
+
+
+def probability_columns(class_names: Sequence[str]) -> list[str]:
+    return [f"probability_{name}" for name in class_names]
+
+
+class SampleTables:
+    """One sample's rows. Every table is there even when empty, and always with the same types."""
+
+    def __init__(self, sample: int, class_names: Sequence[str]) -> None:
+        self._sample = sample
+        self._names = {table: ["sample", *names.split()] for table, names in _COLUMNS.items()}
+        self._names["predictions"] += probability_columns(class_names)
+        self._values: dict[tuple[str, str], list[Any]] = defaultdict(list)
+
+    def add(self, table: str, /, **columns: Any) -> None:
+        """Add rows. The columns are broadcast against one another, and absent ones are null."""
+        names = self._names[table]
+        given: dict[str, Any] = dict.fromkeys(names) | columns | {"sample": self._sample}
+        for name, values in zip(given, np.broadcast_arrays(*given.values()), strict=True):
+            self._values[table, name] += values.ravel().tolist()
+
+    def arrow(self) -> dict[str, pa.Table]:
+        return {
+            table: pa.table({name: self._column(table, name) for name in names})
+            for table, names in self._names.items()
+        }
+
+    def _column(self, table: str, name: str) -> pa.Array:
+        values = self._values[table, name]
+        if name in _TEXT.split():
+            # A file name can hold bytes that are not Unicode, which Arrow refuses.
+            values = [text and text.encode(errors="replace") for text in values]
+        return pa.array(values, _TYPES.get(name, pa.float64()))

@@ -1,0 +1,27 @@
+"""Words that the cards, the findings and the report share."""
+
+CAVEATS = (
+    "These numbers are this predictor's response to masking. They are not causes of an emotion "
+    "or of any other label, and masked inputs may be unlike the training data.",
+    "Router weights describe routing, not contribution.",
+    "Hiding a row of a contextual encoder such as BERT does not remove the word from its "
+    "neighbours' rows, so a word can matter more than its score says.",
+    "Without real times, a time is progress × duration: an estimate for finding the place by eye.",
+)
+
+
+def value_name(output: str, value: str) -> str:
+    return f"predicted class's {value}" if output == "class" else "intensity"
+
+
+def shortened(text: str, longest: int) -> str:
+    """On one line, for a figure."""
+    line = " ".join(text.split())
+    return line if len(line) <= longest else f"{line[: longest - 1]}…"
+
+
+def percent(share: float) -> str:
+    """Never rounded to all or to nothing."""
+    return (
+        ">99 %" if 0.995 <= share < 1 else "<1 %" if 0 < share <= 0.005 else f"{100 * share:.0f} %"
+    )
