@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from counterprobe import __version__
-from counterprobe.cli import codes, compat, demo, grounding, report
+from counterprobe.cli import codes, compat, demo, evidence, grounding, report, train
 from counterprobe.errors import InputError, RunError
 
 app = typer.Typer(
@@ -24,6 +24,13 @@ app.command()(grounding.grounding)
 app.command()(grounding.check)
 
 app.command()(codes.codes)
+
+app.command()(train.text_features)
+app.command()(train.train)
+app.command()(evidence.evidence)
+app.command()(evidence.methods)
+app.command()(evidence.router)
+
 app.command()(report.report)
 app.add_typer(compat.app, name="compat")
 

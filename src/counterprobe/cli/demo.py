@@ -11,7 +11,7 @@ from counterprobe.cli.options import Device
 
 def demo(
     study: Annotated[
-        Literal["grounding", "codes"], Argument(help="The study to show.")
+        Literal["grounding", "codes", "evidence"], Argument(help="The study to show.")
     ] = "grounding",
     out: Annotated[
         Path | None, Option(metavar="RUN", help="The run folder. [default: runs/demo-STUDY]")

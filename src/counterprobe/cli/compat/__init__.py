@@ -2,7 +2,7 @@
 
 import typer
 
-from counterprobe.cli.compat import code_transfer, vgmed
+from counterprobe.cli.compat import code_transfer, huawei_cup, vgmed
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -12,3 +12,5 @@ app = typer.Typer(
 for _name, _summary in vgmed.COMMANDS.items():
     app.command(_name, help=_summary)(vgmed.vgmed)
 app.command("code-transfer")(code_transfer.code_transfer)
+app.command()(huawei_cup.q3)
+app.command()(huawei_cup.router_heatmaps)

@@ -1,0 +1,128 @@
+"""counterprobe compat q3 and router-heatmaps: problem E of the 2026 Huawei Cup."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from counterprobe.cli.options import Device
+from counterprobe.errors import InputError
+
+MANIFEST = "run_manifest.json"
+
+_MODELS = ("early-concat", "mofe")
+_LABELLED = "附件2-数据集特征文件/unaligned_50.pkl"
+_ATTACHMENT_4 = "附件4-可解释专项视频样本与特征文件"
+_TO_EXPLAIN = f"{_ATTACHMENT_4}/{_ATTACHMENT_4}/未对齐版本"
+
+OutputDir = Annotated[Path, Option(metavar="DIR", help="Where the files are written.")]
+Checkpoints = Annotated[
+    Path | None, Option(metavar="DIR", help="A folder that holds early-concat/ and mofe/.")
+]
+
+
+def q3(
+    output_dir: OutputDir,
+    device: Device = "auto",
+    skip_validation: Annotated[
+        bool, Option("--skip-validation", help="Leave out the validation_* files.")
+    ] = False,
+    no_frames: Annotated[bool, Option("--no-frames", help="Take no frames from videos.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Continue in a folder with files.")] = False,
+    checkpoints: Checkpoints = None,
+) -> None:
+    """Train on $FINAL_DATA_DIR, and explain attachment 4 in three ways."""
+    if output_dir.is_dir() and any(output_dir.iterdir()) and not resume:
+        raise InputError(f"{output_dir} is not empty. Pass --resume, or choose another folder.")
+    samples = _in_data(_TO_EXPLAIN)
+    labelled = None if checkpoints and skip_validation else _in_data(_LABELLED)
+
+    from counterprobe import evidence
+    from counterprobe.api import run
+    from counterprobe.cli.compat.q3_files import write_files
+    from counterprobe.cli.terminal import plain_console, print_table
+    from counterprobe.evidence.metrics import performance_table
+
+    # A fault in these 20 small files should not wait for the end of training.
+    evidence.read_dataset(samples)
+    folder = checkpoints or output_dir / "checkpoints"
+    if labelled and not checkpoints:
+        evidence.train(labelled, folder / _MODELS[0], model="early-concat", device=device)
+        evidence.train(labelled, folder / _MODELS[1], model="mofe", device=device)
+    trained = {model: evidence.load_checkpoint(folder / model) for model in _MODELS}
+    for model, checkpoint in trained.items():
+        checkpoint.require_model(model)
+    explained, validated = {}, {}
+    for model, checkpoint in trained.items():
+        study = evidence.Evidence(samples, checkpoint.path, frames=not no_frames, device=device)
+        explained[model] = run(study, output_dir / "runs" / f"attachment4-{model}")
+        if labelled and not skip_validation:
+            study = evidence.Evidence(labelled, checkpoint.path, split="valid", device=device)
+            validated[model] = run(study, output_dir / "runs" / f"validation-{model}")
+    sentence = write_files(output_dir, trained, explained, validated)
+    for model, finished in validated.items():
+        if found := finished.metrics["performance"]:
+            print_table(performance_table(found), f"Validation, {model}")
+    notes = {"training": trained["mofe"].training["notes"]}
+    notes["attachment 4"] = explained["mofe"].summary["warnings"]
+    for source, lines in notes.items():
+        for line in lines:
+            plain_console().print(f"Note on {source}: {line}", style="yellow")
+    plain_console().print(sentence)
+    print(f"Files: {output_dir}")
+
+
+def router_heatmaps(output_dir: OutputDir, checkpoints: Checkpoints = None) -> None:
+    """Draw mofe's router on samples 02 and 03 of attachment 4, with and without a gap."""
+    samples = _in_data(_TO_EXPLAIN)
+    mofe = checkpoints / "mofe" if checkpoints else _mofe_of_q3(output_dir)
+
+    from counterprobe.evidence import Gap, draw_router
+    from counterprobe.report.spreadsheet import write_csv
+    from counterprobe.runs.files import write_json
+
+    gaps = [Gap("02", ("text", "audio")), Gap("03", ("vision",))]
+    stem = "mofe_router_heatmap"
+    view = draw_router(samples, mofe, gaps, output_dir / f"{stem}_examples")
+    write_csv(output_dir / f"{stem}_scores.csv", [view.scores])
+    write_csv(output_dir / f"{stem}_summary.csv", [view.summary])
+    endings = ("examples.png", "examples.pdf", "scores.csv", "summary.csv")
+    manifest = {
+        "format": 1,
+        "checkpoint": mofe.resolve(),
+        "data": samples,
+        "gaps": gaps,
+        "colour_scale": "0 to 1, with square-root normalisation",
+        "limits": "Router weights describe routing, not contribution.",
+        "notes": view.notes,
+        "files": [f"{stem}_{ending}" for ending in endings],
+    }
+    write_json(output_dir / f"{stem}_manifest.json", manifest)
+    for note in view.notes:
+        print(f"Note: {note}")
+    print(f"Figure: {output_dir / stem}_examples.png")
+
+
+def _in_data(relative: str) -> Path:
+    if not (root := os.environ.get("FINAL_DATA_DIR")):
+        raise InputError(f"FINAL_DATA_DIR is not set. Set it to the folder that holds {relative}.")
+    if not (path := Path(root).expanduser() / relative).exists():
+        raise InputError(
+            f"{path} is missing. Set FINAL_DATA_DIR to the folder with the attachments."
+        )
+    return path
+
+
+def _mofe_of_q3(output_dir: Path) -> Path:
+    try:
+        named = json.loads((output_dir / MANIFEST).read_bytes())["checkpoints"]["mofe"]["path"]
+    except (OSError, ValueError, KeyError, TypeError):
+        named = "checkpoints/mofe"
+    if not (output_dir / named).is_dir():
+        raise InputError(
+            f"There is no checkpoint at {output_dir / named}. Run `counterprobe compat q3` with "
+            "this --output-dir first, or pass --checkpoints."
+        )
+    return output_dir / named

@@ -1,0 +1,179 @@
+"""The evidence study's tables and cards, under the contest's file names."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePosixPath
+
+import pandas as pd
+
+from counterprobe.api import Run
+from counterprobe.cli.compat.huawei_cup import MANIFEST
+from counterprobe.evidence import Checkpoint, compare_methods
+from counterprobe.evidence.cards.gallery import read_cards
+from counterprobe.evidence.cards.markdown import as_markdown
+from counterprobe.evidence.data.scaling import CLIP
+from counterprobe.evidence.faithfulness import MEASURES
+from counterprobe.evidence.figures.card import card_figure
+from counterprobe.evidence.methods import methods_of
+from counterprobe.evidence.wording import CAVEATS
+from counterprobe.report.spreadsheet import write_csv
+from counterprobe.report.style import plot_style
+from counterprobe.runs.files import replacing, write_bytes, write_json
+
+Runs = Mapping[str, Run]
+"""By model."""
+
+_FOLDERS = ("explanation_cards", "evidence_profiles", "evidence_frames")
+_FORMULAS = {
+    "class_value": "the logit of the class predicted on the full input, held fixed",
+    "shapley": "sum over S without m of |S|! (M-|S|-1)! / M! * (v(S+m) - v(S))",
+    "share": "|value| / sum of |value|",
+    "interaction": "sum over S without i, j of |S|! (M-|S|-2)! / (M-1)! * "
+    "(v(S+i+j) - v(S+i) - v(S+j) + v(S))",
+    "local_evidence": "v(full) - v(window hidden), for widths 1, 3 and 5; the score is their mean",
+    "router_utility": "sum over the experts that hold m of weight / number of their modalities",
+    "comprehensiveness": "v(full) - v(top 10 % deleted)",
+    "sufficiency": "v(full) - v(top 10 % alone)",
+    "deletion_auc": "the mean drop over 0, 10, ... 70 % deleted, by trapezoid",
+}
+
+
+def write_files(
+    folder: Path, trained: Mapping[str, Checkpoint], explained: Runs, validated: Runs
+) -> str:
+    """Write every file, and return the sentence on the router."""
+    mofe = explained["mofe"]
+    comparison = compare_methods(explained["early-concat"], mofe, folder / "method_comparison")
+    every, occluded, routed = ("E0", "E1", "E2"), ("E0", "E2"), ("E1",)
+    sheets = {
+        "attachment4_predictions": _stack(explained, every, _predictions),
+        "attachment4_modal_shapley": _stack(explained, occluded, _table("shapley")),
+        "attachment4_pairwise_interactions": _stack(explained, occluded, _table("interactions")),
+        "attachment4_local_evidence": _stack(explained, occluded, _local),
+        "attachment4_router_profiles": _stack(explained, routed, _router_profiles),
+        "attachment4_router_local_evidence": _stack(explained, routed, _router_local),
+        "attachment4_evidence_segments": _stack(explained, occluded, _segments),
+        "faithfulness_by_sample": _stack(explained, every, _faithfulness),
+        "q3_method_comparison": comparison.table,
+    }
+    if validated:
+        predictions = _stack(validated, every, _predictions)
+        wrong = predictions.label.notna() & (predictions.label != predictions.predicted)
+        sheets |= {
+            "validation_predictions": predictions,
+            "validation_errors": predictions[wrong],
+            "validation_error_attribution": _stack(validated, occluded, _table("errors")),
+        }
+    for name, rows in sheets.items():
+        write_csv(folder / f"{name}.csv", [rows])
+    _write_cards(folder, mofe)
+
+    files = [folder / f"{name}.csv" for name in sheets] + [folder / "typical_explanation_card.md"]
+    files += sorted(
+        p for name in (*_FOLDERS, "method_comparison") for p in (folder / name).iterdir()
+    )
+    manifest = {
+        "format": 1,
+        "checkpoints": {model: _about(found, folder) for model, found in trained.items()},
+        "scaler": f"median and interquartile range of the observed training rows, clipped at {CLIP}"
+        "; stored in each checkpoint",
+        "input_mode": f"unaligned, brought to {mofe.recorded['bins']} bins of progress",
+        "formulas": _FORMULAS,
+        "limits": [*CAVEATS, "Logit drops are not comparable between E0 and the other methods."],
+        "validation_metrics": {
+            model: run.metrics["performance"] for model, run in validated.items()
+        },
+        "router": comparison.sentence,
+        "counts": mofe.summary["counts"],
+        "warnings": mofe.summary["warnings"],
+        "versions": mofe.manifest["versions"],
+        "files": [path.relative_to(folder).as_posix() for path in files],
+    }
+    write_json(folder / MANIFEST, manifest)
+    return comparison.sentence
+
+
+def _about(checkpoint: Checkpoint, folder: Path) -> dict[str, object]:
+    path, root = checkpoint.path.resolve(), folder.resolve()
+    return {
+        # Relative where it can be, so that the folder may be moved.
+        "path": path.relative_to(root) if path.is_relative_to(root) else path,
+        "dimensions": checkpoint.dimensions,
+        "class_names": checkpoint.class_names,
+        "settings": checkpoint.training["settings"],
+        "notes": checkpoint.training["notes"],
+    }
+
+
+def _stack(runs: Runs, wanted: Iterable[str], sheet: Callable[..., pd.DataFrame]) -> pd.DataFrame:
+    """One sheet for several methods, led by the method and the sample's id."""
+    parts = []
+    for method, run, ranking in methods_of(runs["early-concat"], runs["mofe"]):
+        if method in wanted:
+            ids = run.table("predictions", ["sample", "id"]).assign(method=method)
+            parts.append(ids[["method", "sample", "id"]].merge(sheet(run, ranking), on="sample"))
+    return pd.concat(parts, ignore_index=True)
+
+
+def _table(name: str) -> Callable[..., pd.DataFrame]:
+    return lambda run, _: run.table(name)
+
+
+def _predictions(run: Run, _: str) -> pd.DataFrame:
+    rows = run.table("predictions").drop(columns=["id", "split", "dominant", "notes", "card"])
+    return rows.astype({"label": "Int64"})
+
+
+def _local(run: Run, _: str) -> pd.DataFrame:
+    keys = ["sample", "output", "modality", "bin"]
+    wide = run.table("local").pivot(index=keys, columns="width", values="delta")
+    wide = wide.add_prefix("delta_width_").assign(score=wide.mean(axis=1))
+    return wide.reset_index().merge(run.table("bins"))
+
+
+def _router_profiles(run: Run, _: str) -> pd.DataFrame:
+    experts, router = run.table("experts"), run.table("router")
+    totals = experts.pivot_table("weight", "sample", "expert", "sum", sort=False)
+    means = totals.div(totals.sum(axis=1), axis=0).add_prefix("weight_")
+    shares = router.pivot_table("exposure", "sample", "modality", sort=False)
+    return means.join(shares.add_prefix("exposure_")).reset_index()
+
+
+def _router_local(run: Run, _: str) -> pd.DataFrame:
+    rows = run.table("utility").merge(run.table("bins"), how="left")
+    rows = rows.astype({"first_row": "Int64", "last_row": "Int64"})
+    return rows.assign(visible=rows.first_row.notna())
+
+
+def _segments(run: Run, _: str) -> pd.DataFrame:
+    return run.table("segments").drop(columns=["first_char", "last_char", "frame"])
+
+
+def _faithfulness(run: Run, ranking: str) -> pd.DataFrame:
+    rows = run.table("faithfulness")
+    rows = rows[rows.method == ranking].drop(columns="method")
+    random = rows[rows.draw > 0].groupby(["sample", "output"])[list(MEASURES)].mean()
+    top = rows[rows.draw == 0].drop(columns="draw")
+    return top.join(random.add_prefix("random_"), on=["sample", "output"])
+
+
+def _write_cards(folder: Path, run: Run) -> None:
+    """E2's cards. E0's are in its run folder."""
+    cards, profiles, frames = (folder / name for name in _FOLDERS)
+    frames.mkdir(exist_ok=True)
+
+    def frame_name(path: str) -> str:
+        return PurePosixPath(path).name.partition("-")[2]
+
+    for sample, card in read_cards(run, run.table("predictions")["sample"].tolist()).items():
+        # Here an id is the stem of the sample's own file.
+        stem = card.prediction["id"]
+        with plot_style(), replacing(profiles / f"{stem}.png") as scratch:
+            card_figure(card, None).savefig(scratch, format="png")
+        for path, _ in card.frames():
+            write_bytes(frames / frame_name(path), (run.path / path).read_bytes())
+        places = {cards / f"{stem}.md": "../"}
+        if sample == run.metrics["typical_sample"]:
+            places[folder / "typical_explanation_card.md"] = ""
+        for place, up in places.items():
+            links = {path: f"{up}{frames.name}/{frame_name(path)}" for path, _ in card.frames()}
+            write_bytes(place, as_markdown(card, f"{up}{profiles.name}/{stem}.png", links).encode())
