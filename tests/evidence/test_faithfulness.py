@@ -1,0 +1,107 @@
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import chisquare
+
+from counterprobe.evidence.cells import Cells
+from counterprobe.evidence.faithfulness import deletion_tests, matched_spans
+from counterprobe.evidence.findings import draws
+from counterprobe.evidence.findings.agreement import agreement_findings, router_sentence
+from counterprobe.evidence.learnt import map_similarity, top_bin_inside
+from counterprobe.evidence.segments import find_segments, runs_of, top_cells
+from counterprobe.runs import Finding
+
+MASKS = st.lists(st.tuples(st.booleans(), st.booleans()), min_size=2, max_size=40).map(np.array)
+
+
+def all_visible(bins):
+    return Cells({"m": np.ones(bins, bool)})
+
+
+@pytest.mark.parametrize(("bins", "count"), [(1, 1), (10, 1), (11, 2), (30, 3), (50, 5)])
+def test_the_top_tenth_is_rounded_up_with_ties_by_position(bins, count):
+    chosen = top_cells(np.ones(bins), all_visible(bins), "absolute")
+    assert np.flatnonzero(chosen).tolist() == list(range(count))
+
+
+def test_segments_merge_neighbours_and_signed_keeps_support_only():
+    scores = np.zeros(30)
+    scores[[4, 5, 20]] = 1, 2, -9
+
+    def found(rank):
+        return [
+            (s.first, s.last, s.direction) for s in find_segments(scores, all_visible(30), rank)
+        ]
+
+    assert found("absolute") == [(20, 20, "opposing"), (4, 5, "supporting")]
+    assert found("signed") == [(4, 5, "supporting")]
+
+
+@given(MASKS)
+def test_random_spans_have_the_same_modalities_and_lengths(pairs):
+    visible, half = pairs[:, 0], len(pairs) // 2
+    cells, chosen = Cells({"a": visible[:half], "b": visible[half:]}), pairs.all(axis=1)
+    for mask in matched_spans(chosen, cells, 5, np.random.default_rng(0)):
+        assert not (mask & ~visible).any()
+        for seen in cells.seen.values():
+            lengths = [sorted(np.diff(runs_of(m[seen])).ravel()) for m in (mask, chosen)]
+            assert lengths[0] == lengths[1]
+
+
+def test_every_arrangement_is_equally_likely():
+    chosen = np.array([1, 1, 0, 1, 0, 0], bool)
+    masks = matched_spans(chosen, all_visible(6), 6000, np.random.default_rng(0))
+    counts = Counter(map(bytes, masks))
+    assert len(counts) == 12
+    assert chisquare(list(counts.values())).pvalue > 0.01
+
+
+def test_the_measures_on_an_additive_game():
+    worth = np.arange(10.0, 0, -1)
+    found = deletion_tests(
+        lambda masks: ~masks @ worth,
+        all_visible(10),
+        worth,
+        "absolute",
+        3,
+        np.random.default_rng(0),
+    )
+    assert found.curve[0].tolist() == [10, 19, 27, 34, 40, 45, 49]
+    assert (found.comprehensiveness[0], found.sufficiency[0]) == (10, 45)
+    assert found.deletion_auc[0] == pytest.approx((10 + 19 + 27 + 34 + 40 + 45 + 49 / 2) / 7)
+    np.testing.assert_allclose(found.comprehensiveness + found.sufficiency, 55)
+
+
+def test_similarity_is_found_between_like_maps_and_not_between_unlike():
+    rng, cells = np.random.default_rng(0), all_visible(400)
+    first, second = rng.normal(size=(2, 400))
+    alike, *rotated = map_similarity(first, -first, cells, 5, rng)
+    assert alike == pytest.approx(1)
+    assert np.abs([*rotated, *map_similarity(first, second, cells, 5, rng)]).max() < 0.2
+
+
+def test_a_flat_map_hits_a_span_only_by_chance():
+    assert top_bin_inside(np.zeros(10), np.arange(10), np.arange(10) < 2, "absolute") == 0.2
+
+
+@pytest.mark.parametrize(
+    ("router", "verdict"), [("true", "above"), ("constant", "unclear"), ("random", "unclear")]
+)
+def test_agreement_needs_more_than_naming_the_commonest_modality(router, verdict):
+    rng = np.random.default_rng(0)
+    shares, unrelated = rng.dirichlet([3, 1, 1], size=(2, 80))
+    exposure = {"true": shares, "constant": np.tile([0.5, 0.3, 0.2], 80), "random": unrelated}
+    keys = pd.DataFrame({"sample": np.arange(80).repeat(3), "modality": list("tav") * 80})
+    findings, _ = agreement_findings(
+        keys.assign(share=shares.ravel(), present=True),
+        keys.assign(exposure=exposure[router].ravel()),
+        draws.Tester(pd.Series(range(80)), 0),
+    )
+    assert findings["router_correlation"].verdict == findings["router_agreement"].verdict == verdict
+    assert (findings["router_over_commonest"].verdict == "above") == (verdict == "above")
+    sentence = router_sentence(findings | {"router_deletion_auc": Finding(verdict, 0, 0, 0, 0, "")})
+    assert ("not shown" in sentence) == (verdict == "unclear")

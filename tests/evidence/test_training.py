@@ -1,0 +1,158 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from counterprobe import InputError
+from counterprobe.evidence import explain, load_checkpoint, read_dataset, train
+from counterprobe.evidence.metrics import majority_baseline, performance
+from counterprobe.evidence.training.splits import split_for_training
+from tests.evidence.cases import SIZES, save
+
+STORED = Path(__file__).parent / "checkpoint-format-1"
+QUICK = {"bins": 6, "epochs": 2, "progress": False}
+
+
+def labelled(path, **extra):
+    return save(path, count=40, **({"classification_labels": np.arange(40) % 2} | extra))
+
+
+def test_both_predictors_learn_and_are_scored_with_modalities_missing(checkpoints):
+    for checkpoint in checkpoints.values():
+        found = checkpoint.training["metrics"]["test"]
+        assert len(found) == 8
+        full, baseline = found["text + audio + vision"], found["majority baseline"]
+        assert full["accuracy"] > 0.85 > found["vision"]["accuracy"]
+        assert full["mae"] < baseline["mae"] / 2
+
+
+def test_metrics_follow_mmsa():
+    rows = pd.DataFrame(
+        {
+            "predicted": [0, 0, 2, 2, 2],
+            "label": [0, 1, 2, 2, np.nan],
+            "intensity": [-3.6, -0.2, 0.4, 2.2, -0.1],
+            "true_intensity": [-3.0, 0.0, 1.0, 3.0, 0.2],
+        }
+    )
+    expected = {"accuracy": 0.75, "macro_f1": 5 / 9, "weighted_f1": 2 / 3, "mae": 0.5}
+    expected |= {"acc2_with_zeros": 0.6, "acc2_without_zeros": 0.75, "acc5": 0.8, "acc7": 0.6}
+    found = performance(rows)
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+    baseline = majority_baseline(rows)
+    assert (baseline["accuracy"], baseline["acc2_without_zeros"]) == (0.5, 0.75)
+    assert "acc7" not in performance(rows.assign(true_intensity=[1, 2, 3, 4, 5]))
+
+
+@pytest.mark.parametrize(
+    ("model", "extra", "outputs"),
+    [
+        ("mofe", {"gaze": np.ones((40, 5, 2)), "pulse": np.ones((40, 90, 1))}, ("class",)),
+        (
+            "early-concat",
+            {"text": None, "classification_labels": None, "regression_labels": np.arange(40.0)},
+            ("intensity",),
+        ),
+    ],
+)
+def test_two_to_five_modalities_and_either_head(tmp_path, model, extra, outputs):
+    data = labelled(tmp_path / "d.npz", **extra)
+    before = torch.get_rng_state()
+    checkpoint = train(data, tmp_path / "out", model=model, **QUICK)
+    assert torch.equal(before, torch.get_rng_state())
+    found = explain(checkpoint.predictor, *checkpoint.inputs(read_dataset(data).samples[0]))
+    assert found.outputs == outputs
+    assert np.isfinite(found.shapley.values).all()
+
+
+def test_the_scaler_never_sees_held_out_samples(tmp_path):
+    split = np.repeat(["train", "valid", "test"], [20, 10, 10])
+    audio = np.ones((40, 12, 4)) * np.where(split == "train", 1, 500)[:, None, None]
+    audio[::2, :, 1] = -np.inf
+    data = labelled(tmp_path / "d.npz", audio=audio, split=split)
+    checkpoint = train(data, tmp_path / "out", model="mofe", **QUICK)
+    assert checkpoint.scalers["audio"].median.tolist() == [1] * 4
+    assert checkpoint.training["notes"] == [
+        "Non-finite values were treated as missing (audio: 240)."
+    ]
+
+
+def test_whole_videos_are_held_out(tmp_path):
+    data = read_dataset(labelled(tmp_path / "d.npz", video_id=np.arange(40) % 10))
+    parts, _ = split_for_training(data, "train", 0)
+    assert len(parts["valid"]) == 4
+    assert not {s.video for s in parts["valid"]} & {s.video for s in parts["train"]}
+
+
+def test_a_killed_training_resumes_to_the_same_weights(tmp_path):
+    data = labelled(tmp_path / "d.npz")
+    command = [
+        sys.executable,
+        "-m",
+        "counterprobe",
+        "train",
+        data,
+        "--model",
+        "mofe",
+        "--bins",
+        "6",
+    ]
+    command += ["--epochs", "25", "--patience", "25", "--out", tmp_path / "killed"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (tmp_path / "killed/progress.safetensors").exists():
+            time.sleep(0.01)
+        process.kill()
+    assert not (tmp_path / "killed/checkpoint.json").exists()
+    settings = {"model": "mofe", "bins": 6, "epochs": 25, "patience": 25}
+    with pytest.raises(InputError, match="seed was 0, now 1"):
+        train(data, tmp_path / "killed", seed=1, **settings)
+    (tmp_path / "cut").mkdir()
+    stump = (tmp_path / "killed/progress.safetensors").read_bytes()[:-100]
+    (tmp_path / "cut/progress.safetensors").write_bytes(stump)
+    resumed, afresh = (train(data, tmp_path / name, **settings) for name in ("killed", "cut"))
+    assert resumed.training == afresh.training
+    weights = [(c.path / "weights.safetensors").read_bytes() for c in (resumed, afresh)]
+    assert weights[0] == weights[1]
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"classification_labels": None}, "no labelled sample"),
+        ({"classification_labels": np.zeros(40)}, "same class"),
+        ({"text": None, "audio": None}, "takes 2 to 5"),
+        ({"audio_lengths": np.zeros(40)}, "no sample of the split train has audio"),
+        ({"split": np.full(40, "test")}, "Choose one of test with --train-split"),
+    ],
+)
+def test_data_that_cannot_train_is_refused(tmp_path, extra, message):
+    with pytest.raises(InputError, match=message):
+        train(labelled(tmp_path / "d.npz", **extra), tmp_path / "out", model="mofe", **QUICK)
+
+
+def test_a_checkpoint_of_format_1_still_gives_its_answers(tmp_path):
+    checkpoint = load_checkpoint(STORED)
+    rows = {n: np.sin(np.arange(9.0 * size)).reshape(1, 9, size) for n, size in SIZES.items()}
+    (sample,) = read_dataset(save(tmp_path / "d.npz", **rows)).samples
+    found = explain(checkpoint.predictor, *checkpoint.inputs(sample))
+    assert checkpoint.class_names == ("low", "high")
+    assert [*found.logits, found.intensity] == pytest.approx([0.1052, 0.206721, 0.995962], abs=1e-5)
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "copy")
+    (folder / "weights.safetensors").write_bytes(b"cut")
+    with pytest.raises(InputError, match="damaged"):
+        load_checkpoint(folder)
+    (folder / "checkpoint.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(InputError, match="Upgrade"):
+        load_checkpoint(folder)
+    with pytest.raises(InputError, match="not a checkpoint"):
+        load_checkpoint(tmp_path)
