@@ -97,7 +97,7 @@ def _warnings(metrics: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]
     best = max(metrics["accuracy"], metrics["transfer_control_accuracy"])
     if (hits := round(best * metrics["held_out_rows"])) < _FEWEST_HITS:
         warnings.append(
-            f"The held-out rows give only {hits} hits, too few to show a small effect. Use more "
-            "sequences, --folds 4 or a smaller k."
+            f"The held-out rows give only about {hits} hits, too few to show a small effect. "
+            "Use more sequences, --folds 4 or a smaller k."
         )
     return warnings
