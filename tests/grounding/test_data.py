@@ -77,12 +77,28 @@ def test_a_slight_overhang_is_clipped():
         ([[60, 60, 90, 90]] * 6, "xywh", "--boxes xyxy"),
         ([[60, 60, 20, 20]] * 6, "xyxy", "--boxes xywh"),
         ([[60, 60, 90, 90]] * 3 + [[5, 5, 30, 30]] * 20, "xywh", "--boxes xyxy"),
+        ([[60, 60, 90, 90]] * 40 + [[5, 5, 30, 30]] * 99 + [[0] * 4], "xywh", "--boxes xyxy"),
         ([[0.1, 0.2, 0.5, 0.5]] * 3, "xywh", "fractions"),
     ],
 )
 def test_misread_boxes_stop_the_run(written, convention, message):
     with pytest.raises(InputError, match=message):
         require_plausible_convention("q", [(Boxes(box, convention), (100, 100)) for box in written])
+
+
+def test_a_few_bad_boxes_among_good_ones_do_not_stop_the_run():
+    written = [[60, 60, 20, 20]] * 20 + [[500, 500, 9, 9]] * 3 + [[60, 60, 90, 90]]
+    assert require_plausible_convention("q", [(Boxes(box), (100, 100)) for box in written]) is None
+
+
+def test_four_boxes_set_apart_by_semicolons():
+    assert len(Boxes("; ".join(["1,2,3,4"] * 4)).within((9, 9))) == 4
+
+
+def test_a_stack_of_pages_is_not_taken_for_its_first(tmp_path):
+    picture((9, 9)).save(tmp_path / "a.tif", save_all=True, append_images=[picture((9, 9), 1)])
+    with pytest.raises(Unusable, match="several frames"):
+        image_size(tmp_path / "a.tif")
 
 
 def test_vgmed_rows_each_follow_their_own_convention(tmp_path):
@@ -151,6 +167,7 @@ def test_voc_corners_count_from_one_and_a_broken_file_is_listed(tmp_path, encodi
         ("grey.png", lambda grey: grey),
         ("16.png", lambda _: Image.fromarray(LEVELS.astype(np.uint16) * 257)),
         ("12.tif", lambda _: Image.fromarray(LEVELS.astype(np.uint16) * 16)),
+        ("ct.png", lambda _: Image.fromarray(LEVELS.astype(np.uint16) * 8 + 31744)),
         ("float.tif", lambda _: Image.fromarray(LEVELS.astype(np.float32) / 255)),
         ("palette.png", lambda grey: grey.convert("P")),
         ("cmyk.tif", lambda grey: grey.convert("CMYK")),

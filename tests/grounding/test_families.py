@@ -77,6 +77,15 @@ def test_missing_weights_are_an_error(tiny, tmp_path, family):
         check_model(folder)
 
 
+def test_a_llava_saved_before_processors_counted_image_tokens(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llava"), tmp_path / "model")
+    config = json.loads((folder / "processor_config.json").read_text())
+    for key in ("patch_size", "vision_feature_select_strategy", "num_additional_image_tokens"):
+        del config[key]
+    (folder / "processor_config.json").write_text(json.dumps(config))
+    np.testing.assert_array_equal(logits(folder), logits(tiny("llava")))
+
+
 def test_gemma_gets_one_bos(load):
     model = load("medgemma")
     assert ask(model).inputs["input_ids"][0].tolist().count(model.tokenizer.bos_token_id) == 1

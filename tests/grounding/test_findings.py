@@ -52,6 +52,8 @@ def warnings_for(present, absent, expected=""):
 
 def test_a_model_that_fails_the_task_is_warned_of_and_one_that_passes_is_not():
     assert warnings_for([2.0, 1.0], [-1.0, np.nan]) == []
-    assert warnings_for([-2.0, -1.0], np.nan, expected="no") == []
+    for spelling in ("no", "0", "N", "False", "No, there is not."):
+        assert warnings_for([-2.0, -1.0], np.nan, expected=spelling) == []
+    assert "neither yes nor no" in warnings_for([2.0, 1.0], np.nan, expected="liver")[0]
     assert "only 0 %" in warnings_for([-2.0, -1.0], -1.0)[0]
     assert "also says yes to 100 %" in warnings_for([2.0, 1.0], 1.0)[0]

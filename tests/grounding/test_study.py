@@ -174,7 +174,7 @@ def test_a_non_finite_state_is_a_skip(study, go, monkeypatch):
     assert run.summary["counts"] == {"total": 16, "done": 8, "skipped": {"non_finite": 8}}
 
 
-def test_a_sample_that_never_fits_in_memory_is_a_skip(study, go, monkeypatch):
+def test_a_sample_that_does_not_fit_in_memory_is_tried_again_or_skipped(study, go, monkeypatch):
     read = FastEngine.read
 
     def small_memory(self, requests):
@@ -182,8 +182,13 @@ def test_a_sample_that_never_fits_in_memory_is_a_skip(study, go, monkeypatch):
             raise torch.OutOfMemoryError
         return read(self, requests)
 
-    monkeypatch.setattr(FastEngine, "read", small_memory)
-    assert go(study).summary["counts"]["skipped"] == {"out_of_memory": 8}
+    with monkeypatch.context() as patch:
+        patch.setattr(FastEngine, "read", small_memory)
+        with pytest.raises(RunError, match="8 of 16 samples could not be computed"):
+            go(study)
+        accepted = go(study, "accepted", keep_going=True)
+    assert accepted.summary["counts"]["skipped"] == {"out_of_memory": 8}
+    assert go(study).summary["counts"]["done"] == 16
 
 
 def test_no_usable_sample_fails_without_loading_the_model_or_blocking_the_folder(

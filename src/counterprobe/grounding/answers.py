@@ -13,6 +13,10 @@ from counterprobe.grounding.measures import Floats
 
 # Below this share of right answers, what the model relies on says little about the task.
 _PASS_MARK = 0.7
+# By an answer's first word. A record with no answer asks about something that is there.
+_MEANS_YES = dict.fromkeys(["", "yes", "y", "true", "1", "present"], True) | dict.fromkeys(
+    ["no", "n", "false", "0", "absent"], False
+)
 
 
 @dataclass(frozen=True)
@@ -35,31 +39,37 @@ class Scorer:
 
 def answer_check(samples: pd.DataFrame, *, is_open: bool) -> tuple[dict[str, Any], list[str]]:
     """Metrics and warnings from the `samples` table."""
-    said = samples["first_token"].str.casefold()
+    said, expected = samples["first_token"].str.casefold(), samples["expected"].str.casefold()
     if is_open:
-        known = samples["expected"] != ""
         metrics = {"answer_log_probability": samples["clean_score"].mean()}
-        if known.any():
-            pairs = zip(samples["expected"][known], said[known], strict=True)
-            metrics["accuracy"] = np.mean([bool(s) and e.startswith(s) for e, s in pairs])
-        warnings = []
-    else:
-        says_yes = samples["clean_score"] > 0
-        metrics = {
-            "yes_rate": says_yes.mean(),
-            "accuracy": (says_yes == (samples["expected"] != "no")).mean(),
-            "yes_or_no_rate": said.isin(["yes", "no"]).mean(),
-        }
-        if len(absent := samples["absent_score"].dropna()):
-            metrics["absent_yes_rate"] = (absent > 0).mean()
-        warnings = _yes_or_no_warnings(metrics)
-    if metrics.get("accuracy", 1) < _PASS_MARK:
-        warnings.insert(
-            0,
-            f"The model fails the task: it answers only {_percent(metrics['accuracy'])} of the "
-            "unmasked questions correctly, so what it relies on here is not how it succeeds.",
+        if matches := [
+            bool(s) and e.startswith(s) for e, s in zip(expected, said, strict=True) if e
+        ]:
+            metrics["first_token_match"] = np.mean(matches)
+        return metrics, _failure_warnings(metrics.get("first_token_match", 1))
+    says_yes = samples["clean_score"] > 0
+    wants_yes = expected.str.extract(r"^\W*(\w*)", expand=False).map(_MEANS_YES)
+    metrics = {"yes_rate": says_yes.mean(), "yes_or_no_rate": said.isin(["yes", "no"]).mean()}
+    if (known := wants_yes.notna()).any():
+        metrics["accuracy"] = (says_yes[known] == wants_yes[known].astype(bool)).mean()
+    if len(absent := samples["absent_score"].dropna()):
+        metrics["absent_yes_rate"] = (absent > 0).mean()
+    warnings = _failure_warnings(metrics.get("accuracy", 1)) + _yes_or_no_warnings(metrics)
+    if not known.all():
+        warnings.append(
+            f"In {(~known).sum():,} of the records the answer is neither yes nor no, as in "
+            f"{expected[~known].iloc[0]!r}. The accuracy leaves those out."
         )
     return metrics, warnings
+
+
+def _failure_warnings(right: float) -> list[str]:
+    if right >= _PASS_MARK:
+        return []
+    return [
+        f"The model fails the task: it answers only {_percent(right)} of the unmasked questions "
+        "correctly, so what it relies on here is not how it succeeds."
+    ]
 
 
 def _yes_or_no_warnings(metrics: dict[str, Any]) -> list[str]:

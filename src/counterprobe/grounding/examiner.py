@@ -96,8 +96,9 @@ class Examiner:
             for half in (plans[: len(plans) // 2], plans[len(plans) // 2 :]):
                 yield from self._measure(scene, image, picture, half)
         elif readings is None:
-            detail = "Even one pass does not fit in memory. Try --max-pixels or --dtype bfloat16."
-            yield _skipped(plans[0].sample, Unusable("out_of_memory", detail))
+            detail = "Even one pass does not fit in memory. Free some, or use a larger device."
+            skipped = _skipped(plans[0].sample, Unusable("out_of_memory", detail))
+            yield replace(skipped, provisional=True)
         else:
             found = dict(zip(requests, readings, strict=True))
             for index, plan in enumerate(plans):

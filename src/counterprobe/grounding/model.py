@@ -12,7 +12,7 @@ import transformers
 from numpy.typing import NDArray
 from PIL import Image
 
-from counterprobe.errors import InputError
+from counterprobe.errors import InputError, RunError
 from counterprobe.grounding.families import family_for
 from counterprobe.grounding.masks import Unusable
 from counterprobe.grounding.measures import NOISE_FLOOR
@@ -20,7 +20,7 @@ from counterprobe.grounding.regions import Grid
 from counterprobe.grounding.remembering import remembering
 from counterprobe.grounding.settings import ModelSettings
 from counterprobe.grounding.spans import Tokens
-from counterprobe.models.devices import resolve_device
+from counterprobe.models.devices import is_out_of_memory, resolve_device
 from counterprobe.models.hub import ModelSource, loading_model, require_all_weights
 from counterprobe.models.loading import lean_loading
 
@@ -62,7 +62,15 @@ class VisionLanguageModel:
         with loading_model(source.name), lean_loading():
             network, missing = self.family.load(**placement)
         require_all_weights(source.name, missing)
-        self.network = (network if settings.device_map else network.to(device)).eval()
+        try:
+            self.network = (network if settings.device_map else network.to(device)).eval()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunError(
+                f"{source.name} does not fit on {device} in {self.dtype}. Free some memory, or "
+                "use --device-map auto or a smaller --dtype."
+            ) from None
         self.decoder = self.network.get_decoder()
         self.tokenizer = self.family.processor.tokenizer
         self.device = self.network.device if self.network.device.type != "meta" else device

@@ -25,6 +25,7 @@ _CAPTIONS = {
 _KINDS = {"content": "Content words only", "before": "Before the label", "after": "After the label"}
 _METRICS = {
     "accuracy": "answered correctly",
+    "first_token_match": "began with the first token of the recorded answer",
     "yes_rate": "answered yes",
     "absent_yes_rate": "of the questions about absent things answered yes",
 }

@@ -78,9 +78,10 @@ def _record(path: Path, place: str, pairs: Iterable[tuple[str, Any]]) -> Record:
         if isinstance(value, str):
             require_unicode(value, path, place)
             value = value.strip()
-        if value is None or value == "" or not name.strip():
+        # pandas writes a missing value as NaN.
+        if value is None or value == "" or value != value or not name.strip():
             continue
-        if fields.setdefault(field_name(name), value) not in (value,):
+        if fields.setdefault(field_name(name), value) != value:
             raise InputError(f"{path}, {place}: two columns are named {name!r}. Rename one.")
     return Record(place, fields)
 
@@ -121,11 +122,12 @@ def _json_lines(path: Path, lines: list[str]) -> Iterator[Record]:
         end = text.find("\n}", start) + 2 if indented else line_end
         try:
             value, length = decoder.raw_decode(text[start : max(end, line_end)])
-            yield _json_record(path, f"line {number}", value)
-            position = start + length if isinstance(value, dict) else line_end
         except (ValueError, RecursionError) as error:
             yield Record(f"line {number}", {}, f"not valid JSON ({getattr(error, 'msg', error)})")
             position = max(end, line_end)
+        else:
+            yield _json_record(path, f"line {number}", value)
+            position = start + length if isinstance(value, dict) else line_end
         number += text.count("\n", start, position)
 
 

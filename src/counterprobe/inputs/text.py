@@ -14,7 +14,7 @@ from counterprobe.errors import InputError
 LONGEST_LINE = 1 << 28
 LARGEST_TEXT = 1 << 32
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class ModelSource:
 
 
 def locate_model(model: str | Path) -> ModelSource:
-    """Find a model and read its `config.json`, without fetching its weights."""
+    """Find a folder, `owner/name` or `owner/name@revision`, and read only its config."""
     name, folder = str(model), Path(model).expanduser()
     if folder.is_dir():
         path = folder / "config.json"
@@ -40,8 +40,9 @@ def locate_model(model: str | Path) -> ModelSource:
         return ModelSource(str(folder.resolve()), weights_digest(folder), _config(path), True)
     if folder.exists() or folder.is_absolute() or name.startswith("."):
         raise InputError(f"{name} is not a folder. Give a model's folder or its Hub name.")
+    name, _, revision = name.partition("@")
     with loading_model(name):
-        path = Path(hf_hub_download(name, "config.json"))
+        path = Path(hf_hub_download(name, "config.json", revision=revision or None))
     return ModelSource(name, path.parent.name, _config(path), False)
 
 
@@ -101,6 +102,10 @@ def _explain(name: str, error: BaseException) -> str | None:
             f"Connect to the network, or run `hf download {name} --local-dir FOLDER` elsewhere "
             "and give that folder."
         )
+    if isinstance(error, ImportError):
+        return f"{name} needs a package that is not installed: {_first_line(error)}"
+    if "ignore_mismatched_sizes" in str(error):
+        return f"{name} has weights of other shapes than its config.json says. Fetch it again."
     if isinstance(error, OSError | ValueError) or type(error).__name__ == "SafetensorError":
         return f"{name} cannot be loaded: {_first_line(error)} Check that its files are complete."
     return None

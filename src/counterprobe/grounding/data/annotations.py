@@ -39,6 +39,7 @@ class _Annotated:
     boxes: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     """By class. A class that is only there as a crowd has none."""
     fields: dict[str, Any] = field(default_factory=dict)
+    alias: str = ""
     fault: Unusable | None = None
 
 
@@ -52,12 +53,14 @@ def is_coco(path: Path) -> bool:
     )
 
 
-def annotated_questions(path: Path, question_type: str) -> list[Question]:
+def annotated_questions(path: Path, question_type: str, written_as: str | None) -> list[Question]:
     """The questions for a COCO instances file, or for a folder of Pascal VOC files."""
     if path.is_dir():
         images, convention = [_voc_image(file, path) for file in _voc_files(path)], "voc"
     else:
         images, convention = _coco_images(path), "xywh"
+    if written_as in ("xywh", "xyxy"):
+        convention = written_as
     classes = sorted({name for image in images for name in image.boxes})
     templates = _TEMPLATES[question_type]
     questions: list[Question] = []
@@ -84,6 +87,7 @@ def annotated_questions(path: Path, question_type: str) -> list[Question]:
                     Boxes(boxes, convention, image.size),
                     absent_question=absent_question,
                     fields=image.fields | {"image": image.image, "label": label},
+                    image_alias=image.alias,
                 )
             )
     if not questions:
@@ -170,7 +174,7 @@ def _voc_image(path: Path, folder: Path) -> _Annotated:
         detail = f"The XML cannot be read ({error}). Mend it, and save it as UTF-8."
         return _Annotated(place, fault=Unusable("broken_line", detail))
     # Renaming a pair of files leaves a stale <filename>, so the annotation's own name leads.
-    image = _Annotated(place, path.stem, size, fields={"filename": _text(root, "filename")})
+    image = _Annotated(place, path.stem, size, alias=_text(root, "filename"))
     for item in root.findall("object"):
         if not _text(item, "name"):
             return _Annotated(place, fault=Unusable("missing_field", "An object has no name."))

@@ -17,6 +17,7 @@ Size = tuple[int, int]
 
 # Labelling tools let a box overhang the image a little.
 _OVERHANG_PIXELS, _OVERHANG_SHARE = 2, 0.02
+_MISFITS = ("box_outside", "box_empty")
 _NAMED_VALUES = {
     ("x", "y", "w", "h"): "xywh",
     ("x", "y", "width", "height"): "xywh",
@@ -75,24 +76,23 @@ def require_plausible_convention(path: Path, placed: Sequence[tuple[Boxes, Size]
             f"{path}: no box value is above 1, so they look like fractions of the image. "
             "Give boxes in pixels."
         )
-    misfits = [boxes for boxes, _, fault in judged if fault]
+    misfits = [(boxes, size) for boxes, size, fault in judged if fault]
     if not misfits:
         return
-    convention = misfits[0].convention
+    convention = misfits[0][0].convention
     other = "xyxy" if convention == "xywh" else "xywh"
-    fit_otherwise = sum(not replace(b, convention=other).fault(s) for b, s, _ in judged)
-    mostly = len(misfits) > len(judged) / 2 and (len(judged) >= 5 or fit_otherwise == len(judged))
+    mended = sum(not replace(boxes, convention=other).fault(size) for boxes, size in misfits)
+    explained = mended >= 0.9 * len(misfits)
+    mostly = len(misfits) > len(judged) / 2 and (len(judged) >= 5 or explained)
     # Corners read as sizes often still fit, so a minority of misfits can be enough to tell.
-    telling = len(misfits) >= max(3, len(judged) / 10) and fit_otherwise == len(judged)
+    telling = explained and len(misfits) >= max(3, len(judged) / 20)
     if mostly or telling:
         raise InputError(
             f"{path}: read as {convention}, the boxes of {len(misfits)} of {len(judged)} records "
-            f"do not fit their images; read as {other}, {fit_otherwise} fit. Try --boxes {other}, "
-            "and check that the images have not been resized since the boxes were drawn."
+            f"do not fit their images; read as {other}, {mended} of those do. Try --boxes {other} "
+            "(or vgmed, for rows of that benchmark), and check that the images have not been "
+            "resized since the boxes were drawn."
         )
-
-
-_MISFITS = ("box_outside", "box_empty")
 
 
 def _named_boxes(boxes: Sequence[Mapping[str, Any]]) -> Boxes | None:
@@ -120,7 +120,7 @@ def _quadruples(written: Any) -> list[list[float]]:
 
 def _from_text(text: str) -> list[list[str]]:
     boxes = re.findall(r"[\[(]([^\[\]()]*)[\])]", text) or re.split(r"[|\n]", text)
-    if len(boxes) == 1 and boxes[0].count(";") != 3:
+    if len(boxes) == 1 and (boxes[0].count(";") != 3 or boxes[0].count(",") > 4):
         boxes = boxes[0].strip("; ").split(";")
 
     def values(box: str) -> list[str]:

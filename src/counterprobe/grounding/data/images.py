@@ -14,6 +14,7 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.masks import Unusable
 
 MOST_PIXELS = 100_000_000
+_SEVERAL_FRAMES = "it has several frames; export the one to ask about"
 
 
 def image_size(path: Path) -> tuple[int, int]:
@@ -22,10 +23,12 @@ def image_size(path: Path) -> tuple[int, int]:
         if _is_dicom(path):
             header = _pydicom(path).dcmread(path, stop_before_pixels=True, force=True)
             if int(header.get("NumberOfFrames") or 1) > 1:
-                raise ValueError("it has several frames; export the one to ask about")
+                raise ValueError(_SEVERAL_FRAMES)
             width, height = int(header.Columns), int(header.Rows)
         else:
             with Image.open(path) as image:
+                if image.format == "TIFF" and getattr(image, "is_animated", False):
+                    raise ValueError(_SEVERAL_FRAMES)
                 width, height = image.size
                 # TIFF reports its upright size by itself.
                 if image.format != "TIFF" and width * height <= MOST_PIXELS:
@@ -96,11 +99,13 @@ def _dicom_image(path: Path) -> Image.Image:
 
 
 def _eight_bit(values: NDArray[Any]) -> Image.Image:
-    if values.dtype.kind == "f" or values.min() < 0:
-        return _stretched(values)
-    # Scanners keep 10, 12 or 14 bits in a 16-bit file, so white is set by the bits in use.
-    white = 2 ** max(8, int(values.max()).bit_length()) - 1
-    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    if values.dtype.kind in "iu" and values.min() >= 0:
+        # Eight bits that were only stored in more keep their levels.
+        for step in (1, 257, 256):
+            if values.max() <= 255 * step and (step == 1 or not (values % step).any()):
+                return Image.fromarray((values // step).astype(np.uint8))
+    # Scanners use a small part of the range, and CT is often offset by 32,768.
+    return _stretched(values)
 
 
 def _stretched(values: NDArray[Any]) -> Image.Image:

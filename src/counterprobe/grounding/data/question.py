@@ -21,4 +21,6 @@ class Question:
     """A question about something that is not in the image, asked only for the answer check."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     """Everything that the record says, for `--by`."""
+    image_alias: str = ""
+    """Another name for the image, tried second."""
     fault: Unusable | None = None

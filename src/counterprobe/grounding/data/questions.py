@@ -17,9 +17,9 @@ _IMAGE_MARK = re.compile(r"^\s*<image>\s*|\s*<image>\s*$")
 def read_questions(path: Path, question_type: str, boxes: str | None) -> list[Question]:
     """Every question in order, those that cannot be read included, with their `fault`."""
     if path.is_dir() or is_coco(path):
-        return annotated_questions(path, question_type)
+        return annotated_questions(path, question_type, boxes)
     if boxes is None:
-        is_vgmed = re.fullmatch(r"vgmed_(localization|attribute)\.jsonl", path.name.lower())
+        is_vgmed = re.fullmatch(r"vgmed_(?!.*_questions).*\.jsonl", path.name.lower())
         boxes = "vgmed" if is_vgmed else "xywh"
     records = read_records(path, _REQUIRED)
     return [_question(sample, record, boxes) for sample, record in enumerate(records)]
@@ -45,12 +45,7 @@ def _question(sample: int, record: Record, convention: str) -> Question:
         _IMAGE_MARK.sub("", text).replace("\r\n", "\n"),
         label,
         record_boxes(fields, image, convention),
-        answer=_answer(fields.get("answer")),
+        answer=str(fields.get("answer", "")),
         absent_question=str(fields.get("absent_question", "")),
         fields=fields,
     )
-
-
-def _answer(value: object) -> str:
-    text = "" if value is None else str(value).strip(" .").lower()
-    return {"true": "yes", "false": "no"}.get(text, text)

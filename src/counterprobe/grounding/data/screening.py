@@ -100,9 +100,7 @@ class _Shelf:
             detail = f"The question is past the limit of {LONGEST_QUESTION:,} characters."
             raise Unusable("question_too_long", detail)
         if question.image not in self._by_name:
-            # Only a Pascal VOC file offers a second name for its image.
-            other = question.fields.get("filename") if question.boxes.convention == "voc" else ""
-            path = self._folder.find(question.image, other or "")
+            path = self._folder.find(question.image, question.image_alias)
             size, digest = image_size(path), file_digest(path)
             scene = self.scenes.setdefault(digest, Scene(path.resolve(), size, digest))
             self._by_name[question.image] = scene
