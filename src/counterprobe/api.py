@@ -62,7 +62,7 @@ def run(
         workers: start this many local Dask workers.
         scheduler: use an existing Dask cluster, by its address or as a `Client`.
         progress: show progress and the time left on standard error.
-        keep_going: do not stop when most samples fail.
+        keep_going: go on when most samples fail, and skip those that do not fit in memory.
 
     Raises:
         InputError: the input, the settings or the folder cannot be used.

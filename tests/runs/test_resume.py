@@ -52,7 +52,7 @@ def test_an_interrupted_run_reports_as_partial_and_resumes_to_the_same_tables(
     interrupt_after(5, monkeypatch, study, tmp_path)
     partial = counterprobe.Run(tmp_path)
     assert (partial.summary["complete"], partial.summary["counts"]["done"]) == (False, 5)
-    assert "Partial run" in partial.report().read_text()
+    assert "Partial run" in partial.report(csv=True).read_text()
     scenes = []
     load = examiner.load_image
     monkeypatch.setattr(examiner, "load_image", lambda path: scenes.append(path.stem) or load(path))
@@ -60,6 +60,7 @@ def test_an_interrupted_run_reports_as_partial_and_resumes_to_the_same_tables(
     # Image 0 is only for the check of the fast engine, and image 2 was half done.
     assert scenes == list("0234567")
     assert_same_tables(resumed, undisturbed, check_exact=True)
+    assert not list(tmp_path.glob("tables/*.csv"))
     assert resumed.summary == undisturbed.summary
 
 
@@ -91,15 +92,25 @@ def test_a_newer_format_is_refused(tmp_path):
         counterprobe.Run(tmp_path)
 
 
-def test_a_run_stops_when_most_samples_fail_unless_told_to_go_on(study, tmp_path):
+@pytest.mark.parametrize(
+    ("question", "reason", "share"),
+    [
+        ("cat", "no_control", "50 of the first 50"),
+        ("A dog?", "label_not_found", "60 of the first 61"),
+    ],
+)
+def test_a_run_stops_when_most_samples_fail_unless_told_to_go_on(
+    study, tmp_path, monkeypatch, question, reason, share
+):
+    monkeypatch.setattr(counterprobe.Run, "report", lambda self: None)
     good = {"image": "0.png", "question": "Is there a cat?", "label": "cat"}
-    records = [good | {"question": "cat"}] * 60 + [good]
+    records = [good | {"question": question}] * 60 + [good]
     questions = write_lines(tmp_path / "q.jsonl", records)
     study = replace(study, questions=questions, images=study.questions.parent)
-    with pytest.raises(RunError, match="50 of the first 50 samples failed, most with no_control"):
+    with pytest.raises(RunError, match=f"{share} samples failed, most with {reason}"):
         counterprobe.run(study, tmp_path / "run")
     run = counterprobe.run(study, tmp_path / "run", keep_going=True)
-    assert run.summary["counts"] == {"total": 61, "done": 1, "skipped": {"no_control": 60}}
+    assert run.summary["counts"] == {"total": 61, "done": 1, "skipped": {reason: 60}}
 
 
 def test_two_workers_give_the_same_tables(study, undisturbed, tmp_path):

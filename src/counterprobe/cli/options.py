@@ -14,4 +14,9 @@ Engine = Annotated[
 ]
 Workers = Annotated[int | None, Option(metavar="N", help="Start N local Dask workers.")]
 Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Use an existing Dask cluster.")]
-KeepGoing = Annotated[bool, Option("--keep-going", help="Do not stop when most samples fail.")]
+KeepGoing = Annotated[
+    bool,
+    Option(
+        "--keep-going", help="Go on when most samples fail, and skip those too large for memory."
+    ),
+]

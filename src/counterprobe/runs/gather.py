@@ -14,9 +14,8 @@ from counterprobe.runs.files import replacing, write_json
 from counterprobe.runs.folder import FORMAT, JOURNALS, SUMMARY, StoredRun, journal_path, table_path
 from counterprobe.runs.journal import Journal
 from counterprobe.runs.results import Outcome, Result, Skip
-from counterprobe.runs.work import SAMPLES
+from counterprobe.runs.work import INPUT, SAMPLES
 
-_INPUT = "input"
 _BYTES_PER_ROW_GROUP = 1 << 23
 _SKIP_SCHEMA = pa.schema(
     [("sample", pa.int64()), *((n, pa.string()) for n in ("reason", "place", "detail", "part"))]
@@ -25,7 +24,7 @@ _SKIP_SCHEMA = pa.schema(
 
 def store_input_skips(folder: Path, skips: Sequence[Skip]) -> None:
     """Keep what checking the input found, so that a partial report can list it too."""
-    path = journal_path(folder, _INPUT)
+    path = journal_path(folder, INPUT)
     path.unlink(missing_ok=True)
     Journal(path).append(Result(0, skips=skips))
 
@@ -33,6 +32,10 @@ def store_input_skips(folder: Path, skips: Sequence[Skip]) -> None:
 def gather(folder: Path, conclude: Callable[[StoredRun], Outcome], *, complete: bool) -> None:
     """Write every table and the summary from whatever the journals hold."""
     run = StoredRun(folder)
+    # Copies from a partial report would otherwise pass for the final tables.
+    for copy in (folder / "tables").glob("*.csv"):
+        if copy.with_suffix(".parquet").exists():
+            copy.unlink()
     paths = sorted((folder / JOURNALS).glob("*.log"))
     journals = {path.stem: Journal(path) for path in paths}
     samples = journals.get(SAMPLES)

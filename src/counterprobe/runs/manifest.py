@@ -96,7 +96,7 @@ def _require_same_run(
             for name, value in before.items()
             if value != now["settings"][name]
         ] or [
-            f"the input {name!r} has changed"
+            f"the input {name!r} has changed from {earlier['inputs'].get(name)}"
             for name in earlier["inputs"] | now["inputs"]
             if earlier["inputs"].get(name) != now["inputs"].get(name)
         ]

@@ -36,6 +36,8 @@ class Result:
     """Contents by path inside the run folder."""
     recorded: Mapping[str, Any] = field(default_factory=dict)
     """Facts for the manifest, such as the device or the outcome of a self-check."""
+    provisional: bool = False
+    """The skips may not hold on another try, so they are stored only if the user accepts them."""
 
 
 @dataclass(frozen=True)

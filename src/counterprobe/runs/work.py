@@ -14,10 +14,12 @@ from counterprobe.errors import RunError
 from counterprobe.runs.files import as_json, write_bytes, write_json
 from counterprobe.runs.folder import MANIFEST, journal_path
 from counterprobe.runs.journal import Journal
-from counterprobe.runs.results import Result
+from counterprobe.runs.results import Result, Skip
 
 SAMPLES = "samples"
 """The stage whose keys are samples, and whose tables become the run's `tables/`."""
+INPUT = "input"
+"""The stage that holds the skips found while checking the input."""
 
 _TRIED_BEFORE_GIVING_UP = 50
 _LOG_LINES = 20
@@ -98,10 +100,18 @@ class Work:
         if not payloads:
             return
         total = sum(len(task.keys) for task in tasks)
+        if stage == SAMPLES and not self._keep_going:
+            checked = self._manifest["total"]
+            found = (skip for result in self.results(INPUT) for skip in result.skips)
+            _keep_error_budget(checked - total, checked, found)
+        put_off: list[Skip] = []
         with self._progress() as bar:
             row = bar.add_task(label, total=total, completed=total - len(wanted))
             for result in self._executor(start, payloads):
                 if result.key not in wanted:
+                    continue
+                if result.provisional and not self._keep_going:
+                    put_off += result.skips
                     continue
                 self.record(**result.recorded)
                 for name, content in result.files.items():
@@ -111,7 +121,15 @@ class Work:
                 bar.advance(row)
                 self._log_progress(bar, total)
                 if stage == SAMPLES and result.skips and wanted and not self._keep_going:
-                    _keep_error_budget(journal, total - len(wanted))
+                    tried = total - len(wanted)
+                    found = (skips[0] for skips in journal.skips.values())
+                    _keep_error_budget(tried - len(journal.with_tables), tried, found)
+        if put_off:
+            raise RunError(
+                f"{len(wanted)} of {total} samples could not be computed ({put_off[0].place}: "
+                f"{put_off[0].detail}) The others are stored. Repeat the command to try these "
+                "again, or add --keep-going to skip them."
+            )
         if wanted:
             raise RunError(f"The stage {stage!r} gave no result for {sorted(wanted)[:5]}.")
 
@@ -140,11 +158,10 @@ class Work:
             print(f"{task.description}: {done}, {minutes}:{seconds:02} left", file=sys.stderr)
 
 
-def _keep_error_budget(journal: Journal, tried: int) -> None:
+def _keep_error_budget(failed: int, tried: int, found: Iterable[Skip]) -> None:
     """Stop once most samples have failed, rather than fail for hours."""
-    failed = tried - len(journal.with_tables)
     if tried >= _TRIED_BEFORE_GIVING_UP and failed > tried / 2:
-        skips = [found[0] for found in journal.skips.values()]
+        skips = list(found)
         reason = Counter(skip.reason for skip in skips).most_common(1)[0][0]
         example = next(skip for skip in skips if skip.reason == reason)
         raise RunError(

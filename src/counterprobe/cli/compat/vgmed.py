@@ -92,9 +92,9 @@ def vgmed(
         base_model=model_base_path,
         **_family_settings(model_path, model_type),
     )
-    of_model = output_root / Path(model_path).expanduser().resolve().name
+    of_model = output_root / Path(os.path.normpath(Path.cwd() / model_path)).name
     name = f"{dataset}_{q_type}"
-    finished = run(study, of_model / "runs" / f"{command}_{name}")
+    finished = run(study, of_model / "runs" / f"{command}_{name}", keep_going=True)
     if probe == "attention":
         write_attention(finished, of_model, name)
     else:
