@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import counterprobe
-from counterprobe.codes import CodesStudy, Training
+from counterprobe.codes import Codes, Training
 from counterprobe.codes.scoring import global_shuffles
 from counterprobe.codes.table import UNSEEN, fast_table
 
@@ -79,7 +79,7 @@ def scale(scratch, steps):
         with tempfile.TemporaryDirectory(dir=scratch) as name:
             folder = Path(name)
             write_input(folder, rows)
-            study = CodesStudy(
+            study = Codes(
                 folder / "sequences.csv",
                 embeddings=folder / "x.npz",
                 training=Training(steps=steps),

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import counterprobe
 from counterprobe import InputError, Run
 from counterprobe.cli import app
-from counterprobe.codes import CodesStudy, Tokenizer, Training, read_sequences, transfer
+from counterprobe.codes import Codes, Tokenizer, Training, read_sequences, transfer
 from counterprobe.codes.demo import demo_study
 from counterprobe.codes.fitting import Scorer
 from tests.codes import generated
@@ -75,7 +75,7 @@ def test_saved_codes_and_the_report_need_no_torch(corpus, records, tmp_path):
     np.savez(tmp_path / "c.npz", codes=np.zeros(len(sid), dtype=int), sid=sid)
     script = (
         "import sys, counterprobe as c;"
-        "c.run(c.codes.CodesStudy(sys.argv[1], codes=sys.argv[2], limit=90), sys.argv[3]);"
+        "c.run(c.codes.Codes(sys.argv[1], codes=sys.argv[2], limit=90), sys.argv[3]);"
         "sys.exit('torch' in sys.modules)"
     )
     subprocess.run(
@@ -91,7 +91,7 @@ def test_a_run_resumes_and_distributes(rna_encoder, records, tmp_path, monkeypat
 
     monkeypatch.setattr("counterprobe.codes.stages._LETTERS_PER_TASK", 3000)
     training = replace(QUICK, steps=20)
-    study = CodesStudy(records, rna_encoder, k=2, folds=2, shuffles=3, training=training, sweep=[4])
+    study = Codes(records, rna_encoder, k=2, folds=2, shuffles=3, training=training, sweep=[4])
     whole = counterprobe.run(study, tmp_path / "whole")
     assert list(whole.findings) == ["transfer", "shuffle", "pretraining"]
 
@@ -127,7 +127,7 @@ def test_pretraining_is_found_only_where_the_weights_know_more(records, tmp_path
     """Random weights keep each letter; these keep nothing but a pair of letters, or nothing."""
     pairs = [first + second for first in "ACGU" for second in "ACGU"]
     folder = generated.esm_folder(tmp_path / "model", [*pairs, *"ACGU"], positions=130)
-    study = CodesStudy(records, folder, k=2, layer=0, twins=3, training=QUICK, shuffles=3)
+    study = Codes(records, folder, k=2, layer=0, twins=3, training=QUICK, shuffles=3)
     assert counterprobe.run(study, tmp_path / "random").findings["pretraining"].verdict == "unclear"
 
     weights = safetensors.torch.load_file(folder / "model.safetensors")
@@ -178,7 +178,7 @@ def test_compat_follows_the_protocol(tmp_path, monkeypatch):
 )
 def test_settings_that_contradict_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        CodesStudy("sequences", **settings)
+        Codes("sequences", **settings)
 
 
 def test_the_demo_ships_its_proteins(tmp_path):

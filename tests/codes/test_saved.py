@@ -4,7 +4,7 @@ import safetensors.torch
 import torch
 
 from counterprobe import InputError
-from counterprobe.codes import CodesStudy, saved
+from counterprobe.codes import Codes, saved
 from counterprobe.codes.alignment import align
 from counterprobe.codes.sequences import as_sequences
 from tests.codes import generated
@@ -92,4 +92,4 @@ def test_bad_embeddings(corpus, records, tmp_path, change, message):
     x, sid = generated.planted(corpus[0], 1), generated.rna_rows(corpus[0]).sequence
     np.savez(tmp_path / "x.npz", **change(x, sid))
     with pytest.raises(InputError, match=message):
-        CodesStudy(records, embeddings=tmp_path / "x.npz").prepare()
+        Codes(records, embeddings=tmp_path / "x.npz").prepare()

@@ -77,7 +77,7 @@ def codes(
     """Does a discrete code mean the same thing in sequences it has never seen?"""
     from counterprobe.api import run
     from counterprobe.cli.terminal import show
-    from counterprobe.codes import CodesStudy, Training
+    from counterprobe.codes import Codes, Training
 
     training = Training(
         Training.levels if levels is None else _numbers("--levels", levels),
@@ -87,7 +87,7 @@ def codes(
         learning_rate,
         standardise,
     )
-    study = CodesStudy(
+    study = Codes(
         sequences,
         encoder=encoder,
         embeddings=embeddings,

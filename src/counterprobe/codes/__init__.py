@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from counterprobe.codes.arrays import held_out, transfer
 from counterprobe.codes.sequences import Sequences, read_sequences
-from counterprobe.codes.study import CodesStudy
+from counterprobe.codes.study import Codes
 from counterprobe.codes.training import Training
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from counterprobe.codes.fsq import Tokenizer, fit_tokenizer
 
 __all__ = [
-    "CodesStudy",
+    "Codes",
     "Sequences",
     "Tokenizer",
     "Training",

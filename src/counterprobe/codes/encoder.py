@@ -168,7 +168,7 @@ def embed(
 ) -> Embeddings:
     """One row per letter, sequence after sequence, from a transformers encoder.
 
-    The arguments are those of `CodesStudy`. The result is held in memory; a run keeps it on disk.
+    The arguments are those of `Codes`. The result is held in memory; a run keeps it on disk.
     """
     found = as_sequences(sequences, alphabet)
     plan = plan_encoder(encoder, found, layer=layer, window=window, check_alphabet=check_alphabet)

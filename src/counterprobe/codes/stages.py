@@ -23,7 +23,7 @@ from counterprobe.stats import random_stream
 
 if TYPE_CHECKING:
     from counterprobe.codes.encoder import EncoderPlan
-    from counterprobe.codes.study import CodesStudy
+    from counterprobe.codes.study import Codes
 
 Source: TypeAlias = "EncoderPlan | SavedEmbeddings | GivenCodes"
 
@@ -39,7 +39,7 @@ def twin_stage(twin: int) -> str:
 
 
 def compute(
-    study: CodesStudy,
+    study: Codes,
     sequences: Sequences,
     trial: Trial,
     labels: dict[str, Integers],
@@ -79,7 +79,7 @@ def compute(
 
 
 def _encode(
-    study: CodesStudy, sequences: Sequences, plan: EncoderPlan, work: Work, twin: int | None
+    study: Codes, sequences: Sequences, plan: EncoderPlan, work: Work, twin: int | None
 ) -> RawEmbeddings:
     """Embed every sequence, and join the pieces into one file that can be mapped."""
     texts = sequences.texts

@@ -25,7 +25,7 @@ from counterprobe.runs import Job, Study, no_difference
 
 
 @dataclass(frozen=True)
-class CodesStudy(Study):
+class Codes(Study):
     """Is a discrete tokenizer a vocabulary or a hash? Give one of `encoder`, `embeddings`, `codes`.
 
     Args:
