@@ -1,0 +1,8 @@
+"""What `kills` imports once, before any command is forked."""
+
+import importlib
+
+for module in ("grounding.examiner", "codes.fsq", "evidence.explainer", "cli.terminal"):
+    importlib.import_module(f"counterprobe.{module}")
+# Optimisers import this on first use, and it takes seconds.
+importlib.import_module("torch._dynamo")
