@@ -4,18 +4,24 @@ import json
 
 import numpy as np
 import pytest
+import torch
+import transformers
+from PIL import Image
+from scipy import spatial, stats
 
 import counterprobe
 from counterprobe.grounding import Grounding
 from counterprobe.grounding.curves import DISTANCES
 from counterprobe.grounding.data.questions import read_questions
 
+MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+
 
 @pytest.fixture(scope="module")
 def coco(real_data, tmp_path_factory):
     study = Grounding(
         real_data / "coco" / "questions.jsonl",
-        "HuggingFaceTB/SmolVLM-500M-Instruct",
+        MODEL,
         dtype="float32",
     )
     return counterprobe.run(study, tmp_path_factory.mktemp("coco"))
@@ -44,6 +50,38 @@ def test_the_label_is_below_its_controls_early_and_above_them_from_layer_20(coco
     assert set(verdicts[19:]) == {"above"}
     assert "at layers 20–32" in coco.findings["words"].text
     assert coco.summary["warnings"] == []
+
+
+def test_attention_scores_equal_those_from_full_eager_attention(real_data, tmp_path):
+    questions = real_data / "coco" / "questions.jsonl"
+    study = Grounding(questions, MODEL, probes=["attention"], limit=1, dtype="float32")
+    ours = counterprobe.run(study, tmp_path).table("attention")
+
+    record = json.loads(questions.read_text().splitlines()[0])
+    image = Image.open(real_data / "coco" / "images" / record["image"]).convert("RGB")
+    processor = transformers.AutoProcessor.from_pretrained(MODEL, do_image_splitting=False)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        MODEL, dtype=torch.float32, attn_implementation={"text_config": "eager"}
+    )
+
+    def attention(question):
+        text = f"{question}\nPlease output 'yes' or 'no'(no extra output)."
+        prompt = f"<|im_start|>User:<image>{text}<end_of_utterance>\nAssistant:"
+        inputs = processor(images=image, text=prompt, return_tensors="pt")
+        with torch.no_grad():
+            full = torch.cat(model(**inputs, output_attentions=True).attentions)
+        return full[:, :, -1, inputs.input_ids[0] == model.config.image_token_id].mean(1).numpy()
+
+    p = attention(record["question"]) / attention("Write a general description of the image.")
+    p /= p.sum(axis=1, keepdims=True)
+    # The table spans x 1 to 348 of 640 and y 240 to 427 of 427.
+    box = np.zeros((8, 8))
+    box[4:, :5] = 1
+    g = np.broadcast_to(box.ravel() / 20, p.shape)
+    np.testing.assert_allclose(ours["ratio"], p @ box.ravel() * 64 / 20, rtol=1e-3)
+    np.testing.assert_allclose(ours["kl"], stats.entropy(g, p, axis=1), rtol=1e-3)
+    js = spatial.distance.jensenshannon(p, g, axis=1) ** 2
+    np.testing.assert_allclose(ours["js"], js, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
