@@ -1,6 +1,7 @@
 """Jinja templates that escape everything they are given."""
 
 import base64
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -11,6 +12,11 @@ from counterprobe.report import phrases
 
 def render(package: str, template: str, **values: Any) -> Markup:
     """Fill the template that lies in `package`'s own folder."""
+    return Markup(_environment(package).get_template(template).render(**values))
+
+
+@cache
+def _environment(package: str) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(package, "."),
         autoescape=True,
@@ -24,7 +30,7 @@ def render(package: str, template: str, **values: Any) -> Markup:
         "data_uri": _data_uri,
     }
     environment.globals |= {"interval": phrases.interval, "counted": phrases.counted}
-    return Markup(environment.get_template(template).render(**values))
+    return environment
 
 
 def _data_uri(content: bytes, image_format: str) -> str:
