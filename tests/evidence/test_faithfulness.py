@@ -11,6 +11,7 @@ from counterprobe.evidence.cells import Cells
 from counterprobe.evidence.faithfulness import deletion_tests, matched_spans
 from counterprobe.evidence.findings import draws
 from counterprobe.evidence.findings.agreement import agreement_findings, router_sentence
+from counterprobe.evidence.findings.learning import span_findings
 from counterprobe.evidence.learnt import map_similarity, top_bin_inside
 from counterprobe.evidence.segments import find_segments, runs_of, top_cells
 from counterprobe.runs import Finding
@@ -82,6 +83,16 @@ def test_similarity_is_found_between_like_maps_and_not_between_unlike():
     alike, *rotated = map_similarity(first, -first, cells, 5, rng)
     assert alike == pytest.approx(1)
     assert np.abs([*rotated, *map_similarity(first, second, cells, 5, rng)]).max() < 0.2
+
+
+@pytest.mark.parametrize(("hits", "verdict", "low"), [(12, "above", 0.735), (1, "unclear", 0)])
+def test_a_few_hits_do_not_claim_certainty(hits, verdict, low):
+    rows = pd.DataFrame({"sample": range(12), "modality": "m", "predictor": "trained"})
+    rows = rows.assign(hit=1.0 * (np.arange(12) < hits), chance=np.linspace(0.09, 0.11, 12))
+    finding = span_findings(rows, draws.Tester(pd.Series(range(12)), 0))[0]["known_spans_m"]
+    assert finding.verdict == verdict
+    assert finding.effect == pytest.approx(hits / 12 - 0.1)
+    assert finding.low + 0.1 == pytest.approx(low, abs=0.005)
 
 
 def test_a_flat_map_hits_a_span_only_by_chance():

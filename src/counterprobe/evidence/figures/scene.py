@@ -22,6 +22,8 @@ _FRAMES = 7
 _WAVE_POINTS = 400
 _WORD_SIZE = 6.5
 _WORD_LINES = 3
+# Keeps a word legible over the hatching.
+_BACKING = {"facecolor": "white", "linewidth": 0, "pad": 0.3}
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +122,15 @@ def _draw_words(axes: Axes, words: Sequence[tuple[float, str]], points: float) -
     lines = np.count_nonzero(taken)
     for middle, line, word in placed:
         height = 0.5 + ((lines - 1) / 2 - line) * 0.29
-        axes.text(middle, height, word, ha="center", va="center_baseline", fontproperties=font)
+        axes.text(
+            middle,
+            height,
+            word,
+            ha="center",
+            va="center_baseline",
+            fontproperties=font,
+            bbox=_BACKING,
+        )
 
 
 def _draw_frames(axes: Axes, frames: Sequence[Image | None], aspect: float) -> None:

@@ -1,14 +1,17 @@
 """Findings on whether the maps show what was learnt."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import binomtest
 
-from counterprobe.evidence.findings.draws import Tester
+from counterprobe.evidence.findings.draws import Compared, Tester
 from counterprobe.evidence.wording import percent
 from counterprobe.report import number
 from counterprobe.runs import Finding
+from counterprobe.stats.contrasts import ALPHA
 
 _SLOTS = 50
 _LIKENESS = {
@@ -47,6 +50,7 @@ def span_findings(
         # The control is every visible bin: hits and misses in the proportion of chance.
         bins = (own[["chance"]].to_numpy() * _SLOTS - np.arange(_SLOTS)).clip(0, 1)
         compared = tester.compare(own.index, own[["hit"]].to_numpy(), bins[..., None])
+        compared = _with_binomial_bounds(compared, len(own))
         text = (
             f"The top {name} bin lies in a known span in {percent(rates['trained'])} of the "
             f"samples, and a random bin in {percent(rates['chance'])} ({compared.figures()})."
@@ -56,3 +60,25 @@ def span_findings(
         findings[f"known_spans_{name}"] = Finding.of(compared.result, 0, text)
         metrics[name] = rates
     return findings, {"known_spans": metrics} if metrics else {}
+
+
+def _with_binomial_bounds(compared: Compared, samples: int) -> Compared:
+    """Widen a hit rate's interval and p-value to those of the exact binomial test.
+
+    Twelve hits in twelve have no variance, so resampling alone would claim a rate near 100 %.
+    """
+    result, chance = compared.result, float(compared.control[0])
+    if result.reason[0]:
+        return compared
+    hits = round(compared.target[0] * samples)
+    low, high = np.array(binomtest(hits, samples).proportion_ci(1 - ALPHA)) - chance
+    tails = (binomtest(hits, samples, chance, side).pvalue for side in ("less", "greater"))
+    p = np.maximum(result.p, min(2 * min(tails), 1))
+    widened = replace(
+        result,
+        low=np.minimum(result.low, low).clip(-chance),
+        high=np.maximum(result.high, high).clip(max=1 - chance),
+        p=p,
+        verdict=result.verdict if p[0] <= ALPHA else ("unclear",),
+    )
+    return replace(compared, result=widened)
