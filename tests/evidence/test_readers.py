@@ -79,9 +79,12 @@ def test_a_folder_is_read_in_numeric_order_with_absent_modalities(tmp_path):
     dump(tmp_path / "10.pkl", one | {"vision": np.zeros((10, 2))})
     dump(tmp_path / "2.pkl", one)
     dump(tmp_path / "3.pkl", one | {"vision": None})
+    dump(
+        tmp_path / "11.pkl", {"test": {key: np.asarray(value)[None] for key, value in one.items()}}
+    )
     (tmp_path / "._2.pkl").write_bytes(b"left by macOS")
     data = read_dataset(tmp_path)
-    assert [sample.id for sample in data.samples] == ["2", "3", "10"]
+    assert [sample.id for sample in data.samples] == ["2", "3", "10", "11"]
     assert data.irregularities()["absent"] == {"vision": 2}
 
 
@@ -91,6 +94,15 @@ def test_npz_lengths_are_final(tmp_path):
     data = read_dataset(save(tmp_path / "d.npz", audio=audio, audio_lengths=np.full(8, 3)))
     assert observed(data.samples[0], "audio") == [0, 1, 2]
     assert not data.irregularities()["non_finite_values"]
+
+
+@pytest.mark.parametrize("padding", [0, np.nan])
+def test_without_lengths_the_ends_are_padding(tmp_path, padding):
+    audio = np.ones((8, 9, 4))
+    audio[:, :2], audio[:, 4], audio[:, 7:] = padding, 0, padding
+    sample = read_dataset(save(tmp_path / "d.npz", audio=audio)).samples[0]
+    assert observed(sample, "audio") == [2, 3, 4, 5, 6]
+    assert (sample.streams["audio"].start, sample.streams["audio"].stop) == (2, 7)
 
 
 def test_npz_as_pandas_and_people_write_it(tmp_path):

@@ -221,6 +221,21 @@ def test_data_that_does_not_fit_is_refused(tmp_path, checkpoints):
         Evidence(save(tmp_path / "d.npz"), checkpoints["mofe"]).prepare()
     with pytest.raises(InputError, match="3,000 rows a sample, past the limit of 2,048"):
         Evidence(save(tmp_path / "d.npz", 1, rows=3000), additive).prepare()
+    with pytest.raises(InputError, match="Pass the checkpoint itself"):
+        Evidence(tmp_path / "d.npz", checkpoints["mofe"].predictor).prepare()
+    with pytest.raises(InputError, match="from 1 to 1,000"):
+        Evidence(tmp_path / "d.npz", additive, controls=10**9)
+
+
+@quick
+def test_own_predictors_input_is_binned_and_scaled_on_request(tmp_path):
+    audio = np.array([1.0, 2, 3, 4, 5, 9])[:, None, None] * np.ones((6, 12, 1))
+    data = save(
+        tmp_path / "d.npz", text=None, vision=None, audio=audio, split=["train"] * 5 + ["test"]
+    )
+    study = Evidence(data, additive, split="test", bins=4, scale=True)
+    local = counterprobe.run(study, tmp_path / "run").table("local")
+    assert local.query("output == 'intensity' and width == 1").delta.tolist() == [3] * 4
 
 
 @quick

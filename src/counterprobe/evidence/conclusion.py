@@ -53,7 +53,8 @@ def _mean_shares(shapley: pd.DataFrame, tester: Tester) -> pd.DataFrame:
     parts = []
     for output, rows in shapley.groupby("output", sort=False):
         wide = rows.pivot(index="sample", columns="modality", values="share")
-        means = tester.means(wide[rows.modality.unique()]).clip(0, 1)
+        means = tester.means(wide[rows.modality.unique()])
+        means = means.where(np.isfinite(means)).clip(0, 1)
         parts.append(means.reset_index().assign(output=output))
     return pd.concat(parts, ignore_index=True)[["output", "modality", "mean", "low", "high"]]
 

@@ -13,7 +13,7 @@ from counterprobe.evidence.arrays import Floats
 from counterprobe.evidence.choices import Engine, Rank, Value
 from counterprobe.evidence.coalitions import Shapley, shapley
 from counterprobe.evidence.data.binning import require_bins
-from counterprobe.evidence.faithfulness import Faithfulness, deletion_tests
+from counterprobe.evidence.faithfulness import Faithfulness, deletion_tests, require_controls
 from counterprobe.evidence.game import Game
 from counterprobe.evidence.predictors.interface import Predictor, device_of
 from counterprobe.evidence.predictors.vetting import vet
@@ -64,8 +64,9 @@ def explain(
         seed: fixes those draws.
         engine: `plain` is the slow reference.
     """
-    if rank not in get_args(Rank) or controls < 1:
-        raise InputError("rank must be 'absolute' or 'signed', and controls at least 1.")
+    if rank not in get_args(Rank):
+        raise InputError(f"rank must be 'absolute' or 'signed', not {rank!r}.")
+    require_controls(controls)
     game = _game(predictor, features, visible, value, engine)
     vet(game)
     return explain_game(game, rank, controls, random_stream(seed, "spans"))

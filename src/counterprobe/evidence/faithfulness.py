@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from counterprobe.errors import InputError
 from counterprobe.evidence.arrays import Bools, Floats
 from counterprobe.evidence.cells import Cells, Drops
 from counterprobe.evidence.choices import Rank
+from counterprobe.evidence.limits import MOST_CONTROLS
 from counterprobe.evidence.segments import TOP_PERCENT, runs_of, top_cells
 
 PERCENTS = (10, 20, 30, 40, 50, 60, 70)
@@ -32,6 +34,11 @@ class Faithfulness:
         """The mean drop from 0 to 70 % deleted, by trapezoid."""
         from_zero = np.pad(self.curve, ((0, 0), (1, 0)))
         return np.asarray(np.trapezoid(from_zero, (0, *PERCENTS), axis=1)) / PERCENTS[-1]
+
+
+def require_controls(controls: int) -> None:
+    if not 1 <= controls <= MOST_CONTROLS:
+        raise InputError(f"controls must be from 1 to {MOST_CONTROLS:,}, not {controls:,}.")
 
 
 def matched_spans(chosen: Bools, cells: Cells, draws: int, rng: np.random.Generator) -> Bools:

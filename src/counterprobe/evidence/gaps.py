@@ -83,7 +83,7 @@ def draw_router(
 
 def _find(data: Dataset, wanted: str | int) -> Sample:
     found = [sample for sample in data.samples if sample.id == wanted]
-    if not found and str(wanted).isdecimal():
+    if not found and str(wanted).isdecimal() and str(wanted) == str(int(wanted)):
         found = list(data.samples[int(wanted) :][:1])
     if len(found) != 1 or found[0].is_empty:
         raise InputError(

@@ -50,6 +50,11 @@ def describe(run: StoredRun) -> Page:
         "deletion tests too. They show that the ranking is true to the predictor, not that the "
         "predictor is right.",
     ]
+    if (predictions.video == "").all():
+        caveats.append(
+            "The data name no videos, so every sample counts as independent. If some share a "
+            "video or a speaker, give video_id, or the intervals are too narrow."
+        )
     return Page("What drove the predictions?", subtitle, sections, _method(run), caveats)
 
 

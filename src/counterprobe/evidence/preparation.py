@@ -13,13 +13,16 @@ from counterprobe.evidence.data.scaling import Scaler
 from counterprobe.evidence.explainer import Explainer, Plan
 from counterprobe.evidence.limits import MOST_BINS
 from counterprobe.evidence.predictors.checkpoint import (
+    DESCRIPTION,
+    WEIGHTS,
     Checkpoint,
     checkpoint_folder,
     load_checkpoint,
 )
+from counterprobe.evidence.predictors.networks import Network
 from counterprobe.evidence.predictors.user_code import split_reference
 from counterprobe.evidence.video import video_folder
-from counterprobe.inputs.digests import file_digest, weights_digest
+from counterprobe.inputs.digests import file_digest
 from counterprobe.models.devices import resolve_device
 from counterprobe.runs import SAMPLES, Job, Skip, Task, Work
 
@@ -29,6 +32,10 @@ if TYPE_CHECKING:
 
 def prepare(study: "Evidence") -> Job:
     resolve_device(study.device)
+    if isinstance(study.predictor, Network):
+        raise InputError(
+            "A checkpoint's network needs its binning and scaler. Pass the checkpoint itself."
+        )
     inputs = {"predictor": _digest(study.predictor), "untrained": _digest(study.untrained)}
     checkpoint = None
     if not callable(study.predictor) and not split_reference(study.predictor):
@@ -57,7 +64,10 @@ def prepare(study: "Evidence") -> Job:
     ]
     classes = 1 + max(-1 if sample.label is None else sample.label for sample in data.samples)
     videos = video_folder(study.videos, data.path)
-    plan = Plan(study, tasks[0].payload[1], bins, scalers, data.class_names, classes, videos)
+    sent = replace(
+        study, predictor=_anchored(study.predictor), untrained=_anchored(study.untrained)
+    )
+    plan = Plan(sent, tasks[0].payload[1], bins, scalers, data.class_names, classes, videos)
     if callable(study.predictor):
         # A callable has no file to digest, but it is loaded already, and its outputs tell it apart.
         outputs = ",".join(f"{value:.4g}" for value in Explainer(plan).outputs.flat)
@@ -82,7 +92,16 @@ def _digest(predictor: Any) -> str:
         return "none" if predictor is None else "callable"
     if reference := split_reference(predictor):
         return f"{file_digest(reference[0])}:{reference[1]}"
-    return weights_digest(checkpoint_folder(predictor))
+    folder = checkpoint_folder(predictor)
+    return ",".join(file_digest(folder / name) for name in (WEIGHTS, DESCRIPTION))
+
+
+def _anchored(predictor: Any) -> Any:
+    """With an absolute path, since a cluster's workers may have another working directory."""
+    if reference := split_reference(predictor):
+        return f"{reference[0]}:{reference[1]}"
+    is_path = predictor is not None and not callable(predictor)
+    return checkpoint_folder(predictor).resolve() if is_path else predictor
 
 
 def _require_agreement(study: "Evidence", checkpoint: Checkpoint) -> None:

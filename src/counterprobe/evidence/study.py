@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, get_args
 
 from counterprobe.evidence.choices import Engine, Rank, Value
 from counterprobe.evidence.data.binning import require_bins
+from counterprobe.evidence.faithfulness import require_controls
 from counterprobe.evidence.words import TOKENIZER
 from counterprobe.runs import Job, Study, no_difference
 
@@ -65,8 +66,9 @@ class Evidence(Study):
     def __post_init__(self) -> None:
         for setting, kind in (("value", Value), ("rank", Rank), ("engine", Engine)):
             self._require_choice(setting, get_args(kind))
-        for setting in ("controls", "limit", "batch_size"):
+        for setting in ("limit", "batch_size"):
             self._require_at_least(setting, 1)
+        require_controls(self.controls)
         if self.bins is not None:
             require_bins(self.bins)
         for setting in ("predictor", "untrained"):

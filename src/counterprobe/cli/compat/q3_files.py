@@ -161,19 +161,19 @@ def _write_cards(folder: Path, run: Run) -> None:
     cards, profiles, frames = (folder / name for name in _FOLDERS)
     frames.mkdir(exist_ok=True)
 
-    def frame_name(path: str) -> str:
+    def short_name(path: str) -> str:
+        """Without the sample's number, what is left is the name of its own file."""
         return PurePosixPath(path).name.partition("-")[2]
 
     for sample, card in read_cards(run, run.table("predictions")["sample"].tolist()).items():
-        # Here an id is the stem of the sample's own file.
-        stem = card.prediction["id"]
+        stem = short_name(card.prediction["card"]).removesuffix(".md")
         with plot_style(), replacing(profiles / f"{stem}.png") as scratch:
             card_figure(card, None).savefig(scratch, format="png")
         for path, _ in card.frames():
-            write_bytes(frames / frame_name(path), (run.path / path).read_bytes())
+            write_bytes(frames / short_name(path), (run.path / path).read_bytes())
         places = {cards / f"{stem}.md": "../"}
         if sample == run.metrics["typical_sample"]:
             places[folder / "typical_explanation_card.md"] = ""
         for place, up in places.items():
-            links = {path: f"{up}{frames.name}/{frame_name(path)}" for path, _ in card.frames()}
+            links = {path: f"{up}{frames.name}/{short_name(path)}" for path, _ in card.frames()}
             write_bytes(place, as_markdown(card, f"{up}{profiles.name}/{stem}.png", links).encode())

@@ -4,7 +4,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -64,7 +64,14 @@ def read_blocks(path: Path) -> list[Block]:
     files = data_files(path)
     with reading(path):
         _require_size(path, sum(file.stat().st_size for file in files))
-    return [block for file in files for block in _pickle_blocks(file)]
+    blocks = []
+    for file in files:
+        found = _pickle_blocks(file)
+        # A sample's own file may have a batch axis or a split around it, and still names its video.
+        sizes = {len(a) for block in found for a in block.columns.values() if a.ndim > 2}
+        alone = path.is_dir() and len(found) == 1 and sizes == {1}
+        blocks += [replace(found[0], name=file.stem)] if alone else found
+    return blocks
 
 
 def read_npz(path: Path) -> dict[str, NDArray[Any]]:
@@ -124,7 +131,7 @@ def _pickle_blocks(path: Path) -> list[Block]:
     if not isinstance(content, Mapping):
         raise InputError(
             f"{path} holds a {type(content).__name__}, not a dict of splits or of features. "
-            "docs/evidence.md lists the layouts."
+            "docs/evidence-inputs.md lists the layouts."
         )
     if any(hasattr(value, "ndim") and value.ndim > 1 for value in content.values()):
         columns = _columns(content, str(path))

@@ -15,7 +15,8 @@ from counterprobe.evidence.data.samples import Stream, as_float32
 def read_streams(block: Block, index: int, names: Sequence[str]) -> dict[str, Stream]:
     """One sample's streams, for those of `names` that the block holds."""
     rows = {name: _as_rows(block.columns[name][index]) for name in names if name in block.columns}
-    filled = {name: (values != 0).any(axis=1) for name, values in rows.items()}
+    # Neither 0 nor NaN, which both serve as padding.
+    filled = {name: ((values > 0) | (values < 0)).any(axis=1) for name, values in rows.items()}
     # Streams of one length are aligned row by row, and must stay so when they are binned.
     aligned = len({len(values) for values in rows.values()}) == 1
     streams = {}
@@ -39,13 +40,13 @@ def read_streams(block: Block, index: int, names: Sequence[str]) -> dict[str, St
             observed &= filled[name]
         elif length is None:
             observed &= (position >= first) & (position < last)
-        finite = np.isfinite(as_float32(values[observed]))
-        observed[observed] = finite.any(axis=1)
+        finite = np.isfinite(as_float32(values))
+        observed &= finite.any(axis=1)
         times = _times(block, index, name, observed)
         if f"{name}_rate" in block.columns:
             start = 0
         spans = _spans(block, index, name)
-        missing = int(finite.size - np.count_nonzero(finite))
+        missing = int(np.count_nonzero(~finite[: None if length is None else stop]))
         streams[name] = Stream(values, observed, start, stop, times, spans, missing, lengthened)
     return streams
 

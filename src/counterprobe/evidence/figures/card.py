@@ -44,7 +44,8 @@ def is_frame(folder: Path, path: str) -> bool:
 def _draw_map(axes: Axes, card: Card) -> None:
     labels = []
     for place, (strip, share) in enumerate(zip(card.strips, card.shapley, strict=False)):
-        axes.barh(place, 1, 0.6, color=HIDDEN, edgecolor="#999999", lw=0.8)
+        axes.barh(place, 1, 0.6, color=HIDDEN)
+        axes.barh(place, 1, 0.6, fill=False, edgecolor="#999999", lw=0.5, zorder=2, clip_on=False)
         labels.append(f"{strip.modality}\n{percent(share['share']) if strip.bins else 'absent'}")
         if not strip.bins:
             continue
@@ -52,7 +53,7 @@ def _draw_map(axes: Axes, card: Card) -> None:
         shades = EVIDENCE((score / card.largest + 1) / 2)
         axes.barh(place, end - start, 0.6, start, color=shades, antialiased=False)
         for low, high in strip.segments:
-            axes.barh(place, high - low, 0.6, low, fill=False, lw=0.9, clip_on=False)
+            axes.barh(place, high - low, 0.6, low, fill=False, lw=0.9, zorder=3, clip_on=False)
         best = next((row for row in card.segments if row["modality"] == strip.modality), None)
         if best and best["words"]:
             middle = np.mean(strip.segments[0])

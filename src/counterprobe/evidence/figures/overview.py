@@ -20,7 +20,7 @@ def deletion_figure(curves: pd.DataFrame, value: str) -> Figure:
     for axes, ((method, output), rows) in zip(panels, groups, strict=True):
         _draw_curve(axes, rows)
         axes.set_title("Router utility" if method == "router" else f"Occlusion, {output}")
-        axes.set_ylabel(f"drop in {value if output == 'class' else output}")
+        axes.set_ylabel(f"drop in {value}" if output == "class" else "intensity lost")
         if method == "router":
             axes.sharey(panels[0])
             axes.autoscale()
@@ -48,6 +48,9 @@ def shares_figure(shares: pd.DataFrame, shapley: pd.DataFrame) -> Figure:
         own = shapley[(shapley.output == output) & shapley.present]
         for place, row in enumerate(shares[shares.output == output].itertuples()):
             dots = own.share[own.modality == row.modality].to_numpy()
+            if not len(dots):
+                axes.text(0.01, place, "absent", color=NEUTRAL, va="center")
+                continue
             dots = dots[:: 1 + len(dots) // _MOST_DOTS]
             spread = np.linspace(-0.28, 0.28, len(dots))
             axes.scatter(dots, place + spread, s=7, color=NEUTRAL, alpha=0.45, lw=0, clip_on=False)

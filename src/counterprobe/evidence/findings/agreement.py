@@ -84,17 +84,16 @@ def _partners(present: Bools, rng: np.random.Generator) -> Integers:
 
 def router_sentence(findings: Mapping[str, Finding]) -> str:
     """Whether the router's weights are a faithful explanation, in time and across modalities."""
-
-    def above(name: str) -> bool:
-        return name in findings and findings[name].verdict == "above"
-
-    moments = above("router_deletion_auc")
-    modalities = above("router_agreement") and above("router_over_commonest")
-    verdict = ("are not shown to be", "are only in part", "are, by these tests,")
+    deletion = findings["router_deletion_auc"].verdict
+    names = ("router_agreement", "router_over_commonest")
+    modalities = all(name in findings and findings[name].verdict == "above" for name in names)
+    passed = (deletion == "above") + modalities
+    failed = "are not" if deletion == "below" else "are not shown to be"
+    verdict = (failed, "are only in part", "are, by these tests,")[passed]
+    cost = {"above": "costs more", "below": "costs less", "unclear": "is not shown to cost more"}
     return (
-        f"The router's weights {verdict[moments + modalities]} a faithful explanation: deleting "
-        f"the bins that they favour {'costs' if moments else 'is not shown to cost'} more than "
-        f"deleting random spans, {'and' if moments == modalities else 'but'} they "
-        f"{'name' if modalities else 'are not shown to name'} a sample's dominant modality more "
-        "often than both permuted samples and a constant guess do."
+        f"The router's weights {verdict} a faithful explanation: deleting the bins that they "
+        f"favour {cost[deletion]} than deleting random spans, {'but' if passed == 1 else 'and'} "
+        f"they {'name' if modalities else 'are not shown to name'} a sample's dominant modality "
+        "more often than both permuted samples and a constant guess do."
     )

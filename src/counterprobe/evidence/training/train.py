@@ -16,7 +16,7 @@ from counterprobe.evidence.data.binning import BINS, require_bins
 from counterprobe.evidence.data.reader import data_digest, read_dataset
 from counterprobe.evidence.data.samples import Dataset, Sample, irregularity_notes
 from counterprobe.evidence.data.scaling import Scaler
-from counterprobe.evidence.limits import MOST_TRAINED_MODALITIES
+from counterprobe.evidence.limits import MOST_TRAINED_MODALITIES, MOST_UNPACKED_BYTES
 from counterprobe.evidence.metrics import performance_by_input
 from counterprobe.evidence.predictors.checkpoint import (
     DESCRIPTION,
@@ -76,6 +76,13 @@ def train(
             f"{dataset.path} gives the modalities {', '.join(dataset.dimensions)}, and {model} "
             f"takes 2 to {MOST_TRAINED_MODALITIES}. Name them with --modalities, which also "
             "admits N × D arrays."
+        )
+    if (
+        size := 4 * len(dataset.samples) * bins * sum(dataset.dimensions.values())
+    ) > MOST_UNPACKED_BYTES:
+        raise InputError(
+            f"{dataset.path} takes {size / 2**30:,.0f} GiB in {bins:,} bins, past the limit of "
+            f"{MOST_UNPACKED_BYTES >> 30} GiB. Use fewer --bins."
         )
     parts, notes = split_for_training(dataset, train_split, seed)
     notes += irregularity_notes(dataset.irregularities())
