@@ -22,7 +22,10 @@ def print_table(rows: pd.DataFrame, title: str) -> None:
         table.add_column(name, justify="right" if dtype.kind == "f" else "left", overflow="fold")
     for row in rows.itertuples(index=False):
         table.add_row(*(number(cell) if isinstance(cell, float) else str(cell) for cell in row))
-    plain_console().print(title, table)
+    console = plain_console()
+    # Squeezed into a log's 80 columns, a table of metrics breaks its words apart.
+    console.width = max(console.width, 120)
+    console.print(title, table)
 
 
 def show(run: Run) -> None:
