@@ -96,9 +96,20 @@ def test_a_bad_video_or_tokenizer_costs_only_its_part(tmp_path):
         assert all(
             part in text for part in (note, "tokenizer", "kept", "source rows", "not causes")
         )
+    assert any("a note on 4 cards" in warning for warning in run.summary["warnings"])
     assert "![frame]" in card_text(run, 1)
     assert "| vision | absent |" in card_text(run, 0)
     assert run.table("segments").query("sample == 0 and modality == 'vision'").empty
+
+
+@quick
+def test_a_pooled_modality_is_not_passed_off_as_a_moment(tmp_path):
+    data = save(tmp_path / "d.npz", 1, audio=np.ones((1, 4)))
+    run = counterprobe.run(
+        Evidence(data, additive, modalities=["text", "audio"], bins=6), tmp_path / "run"
+    )
+    assert "only one row of audio" in card_text(run, 0)
+    assert "only one row of text" not in card_text(run, 0)
 
 
 def test_a_video_with_many_streams_and_one_outside_the_folder(real_data):

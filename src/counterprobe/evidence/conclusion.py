@@ -13,7 +13,7 @@ from counterprobe.evidence.findings.draws import Tester
 from counterprobe.evidence.findings.learning import span_findings, untrained_findings
 from counterprobe.evidence.metrics import performance_by_input
 from counterprobe.evidence.wording import percent
-from counterprobe.report import number
+from counterprobe.report import counted, number
 from counterprobe.runs import Outcome, StoredRun
 
 _ALARMING_SIMILARITY = 0.5
@@ -85,6 +85,11 @@ def _typical_sample(predictions: pd.DataFrame, shapley: pd.DataFrame) -> int:
 def _warnings(run: StoredRun, predictions: pd.DataFrame, metrics: dict[str, Any]) -> list[str]:
     warnings = irregularity_notes(run.recorded["irregularities"])
     warnings += run.recorded["predictor_warnings"]
+    notes = predictions.notes.str.split("\n").explode()
+    notes = notes[(notes != "") & ~notes.str.contains("non-finite")]
+    if len(notes):
+        noted = counted(notes.index.nunique(), "card")
+        warnings.append(f"There is a note on {noted}, most often this: {notes.mode()[0]}")
     if run.settings["split"] is None and (trained_on := (predictions.split == "train").sum()):
         warnings.append(
             f"{trained_on:,} of these samples are from the train split, so the metrics flatter the "

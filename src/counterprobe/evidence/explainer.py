@@ -135,6 +135,11 @@ class Explainer:
             for name, stream in sample.streams.items()
             if stream.non_finite
         ]
+        notes += [
+            f"There is only one row of {name}, so its map does not say when anything happened."
+            for name, stream in sample.streams.items()
+            if stream.observed.sum() == 1 and tracks[name].visible.sum() > 1
+        ]
         rows = replace(rows, sample=replace(sample, transcript=transcript.text))
         rows.add_prediction(self._class_names, notes, f"cards/{stem}.md")
         made = tables.arrow()

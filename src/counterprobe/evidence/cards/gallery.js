@@ -32,8 +32,7 @@
   }
 
   function open(sample) {
-    const card = document.getElementById(`card-${sample}`).content.cloneNode(true);
-    dialog.lastElementChild.replaceChildren(card);
+    dialog.lastElementChild.innerHTML = document.getElementById(`card-${sample}`).textContent;
     dialog.showModal();
   }
 

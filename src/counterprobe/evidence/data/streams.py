@@ -16,7 +16,9 @@ def read_streams(block: Block, index: int, names: Sequence[str]) -> dict[str, St
     """One sample's streams, for those of `names` that the block holds."""
     rows = {name: _as_rows(block.columns[name][index]) for name in names if name in block.columns}
     # Neither 0 nor NaN, which both serve as padding.
-    filled = {name: ((values > 0) | (values < 0)).any(axis=1) for name, values in rows.items()}
+    filled: dict[str, Any] = {
+        name: np.any((values > 0) | (values < 0), axis=1) for name, values in rows.items()
+    }
     # Streams of one length are aligned row by row, and must stay so when they are binned.
     aligned = len({len(values) for values in rows.values()}) == 1
     streams = {}
