@@ -12,7 +12,7 @@ import counterprobe
 from counterprobe import InputError
 from counterprobe.evidence import Evidence, explain
 from counterprobe.runs.journal import Journal
-from tests.evidence.cases import additive, noise, save
+from tests.evidence.cases import additive, network, noise, save
 
 quick = pytest.mark.usefixtures("without_report")
 
@@ -86,6 +86,12 @@ def test_clips_of_one_video_count_once(tmp_path):
     finding = counterprobe.run(Evidence(data, additive), tmp_path / "run").findings["deletion_auc"]
     assert finding.verdict == "unclear"
     assert "too few independent clusters: 2" in finding.text
+
+
+@quick
+def test_an_untrained_network_passes_the_deletion_test_too(tmp_path):
+    study = Evidence(save(tmp_path / "d.npz", 12), network("mofe").__call__, rank="signed")
+    assert counterprobe.run(study, tmp_path / "run").findings["deletion_auc"].verdict == "above"
 
 
 @quick
