@@ -44,7 +44,7 @@ def commands(folder, model):
     }
 
 
-def _command_line(arguments):
+def command_line(arguments):
     from counterprobe import Run
     from counterprobe.cli import main
 
@@ -58,7 +58,7 @@ def _command_line(arguments):
 
 def execute(arguments, stop_when=None, stop_with=signal.SIGKILL):
     """The command's exit status, negative for a signal that it did not catch."""
-    process = _PROCESSES.Process(target=_command_line, args=(list(map(str, arguments)),))
+    process = _PROCESSES.Process(target=command_line, args=(list(map(str, arguments)),))
     process.start()
     while stop_when and process.is_alive():
         if stop_when():

@@ -1,5 +1,6 @@
 """The command line. Modules here import the library inside their commands, to keep --help quick."""
 
+import io
 import os
 import signal
 import sys
@@ -60,6 +61,9 @@ def _stop(number: int, _: FrameType | None) -> None:
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A redirected Windows console has no ∞ or −, which must not cost the result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     try:
