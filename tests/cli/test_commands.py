@@ -18,6 +18,8 @@ def command(monkeypatch, capsys):
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
 
     def run(*arguments):
+        # Building a tiny checkpoint prints too.
+        capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["counterprobe", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit_:
             cli.main()
