@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch import get_num_threads
 
 from counterprobe import InputError
 from counterprobe.evidence import explain, load_checkpoint, read_dataset, train
@@ -105,7 +107,9 @@ def test_a_killed_training_resumes_to_the_same_weights(tmp_path):
         "6",
     ]
     command += ["--epochs", "25", "--patience", "25", "--out", tmp_path / "killed"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+    # Another thread count sums in another order.
+    env = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(get_num_threads()))
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, env=env) as process:
         while process.poll() is None and not (tmp_path / "killed/progress.safetensors").exists():
             time.sleep(0.01)
         process.kill()

@@ -1,6 +1,7 @@
 """The run folder's promises, shown on the grounding study with a tiny model."""
 
 import json
+import os
 from dataclasses import replace
 
 import pandas as pd
@@ -113,6 +114,8 @@ def test_a_run_stops_when_most_samples_fail_unless_told_to_go_on(
     assert run.summary["counts"] == {"total": 61, "done": 1, "skipped": {reason: 60}}
 
 
-def test_two_workers_give_the_same_tables(study, undisturbed, tmp_path):
+def test_two_workers_give_the_same_tables(study, undisturbed, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     run = counterprobe.run(study, tmp_path, workers=2)
+    assert "OMP_NUM_THREADS" not in os.environ
     assert_same_tables(run, undisturbed, rtol=1e-3, atol=1e-9)

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from counterprobe.errors import InputError, RunError
 from counterprobe.runs.results import Result
@@ -15,6 +16,7 @@ from counterprobe.runs.work import Executor, Worker, in_this_process
 
 # Enough to keep a worker busy while the driver stores its last result.
 _TASKS_PER_WORKER = 3
+_LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
 _started: dict[str, Worker] = {}
 # A model with hooks on it cannot serve two threads of one worker.
@@ -63,32 +65,37 @@ def _connect(target: Any) -> Any:
         ) from None
 
 
-def _local_cluster(workers: int) -> Any:
+@contextmanager
+def _local_cluster(workers: int) -> Iterator[Any]:
+    import dask
     import distributed
     from dask.system import CPU_COUNT
     from distributed.diagnostics import nvml
 
-    threads = str(max(1, CPU_COUNT // workers))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible is not None else range(nvml.device_get_count())
 
     def worker(index: int) -> dict[str, Any]:
-        env = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
-        if gpus:
-            env["CUDA_VISIBLE_DEVICES"] = str(gpus[index % len(gpus)])
+        env = {"CUDA_VISIBLE_DEVICES": str(gpus[index % len(gpus)])} if gpus else {}
         # A model is not data that Dask could spill, so its memory limit would only kill workers.
-        options = {"nthreads": 1, "memory_limit": 0, "env": env, "dashboard": False}
+        options = {"nthreads": 1, "memory_limit": 0, "env": env, "silence_logs": logging.CRITICAL}
         return {"cls": distributed.Nanny, "options": options | _LOOPBACK}
 
-    return distributed.SpecCluster(
-        scheduler={"cls": distributed.Scheduler, "options": {"dashboard": False} | _SCHEDULER},
-        workers={str(index): worker(index) for index in range(workers)},
-        silence_logs=logging.CRITICAL,
-    )
-
-
-_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-_SCHEDULER = {"host": "127.0.0.1", "port": 0, "dashboard_address": "127.0.0.1:0"}
+    threads = {
+        f"distributed.nanny.pre-spawn-environ.{library}_NUM_THREADS": max(1, CPU_COUNT // workers)
+        for library in ("OMP", "MKL")
+    }
+    # Dask passes thread counts on through this process's own environment, and leaves them there.
+    with (
+        patch.dict(os.environ),
+        dask.config.set(threads),
+        distributed.SpecCluster(
+            scheduler={"cls": distributed.Scheduler, "options": _LOOPBACK | {"port": 0}},
+            workers={str(index): worker(index) for index in range(workers)},
+            silence_logs=logging.CRITICAL,
+        ) as cluster,
+    ):
+        yield cluster
 
 
 def _distribute(
