@@ -1,5 +1,8 @@
 """Where a model runs, and what to do when it does not fit."""
 
+import ctypes
+import sys
+
 import torch
 
 from counterprobe.errors import InputError
@@ -28,3 +31,9 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     signs = ("out of memory", "can't allocate memory", "Invalid buffer size")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def release_freed_memory() -> None:
+    """Passes of uneven sizes leave holes in glibc's heap, which otherwise stay resident."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -28,12 +28,13 @@ from counterprobe.grounding.engine.passes import (
 )
 from counterprobe.grounding.engine.tree import Branch, batches, blocks, number_rows
 from counterprobe.grounding.model import Prompt, VisionLanguageModel
-from counterprobe.models.devices import is_out_of_memory
+from counterprobe.models.devices import is_out_of_memory, release_freed_memory
 
 # Tokens per pass and queries per attention call. A CPU gains from small blocks, which skip most
 # of the other branches' keys; a GPU gains from few calls.
 _ON_CPU = (1024, 96)
 _ON_GPU = (8192, 1024)
+_LARGE_PASS = 256
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ class FastEngine:
         attention = _TreeAttention(requests, self._block_size)
         states = []
         for batch in batches(branches, self.batch_size):
+            if model.device.type == "cpu" and sum(branch.size for branch in batch) > _LARGE_PASS:
+                release_freed_memory()
             features, positions = [], []
             for branch in batch:
                 own, prompt = inputs[branch.request], requests[branch.request].prompt
