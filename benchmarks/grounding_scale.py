@@ -2,7 +2,6 @@
 
     python -m benchmarks.grounding_scale records 14000 140000
     python -m benchmarks.grounding_scale prompt 1000 2000 4000 8000
-    python -m benchmarks.grounding_scale workers 6000
 
 Each run is the real command in a process of its own, on generated images and questions.
 """
@@ -12,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,13 +22,11 @@ LABELS = ("cat", "dog", "square", "lung", "image")
 
 @dataclass
 class Cost:
-    wall: float
     cpu: float
     gigabytes: float
 
 
 def cost_of(*command, **environment):
-    start = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, *map(str, command)],
         env=os.environ | environment,
@@ -39,7 +35,7 @@ def cost_of(*command, **environment):
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, command
     cpu = usage.ru_utime + usage.ru_stime
-    return Cost(time.perf_counter() - start, cpu, usage.ru_maxrss * 1024 / 1e9)
+    return Cost(cpu, usage.ru_maxrss * 1024 / 1e9)
 
 
 def study(scratch, count, name, *flags):
@@ -78,35 +74,9 @@ def prompt(scratch, sizes):
         print(f"{size} tokens: peak {study(scratch, 1, f'prompt-{size}', *flags).gigabytes:.3f} GB")
 
 
-def workers(scratch, sizes):
-    from distributed import Client, LocalCluster
-
-    import counterprobe
-    from counterprobe.grounding import Grounding
-
-    os.environ["OMP_NUM_THREADS"] = "1"
-    for size in sizes:
-        study(scratch, size, "input", "--limit", 1)
-        settings = Grounding(scratch / "input.jsonl", scratch / "model", controls=16)
-        walls = []
-        for count in (1, 2):
-            local = {"n_workers": count, "threads_per_worker": 1, "dashboard_address": None}
-            with LocalCluster(host="127.0.0.1", **local) as cluster, Client(cluster) as client:
-                # Importing torch costs the same however many workers do it at once.
-                client.run(lambda: __import__("counterprobe.grounding.examiner") and None)
-                start, cpu = time.perf_counter(), time.process_time()
-                counterprobe.run(settings, scratch / f"{size}-{count}", scheduler=client)
-                walls.append(time.perf_counter() - start)
-                driver = 1000 * (time.process_time() - cpu) / size
-            print(
-                f"{count} worker(s): {walls[-1]:.1f} s; driver and scheduler {driver:.2f} ms each"
-            )
-        print(f"two workers are {walls[0] / walls[1]:.2f} × as fast as one")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["records", "prompt", "workers"])
+    parser.add_argument("what", choices=["records", "prompt"])
     parser.add_argument("sizes", type=int, nargs="+")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
