@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from counterprobe.codes.kmers import Integers, positions
+from counterprobe.arrays import Integers
+from counterprobe.codes.kmers import positions
 from counterprobe.codes.limits import LARGEST_VOCABULARY
 from counterprobe.codes.sequences import Sequences, without
 from counterprobe.errors import InputError

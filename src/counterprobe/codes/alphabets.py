@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from counterprobe.arrays import Integers
 from counterprobe.codes.limits import MOST_KMERS
 from counterprobe.errors import InputError
 
@@ -44,7 +45,7 @@ class Alphabet:
         lookup[list(self.letters.encode())] = range(self.size)
         return lookup[np.frombuffer(text.encode("ascii"), dtype=np.uint8)]
 
-    def spell(self, kmers: NDArray[np.int64], k: int) -> list[str]:
+    def spell(self, kmers: Integers, k: int) -> list[str]:
         digits = kmers[:, None] // self.size ** np.arange(k - 1, -1, -1) % self.size
         letters = np.frombuffer(self.letters.encode(), dtype=np.uint8)
         return letters[digits].view(f"S{k}").ravel().astype(str).tolist()

@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
+from counterprobe.arrays import Integers
 from counterprobe.codes.codebook import codebook, logo_counts, usage
 from counterprobe.codes.findings import findings_of, metrics_of
-from counterprobe.codes.kmers import Integers
 from counterprobe.codes.knowledge import (
     bit_sums,
     bit_tables,
@@ -17,6 +17,7 @@ from counterprobe.codes.knowledge import (
 )
 from counterprobe.codes.scoring import Fold, Trial
 from counterprobe.codes.splits import leaks, plural
+from counterprobe.report import percent
 from counterprobe.runs import Outcome
 from counterprobe.stats.contrasts import FEWEST_CLUSTERS
 
@@ -91,7 +92,7 @@ def _warnings(metrics: Mapping[str, Any], facts: Mapping[str, Any]) -> list[str]
         )
     if facts["leakage"] > _LEAKAGE_TO_WARN_OF:
         warnings.append(
-            f"{100 * facts['leakage']:.0f} % of the held-out sequences share a 20-mer with "
+            f"{percent(facts['leakage'])} of the held-out sequences share a 20-mer with "
             "training, so codes that merely memorise can pass. Use --split similarity."
         )
     best = max(metrics["accuracy"], metrics["transfer_control_accuracy"])

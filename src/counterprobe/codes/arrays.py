@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from counterprobe.arrays import Bools, Integers
 from counterprobe.codes.alignment import align, checked_codes, whole_numbers
 from counterprobe.codes.analysis import facts_of, joined, measure, summarise
-from counterprobe.codes.kmers import Integers, Mask
 from counterprobe.codes.knowledge import label_numbers
 from counterprobe.codes.scoring import Trial
 from counterprobe.codes.sequences import Sequences, as_sequences, rows_of
@@ -76,7 +76,7 @@ def held_out(
     alphabet: str = "auto",
     split: str = "auto",
     seed: int = 0,
-) -> Mask:
+) -> Bools:
     """For each letter, whether `transfer` with these settings and one fold holds it out.
 
     Fit a tokenizer on the other rows, so that it has never seen the sequences it is judged on.

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from counterprobe.arrays import Integers
 from counterprobe.codes.alignment import align
 from counterprobe.codes.findings import findings_of, lift, usual_rule
 from counterprobe.codes.formats import sequence_records
 from counterprobe.codes.fsq import fit_tokenizer
-from counterprobe.codes.kmers import Integers
 from counterprobe.codes.saved import open_embeddings, require_finite
 from counterprobe.codes.scoring import Fold, Trial
 from counterprobe.codes.sequences import Sequences, from_records, rows_of

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from counterprobe.codes.kmers import Integers
+from counterprobe.arrays import Integers
 from counterprobe.codes.scoring import Fold
 
 _LOGOS = 8

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from counterprobe.arrays import Floats
 from counterprobe.stats import Contrast, Verdict, contrast
 from counterprobe.stats.contrasts import ALPHA
-from counterprobe.stats.resampling import Floats
 
 
 def compare(target: Floats, controls: Floats, seed: int, *, least_spread: float = 0.0) -> Contrast:

@@ -14,7 +14,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from counterprobe.codes.kmers import Integers
+from counterprobe.arrays import Integers
 from counterprobe.codes.sequences import Sequences, as_sequences
 from counterprobe.codes.spelling import Spelling, choose_spelling, tokenise
 from counterprobe.errors import InputError, RunError

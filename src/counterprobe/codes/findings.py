@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from counterprobe.arrays import Floats
 from counterprobe.codes.comparison import compare, spread
 from counterprobe.codes.splits import plural
-from counterprobe.report.phrases import number, p_value
+from counterprobe.report import number, p_value, percent
 from counterprobe.runs import Finding
 from counterprobe.stats import Contrast
-from counterprobe.stats.resampling import Floats
 
 _ANSWERS = {
     "transfer": {
@@ -61,8 +61,8 @@ def findings_of(
         over = f"{len(target):,} held-out {plural(unit) if len(target) > 1 else unit}"
         text = (
             f"{_ANSWERS[name][result.verdict[0]]}. On average over {over}, a code names its "
-            f"{k}-mer {percent(target.mean())} of the time, against "
-            f"{percent(drawn[name].mean())} {CONTROLS[name]} ({_evidence(result)})."
+            f"{k}-mer {percent(target.mean(), precise=True)} of the time, against "
+            f"{percent(drawn[name].mean(), precise=True)} {CONTROLS[name]} ({_evidence(result)})."
         )
         if name == "pretraining" and drawn[name].shape[1] == 1:
             text += " This is one untrained twin; another seed may differ (--twins)."
@@ -100,10 +100,6 @@ def usual_rule(accuracy: float, shuffled: float, constant: float) -> str:
     if accuracy > 1.5 * shuffled and accuracy > 1.3 * constant:
         return "transfers"
     return "weak" if accuracy > 1.15 * shuffled else "none"
-
-
-def percent(share: float) -> str:
-    return f"{number(100 * share)} %"
 
 
 def _evidence(result: Contrast) -> str:

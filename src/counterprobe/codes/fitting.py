@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from counterprobe.arrays import Integers
 from counterprobe.codes.analysis import measure
-from counterprobe.codes.kmers import Integers
 from counterprobe.codes.saved import open_embeddings
 from counterprobe.codes.scoring import Fold, Trial
 from counterprobe.codes.training import Training

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from counterprobe.codes.kmers import Integers
+from counterprobe.arrays import Integers
 from counterprobe.codes.limits import require_levels
 from counterprobe.codes.training import Training
 from counterprobe.errors import InputError, RunError

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from counterprobe.arrays import Bools, Integers
 from counterprobe.codes.alphabets import Alphabet
-
-Integers = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +46,7 @@ class Rows:
         numbers, whole = self.windows(k, self.alphabet.size)
         return np.where(whole, numbers, -1)
 
-    def windows(self, k: int, base: int) -> tuple[Integers, Mask]:
+    def windows(self, k: int, base: int) -> tuple[Integers, Bools]:
         """Each window read as a number, and whether it is unambiguous and inside its sequence."""
         numbers = np.zeros(len(self), dtype=np.int64)
         whole = self.position + k <= np.repeat(self.lengths, self.lengths)

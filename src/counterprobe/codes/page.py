@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from counterprobe.codes import figures
-from counterprobe.codes.findings import CONTROLS, percent
+from counterprobe.codes.findings import CONTROLS
 from counterprobe.codes.logos import logos_figure
 from counterprobe.codes.splits import plural
-from counterprobe.report import Page, Plot, Section, Table, Text, counted, number
+from counterprobe.report import Page, Plot, Section, Table, Text, counted, number, percent
 from counterprobe.report.page import Block
 from counterprobe.runs import StoredRun
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from counterprobe.arrays import Integers
 from counterprobe.codes.alignment import whole_numbers
-from counterprobe.codes.kmers import Integers
 from counterprobe.codes.limits import LARGEST_UNPACKED
 from counterprobe.errors import InputError
 from counterprobe.inputs.text import reading

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from counterprobe.codes.kmers import Integers, Mask, Rows
+from counterprobe.arrays import Bools, Integers
+from counterprobe.codes.kmers import Rows
 from counterprobe.codes.limits import MOST_SHUFFLES, require_within
 from counterprobe.codes.splits import Split
 from counterprobe.codes.table import TABLES, UNSEEN
@@ -46,7 +47,7 @@ class Trial:
     def per_row(self, values: Integers) -> Integers:
         return np.repeat(values, self.rows.lengths)
 
-    def shuffler(self, chosen: Mask) -> "Shuffler":
+    def shuffler(self, chosen: Bools) -> "Shuffler":
         """Permutes values of the `chosen` rows among those of one sequence and one letter."""
         strata = self.rows.sequence * (self.rows.alphabet.size + 1) + self.rows.letters + 1
         return Shuffler(strata[chosen])
@@ -153,7 +154,7 @@ class Fold:
     def _guesses(self, codes: Integers, vocabulary: int) -> Integers:
         return self.table(codes[self.train], vocabulary)[codes[self.test]]
 
-    def _count(self, chosen: Mask) -> Integers:
+    def _count(self, chosen: Bools) -> Integers:
         return np.bincount(self._group[chosen], minlength=len(self.groups))
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from counterprobe.arrays import Integers
 from counterprobe.codes.alphabets import Alphabet
-from counterprobe.codes.kmers import Integers
 from counterprobe.errors import InputError
+from counterprobe.report import percent
 
 _MOST_UNKNOWN = 0.05
 _PROBES = 100
@@ -101,7 +102,7 @@ def choose_spelling(
     best = min(shares, key=shares.__getitem__)
     if shares[best] > _MOST_UNKNOWN:
         raise InputError(
-            f"The tokenizer of {name} has no token of their own for {100 * shares[best]:.0f} % of "
+            f"The tokenizer of {name} has no token of their own for {percent(shares[best])} of "
             f"these letters, whose alphabet is {alphabet.name}. Use an encoder for that alphabet. "
             "If its tokens overlap, save one row per letter and use --embeddings."
         )

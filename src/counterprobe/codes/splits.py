@@ -6,7 +6,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from counterprobe.codes.kmers import Integers, Mask, Rows
+from counterprobe.arrays import Bools, Integers
+from counterprobe.codes.kmers import Rows
 from counterprobe.codes.limits import MOST_FOLDS, require_within
 from counterprobe.codes.sequences import Sequences
 from counterprobe.errors import InputError
@@ -82,7 +83,7 @@ def similarity_clusters(rows: Rows) -> Integers:
     return connected_components(links, directed=False)[1].astype(np.int64)
 
 
-def leaks(rows: Rows, split: Split) -> Mask:
+def leaks(rows: Rows, split: Split) -> Bools:
     """Whether each sequence, when held out, shares a 20-mer with that fold's training set."""
     windows, owners = _sorted_windows(rows, LEAKAGE_K)
     leaking = np.zeros(len(split.fold), dtype=bool)

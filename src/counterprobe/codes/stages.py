@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from counterprobe.arrays import Integers
 from counterprobe.codes.fitting import Fit, GivenCodes, RawEmbeddings, SavedEmbeddings, Scorer
-from counterprobe.codes.kmers import Integers
 from counterprobe.codes.scoring import Trial
 from counterprobe.codes.sequences import Sequences
 from counterprobe.codes.training import levels_for

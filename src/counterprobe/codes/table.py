@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from counterprobe.codes.kmers import Integers
+from counterprobe.arrays import Integers
 
 UNSEEN = -1
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from counterprobe.evidence.arrays import Bools, Floats, Integers
+from counterprobe.arrays import Bools, Floats, Integers
 
 Drops = Callable[[Bools], Floats]
 """From masks × cells, true where visible, to masks × outputs: the full value less each mask's."""

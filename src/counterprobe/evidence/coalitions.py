@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import comb
 
+from counterprobe.arrays import Bools, Floats, Integers
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Bools, Floats, Integers
 
 _MOST_PLAYERS = 16
 

@@ -12,8 +12,7 @@ from counterprobe.evidence.findings.deletion import deletion_curves, deletion_fi
 from counterprobe.evidence.findings.draws import Tester
 from counterprobe.evidence.findings.learning import span_findings, untrained_findings
 from counterprobe.evidence.metrics import performance_by_input
-from counterprobe.evidence.wording import percent
-from counterprobe.report import counted, number
+from counterprobe.report import counted, number, percent
 from counterprobe.runs import Outcome, StoredRun
 
 _ALARMING_SIMILARITY = 0.5

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Floats
 from counterprobe.evidence.cards.card import Card, card_stem
 from counterprobe.evidence.cards.markdown import card_files
 from counterprobe.evidence.data.binning import Track, bin_sample

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Floats
 from counterprobe.evidence.choices import Engine, Rank, Value
 from counterprobe.evidence.coalitions import Shapley, shapley
 from counterprobe.evidence.data.binning import require_bins

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from counterprobe.arrays import Bools, Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Bools, Floats
 from counterprobe.evidence.cells import Cells, Drops
 from counterprobe.evidence.choices import Rank
 from counterprobe.evidence.limits import MOST_CONTROLS

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy.special import softmax
 
-from counterprobe.evidence.arrays import Bools, Floats
+from counterprobe.arrays import Bools, Floats
 from counterprobe.evidence.cells import Cells, Drops
 from counterprobe.evidence.choices import Engine, Value
 from counterprobe.evidence.coalitions import all_coalitions

@@ -18,8 +18,8 @@ from counterprobe.evidence.game import Game
 from counterprobe.evidence.predictors.checkpoint import Checkpoint, load_checkpoint
 from counterprobe.evidence.routing import expert_names, exposure_shares
 from counterprobe.evidence.video import Video, video_folder
-from counterprobe.evidence.wording import percent
 from counterprobe.evidence.words import TOKENIZER, read_transcript, tokenizer_for
+from counterprobe.report import percent
 from counterprobe.report.html import save_figure
 from counterprobe.report.style import plot_style
 

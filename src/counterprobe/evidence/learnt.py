@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from counterprobe.evidence.arrays import Bools, Floats, Integers
+from counterprobe.arrays import Bools, Floats, Integers
 from counterprobe.evidence.cells import Cells
 from counterprobe.evidence.choices import Rank
 from counterprobe.evidence.data.binning import Track

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import f1_score
 
-from counterprobe.evidence.arrays import Floats
+from counterprobe.arrays import Floats
 
 _HEADINGS = {
     "macro_f1": "macro F1",

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 
-from counterprobe.evidence.arrays import Bools, Floats
+from counterprobe.arrays import Bools, Floats
 
 
 def expert_members(modalities: int) -> Bools:

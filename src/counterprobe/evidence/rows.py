@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from counterprobe.evidence.arrays import Floats
+from counterprobe.arrays import Floats
 from counterprobe.evidence.choices import Rank
 from counterprobe.evidence.coalitions import all_coalitions, coalition_name, shapley
 from counterprobe.evidence.data.binning import Track

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterprobe.evidence.arrays import Bools, Floats, Integers
+from counterprobe.arrays import Bools, Floats, Integers
 from counterprobe.evidence.cells import Cells
 from counterprobe.evidence.choices import Rank
 

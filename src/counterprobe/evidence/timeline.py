@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from counterprobe.evidence.arrays import Floats
+from counterprobe.arrays import Floats
 from counterprobe.evidence.data.binning import Track, clock_span
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.evidence.video import Video

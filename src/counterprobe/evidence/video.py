@@ -9,8 +9,8 @@ import av
 import numpy as np
 from PIL.Image import Image
 
+from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Floats
 from counterprobe.evidence.data.reader import CLIP_MARK
 
 PICTURE_MODALITIES = ("vision", "video", "visual", "face")

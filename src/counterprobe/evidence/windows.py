@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 from scipy.stats import rankdata
 
-from counterprobe.evidence.arrays import Floats
+from counterprobe.arrays import Floats
 from counterprobe.evidence.cells import Cells, Drops
 
 WIDTHS = (1, 3, 5)

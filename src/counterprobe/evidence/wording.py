@@ -18,10 +18,3 @@ def shortened(text: str, longest: int) -> str:
     """On one line, for a figure."""
     line = " ".join(text.split())
     return line if len(line) <= longest else f"{line[: longest - 1]}…"
-
-
-def percent(share: float) -> str:
-    """Never rounded to all or to nothing."""
-    return (
-        ">99 %" if 0.995 <= share < 1 else "<1 %" if 0 < share <= 0.005 else f"{100 * share:.0f} %"
-    )

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from counterprobe.arrays import Floats, Integers
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Floats, Integers
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.models.hub import loading_model, locate_model
 

@@ -9,7 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import log_softmax, logsumexp
 
-from counterprobe.grounding.measures import Floats
+from counterprobe.arrays import Floats
+from counterprobe.report import percent
 
 # Below this share of right answers, what the model relies on says little about the task.
 _PASS_MARK = 0.7
@@ -67,7 +68,7 @@ def _failure_warnings(right: float) -> list[str]:
     if right >= _PASS_MARK:
         return []
     return [
-        f"The model fails the task: it answers only {_percent(right)} of the unmasked questions "
+        f"The model fails the task: it answers only {percent(right)} of the unmasked questions "
         "correctly, so what it relies on here is not how it succeeds."
     ]
 
@@ -76,16 +77,12 @@ def _yes_or_no_warnings(metrics: dict[str, Any]) -> list[str]:
     warnings = []
     if metrics.get("absent_yes_rate", 0) > 1 - _PASS_MARK:
         warnings.append(
-            f"The model fails the task: it also says yes to {_percent(metrics['absent_yes_rate'])} "
+            f"The model fails the task: it also says yes to {percent(metrics['absent_yes_rate'])} "
             "of the questions about things that are not in the image."
         )
     if metrics["yes_or_no_rate"] < _PASS_MARK:
         warnings.append(
-            f"Only {_percent(metrics['yes_or_no_rate'])} of the model's answers begin with yes or "
+            f"Only {percent(metrics['yes_or_no_rate'])} of the model's answers begin with yes or "
             "no. If the questions are open ones, use --question-type attribute."
         )
     return warnings
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.0f} %"

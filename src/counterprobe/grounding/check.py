@@ -21,6 +21,7 @@ from counterprobe.grounding.regions import Grid
 from counterprobe.grounding.settings import INSTRUCTIONS, ModelSettings
 from counterprobe.grounding.spans import word_masks
 from counterprobe.models.hub import locate_model
+from counterprobe.report import percent
 from counterprobe.stats import random_stream
 
 _QUESTION, _LABEL = "Is there a square in the image?", "square"
@@ -118,7 +119,7 @@ class _Checks:
 
     def _geometry(self) -> tuple[Any, str]:
         overlaps = [self._patch_overlap(size) for size in (_WIDE, _TALL)]
-        shares = " and ".join(f"{100 * overlap:.0f} %" for overlap in overlaps)
+        shares = " and ".join(map(percent, overlaps))
         return min(overlaps) > 0.5, f"the most changed block overlaps the expected one by {shares}"
 
     def _patch_overlap(self, size: tuple[int, int]) -> float:

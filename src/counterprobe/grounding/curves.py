@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from counterprobe.arrays import Bools, Floats
 from counterprobe.grounding.measures import NOISE_FLOOR
 from counterprobe.runs import StoredRun
 from counterprobe.stats import Contrast, contrast
@@ -28,14 +29,14 @@ class Measurements:
     samples: pd.DataFrame
     target: NDArray[np.float32]
     controls: NDArray[np.float32]
-    kinds: dict[str, NDArray[np.bool_]]
+    kinds: dict[str, Bools]
     """Words only: which controls are `content`, `before` and `after`."""
-    means: dict[str, NDArray[np.float64]]
+    means: dict[str, Floats]
     """Each column of the probe's table, averaged over samples, by layer."""
     floor: float
     noise: Any
 
-    def of_samples(self, chosen: NDArray[np.bool_]) -> "Measurements":
+    def of_samples(self, chosen: Bools) -> "Measurements":
         parts = self.samples[chosen], self.target[chosen], self.controls[chosen]
         return Measurements(*parts, {}, {}, self.floor, self.noise)
 

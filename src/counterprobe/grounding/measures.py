@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.special import rel_entr
 
-Floats = NDArray[np.float64]
+from counterprobe.arrays import Floats
 
 NOISE_FLOOR = {"float32": 1e-12, "float16": 2e-8, "bfloat16": 1e-6}
 """The cosine distance that rounding to each type can make by itself."""

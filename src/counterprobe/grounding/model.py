@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 from PIL import Image
 
+from counterprobe.arrays import Integers
 from counterprobe.errors import InputError, RunError
 from counterprobe.grounding.families import family_for
 from counterprobe.grounding.masks import Unusable
@@ -42,7 +42,7 @@ class Picture:
 class Prompt:
     inputs: dict[str, Any]
     tokens: Tokens
-    image_tokens: NDArray[np.int64]
+    image_tokens: Integers
     grid: Grid | None
 
 
@@ -157,7 +157,7 @@ class VisionLanguageModel:
         x, y = picture.left, picture.top
         return replace(grid, view=(left - x, top - y, right - x, bottom - y))
 
-    def _locate(self, question: str, text: str, ids: NDArray[np.int64]) -> Tokens:
+    def _locate(self, question: str, text: str, ids: Integers) -> Tokens:
         """The question's tokens among `ids`, in which the processor has expanded the image."""
         start = self._before_question
         plain_ids, offsets = self.family.text_tokens(text)
@@ -176,7 +176,7 @@ class VisionLanguageModel:
         raise Unusable("question_altered", "The model's template or processor alters the question.")
 
 
-def _occurrences(run: list[int], ids: NDArray[np.int64]) -> list[int]:
+def _occurrences(run: list[int], ids: Integers) -> list[int]:
     starts = np.flatnonzero(ids == run[0]).tolist()
     return [start for start in starts if np.array_equal(ids[start : start + len(run)], run)]
 

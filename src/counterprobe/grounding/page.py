@@ -11,7 +11,7 @@ from counterprobe.grounding.demo import CREDIT
 from counterprobe.grounding.findings import leading_layer
 from counterprobe.grounding.method import caveats, method
 from counterprobe.grounding.previews import Preview, stored_previews, to_jpeg
-from counterprobe.report import Html, Page, Plot, Section, Table, Text, counted
+from counterprobe.report import Html, Page, Plot, Section, Table, Text, counted, percent
 from counterprobe.report.page import Block
 from counterprobe.report.templates import render
 from counterprobe.runs import StoredRun
@@ -107,7 +107,7 @@ def _pictures(preview: Preview, image: Image.Image, layer: int) -> dict[str, Ima
 
 def _answers(run: StoredRun) -> list[Block]:
     shares = [
-        f"{100 * run.metrics[m]:.0f} % {text}" for m, text in _METRICS.items() if m in run.metrics
+        f"{percent(run.metrics[m])} {text}" for m, text in _METRICS.items() if m in run.metrics
     ]
     blocks: list[Block] = [Text(f"With nothing masked: {'; '.join(shares)}.")] if shares else []
     if "answers" in run.tables:

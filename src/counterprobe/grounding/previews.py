@@ -11,9 +11,9 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image, ImageColor, ImageDraw
 
+from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
 from counterprobe.grounding.masks import Masks
-from counterprobe.grounding.measures import Floats
 from counterprobe.grounding.regions import Grid
 from counterprobe.grounding.spans import Tokens
 from counterprobe.report.style import CONTROL, TARGET

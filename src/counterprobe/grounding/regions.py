@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import ndimage, signal
 
+from counterprobe.arrays import Bools
 from counterprobe.grounding.masks import Control, Masks, Positions, Unusable, draw
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom edges, in the pixels of the upright original."""
-Cells = NDArray[np.bool_]
+Cells = Bools
 
 # A box that ends on a cell's edge must not spill over it by a rounding error.
 _EDGE = 1e-9

@@ -9,16 +9,12 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from counterprobe.arrays import Floats
 from counterprobe.grounding.answers import Scorer
 from counterprobe.grounding.data.screening import Scene, skip
 from counterprobe.grounding.engine.passes import Reading
 from counterprobe.grounding.masks import Masks, Unusable
-from counterprobe.grounding.measures import (
-    Floats,
-    attention_scores,
-    cosine_distance,
-    relative_attention,
-)
+from counterprobe.grounding.measures import attention_scores, cosine_distance, relative_attention
 from counterprobe.grounding.plans import Plan
 from counterprobe.grounding.previews import Preview, preview_file, thumbnail
 from counterprobe.runs import Result

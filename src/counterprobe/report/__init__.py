@@ -1,7 +1,7 @@
 """One self-contained HTML page from findings, tables and figures, and the shared plot style."""
 
 from counterprobe.report.page import Bullets, Html, Page, Plot, Section, Table, Text
-from counterprobe.report.phrases import counted, interval, number, p_value
+from counterprobe.report.phrases import counted, interval, number, p_value, percent
 
 __all__ = [
     "Bullets",
@@ -15,4 +15,5 @@ __all__ = [
     "interval",
     "number",
     "p_value",
+    "percent",
 ]

@@ -24,3 +24,12 @@ def p_value(p: float) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 image`, `1,200 images`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float, *, precise: bool = False) -> str:
+    """Whole per cent, never rounded to all or to nothing; or three significant digits."""
+    if precise:
+        return f"{number(100 * share)} %"
+    if 0.995 <= share < 1:
+        return ">99 %"
+    return "<1 %" if 0 < share <= 0.005 else f"{100 * share:.0f} %"

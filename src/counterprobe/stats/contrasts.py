@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from counterprobe.arrays import Bools, Floats, Integers
 from counterprobe.errors import InputError
 from counterprobe.stats.resampling import (
-    Floats,
-    Integers,
     critical_value,
     extremes,
     sign_choices,
@@ -206,7 +205,7 @@ def _as_arrays(target: ArrayLike, controls: ArrayLike) -> tuple[Floats, Floats]:
     return targets, draws
 
 
-def _present_draws(targets: Floats, draws: Floats, scale: str) -> NDArray[np.bool_]:
+def _present_draws(targets: Floats, draws: Floats, scale: str) -> Bools:
     absent = np.asarray(np.isnan(draws).all(axis=2))
     faults = {
         "target is not finite": ~np.isfinite(targets).all(axis=1),

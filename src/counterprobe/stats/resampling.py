@@ -1,11 +1,9 @@
 """What a cluster-robust t statistic looks like when there is no effect."""
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
+from counterprobe.arrays import Floats, Integers
 
 # Stands in for an infinite t, so that products with a zero standard error stay finite.
 _LARGEST_T = 1e6

@@ -18,15 +18,16 @@ def code_transfer(
 ) -> None:
     """The RNAQwen code-to-6-mer test, with the transfer finding beside its rule."""
     from counterprobe.codes import code_transfer as protocol
-    from counterprobe.codes.findings import percent
-    from counterprobe.report import number
+    from counterprobe.report import number, percent
     from counterprobe.runs.files import write_json
 
     found = protocol.code_transfer(data, embeddings, device)
     write_json(out, found.figures)
     for skip in found.skips:
         print(f"Dropped sequence {skip.sample} ({skip.place}): {skip.detail}")
-    acc, ctrl, base, cov = (percent(found.figures[key]) for key in ("acc", "ctrl", "base", "cov"))
+    acc, ctrl, base, cov = (
+        percent(found.figures[key], precise=True) for key in ("acc", "ctrl", "base", "cov")
+    )
     print(f"acc {acc}, ctrl {ctrl}, base {base}, cov {cov}, lift {number(found.figures['lift'])}")
     print("U is read as U (the same letter as T). Figures that count U as A are not comparable.")
     print(f"Usual rule: {found.rule}")

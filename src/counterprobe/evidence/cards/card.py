@@ -11,8 +11,8 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from counterprobe.evidence.windows import WIDTHS
-from counterprobe.evidence.wording import percent, value_name
-from counterprobe.report import number
+from counterprobe.evidence.wording import value_name
+from counterprobe.report import number, percent
 
 Row = Mapping[str, Any]
 

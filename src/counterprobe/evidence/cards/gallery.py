@@ -9,8 +9,8 @@ import pandas as pd
 from counterprobe.evidence.cards.card import Card
 from counterprobe.evidence.cards.heat_map import heat_map
 from counterprobe.evidence.figures.card import is_frame
-from counterprobe.evidence.wording import CAVEATS, percent
-from counterprobe.report import Html
+from counterprobe.evidence.wording import CAVEATS
+from counterprobe.report import Html, percent
 from counterprobe.report.templates import render
 from counterprobe.runs import StoredRun
 

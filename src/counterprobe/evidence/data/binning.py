@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from counterprobe.arrays import Bools, Floats, Integers
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Bools, Floats, Integers
 from counterprobe.evidence.data.samples import Sample, Stream
 from counterprobe.evidence.limits import MOST_BINS
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Floats
 from counterprobe.evidence.data.labels import as_text, read_labels
 from counterprobe.evidence.data.layouts import Block, data_files, read_blocks, split_name
 from counterprobe.evidence.data.samples import Dataset, Sample, Stream

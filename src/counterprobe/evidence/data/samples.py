@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from counterprobe.evidence.arrays import Bools, Floats, Integers
+from counterprobe.arrays import Bools, Floats, Integers
 
 
 @dataclass(frozen=True, eq=False)

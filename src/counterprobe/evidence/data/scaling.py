@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.preprocessing import RobustScaler
 
-from counterprobe.evidence.arrays import Floats
+from counterprobe.arrays import Floats
 from counterprobe.evidence.data.samples import Stream
 
 # In interquartile ranges. Audio features hold finite outliers that would swamp a whole sample.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from counterprobe.arrays import Bools, Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Bools, Floats
 from counterprobe.evidence.data.layouts import Block
 from counterprobe.evidence.data.samples import Stream, as_float32
 

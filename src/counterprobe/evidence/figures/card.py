@@ -12,7 +12,8 @@ from PIL import Image
 
 from counterprobe.evidence.cards.card import Card
 from counterprobe.evidence.cards.heat_map import EVIDENCE, HIDDEN
-from counterprobe.evidence.wording import percent, shortened
+from counterprobe.evidence.wording import shortened
+from counterprobe.report import percent
 
 _WIDTH = 7.2
 

@@ -11,13 +11,13 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from counterprobe.evidence.arrays import Bools, Floats
+from counterprobe.arrays import Bools, Floats
 from counterprobe.evidence.cards.heat_map import HIDDEN
 from counterprobe.evidence.figures.scene import Scene
 from counterprobe.evidence.routing import expert_names, exposure_shares
 from counterprobe.evidence.segments import runs_of
-from counterprobe.evidence.wording import percent, shortened
-from counterprobe.report import number
+from counterprobe.evidence.wording import shortened
+from counterprobe.report import number, percent
 from counterprobe.report.style import TARGET
 
 _PANEL, _LABELS, _LANES, _SHARES = 5.3, 0.78, 3.5, 0.8

@@ -10,7 +10,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 from PIL.Image import Image
 
-from counterprobe.evidence.arrays import Floats
+from counterprobe.arrays import Floats
 from counterprobe.evidence.data.binning import Track
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.evidence.timeline import Timeline, timelines

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from counterprobe.evidence.arrays import Bools, Integers
+from counterprobe.arrays import Bools, Integers
 from counterprobe.evidence.findings.draws import Tester
 from counterprobe.evidence.windows import spearman
-from counterprobe.evidence.wording import percent
-from counterprobe.report import number
+from counterprobe.report import number, percent
 from counterprobe.runs import Finding
 from counterprobe.stats import random_stream
 

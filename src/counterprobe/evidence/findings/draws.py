@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from counterprobe.evidence.arrays import Floats
+from counterprobe.arrays import Floats
 from counterprobe.report import interval, number
 from counterprobe.stats import Contrast, contrast
 

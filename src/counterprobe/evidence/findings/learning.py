@@ -8,8 +8,7 @@ import pandas as pd
 from scipy.stats import binomtest
 
 from counterprobe.evidence.findings.draws import Compared, Tester
-from counterprobe.evidence.wording import percent
-from counterprobe.report import number
+from counterprobe.report import number, percent
 from counterprobe.runs import Finding
 from counterprobe.stats.contrasts import ALPHA
 

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
+from counterprobe.arrays import Bools, Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Bools, Floats
 from counterprobe.evidence.data.binning import Track, bin_sample
 from counterprobe.evidence.data.samples import Dataset, Sample
 from counterprobe.evidence.data.scaling import Scaler

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from counterprobe.arrays import Bools, Floats
 from counterprobe.errors import InputError, RunError
-from counterprobe.evidence.arrays import Bools, Floats
 from counterprobe.evidence.limits import MOST_CLASSES
 from counterprobe.models.devices import is_out_of_memory
 

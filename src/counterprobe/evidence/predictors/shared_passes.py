@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from counterprobe.evidence.arrays import Bools, Integers
+from counterprobe.arrays import Bools, Integers
 from counterprobe.evidence.coalitions import all_coalitions
 from counterprobe.evidence.predictors.networks import Network
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.arrays import Floats
 from counterprobe.evidence.game import Game
 
 # Of the outputs' size. Repeats differ only where a GPU sums in another order, while another batch

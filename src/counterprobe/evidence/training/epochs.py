@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.nn.functional import cross_entropy, smooth_l1_loss
 
+from counterprobe.arrays import Bools, Integers
 from counterprobe.errors import RunError
-from counterprobe.evidence.arrays import Bools, Integers
 from counterprobe.evidence.predictors.fresh import seeded_torch
 from counterprobe.evidence.predictors.networks import Network
 from counterprobe.evidence.training.examples import Examples, randomly_masked

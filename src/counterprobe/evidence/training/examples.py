@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from counterprobe.evidence.arrays import Bools, Integers
+from counterprobe.arrays import Bools, Integers
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.evidence.predictors.checkpoint import Checkpoint
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from counterprobe.arrays import Floats
 from counterprobe.grounding.engine.passes import Reading
-from counterprobe.grounding.measures import Floats, cosine_distance
+from counterprobe.grounding.measures import cosine_distance
 
 # The largest cosine distance between two states that another order of sums can explain.
 TOLERANCE = {"float32": 1e-9, "float16": 1e-4, "bfloat16": 5e-3}

@@ -9,11 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from counterprobe.arrays import Integers
 from counterprobe.grounding.masks import Positions
-
-Integers = NDArray[np.int64]
 
 
 @dataclass(eq=False)

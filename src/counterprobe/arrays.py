@@ -1,4 +1,4 @@
-"""Short names for the array types of this study."""
+"""Short names for array types."""
 
 from typing import Any
 
