@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from counterprobe.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from counterprobe.api import Run, run
+    from counterprobe.api import Run, compare, run
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Run", "RunError", "run"]
+__all__ = ["InputError", "Run", "RunError", "compare", "run"]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the command line starts at once.
-    if name in ("Run", "run"):
+    if name in ("Run", "compare", "run"):
         return getattr(importlib.import_module("counterprobe.api"), name)
     if name in ("stats", "grounding", "codes", "evidence"):
         return importlib.import_module(f"counterprobe.{name}")

@@ -1,23 +1,31 @@
-"""Running a study, and opening a run folder."""
+"""Running a study, opening a run folder, and comparing runs."""
 
 import importlib
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from counterprobe.comparisons.folder import COMPARE, named_runs, write_comparison
 from counterprobe.errors import InputError, RunError
 from counterprobe.report.html import write_report
+from counterprobe.report.notebook import run_html
 from counterprobe.report.spreadsheet import write_csv
 from counterprobe.runs import StoredRun, Study, Work
 from counterprobe.runs.cluster import executor_for
 from counterprobe.runs.files import write_json
-from counterprobe.runs.folder import JOURNALS, MANIFEST
+from counterprobe.runs.folder import JOURNALS, MANIFEST, SUMMARY
 from counterprobe.runs.gather import gather, store_input_skips
 from counterprobe.runs.manifest import begin, locked
 
-_STUDIES = ("grounding", "codes", "evidence")
+_PACKAGES = {
+    "grounding": "grounding",
+    "codes": "codes",
+    "evidence": "evidence",
+    COMPARE: "comparisons",
+}
 
 
 class Run(StoredRun):
@@ -43,6 +51,9 @@ class Run(StoredRun):
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+    def _repr_html_(self) -> str | None:
+        return run_html(self) if (self.path / SUMMARY).exists() else None
 
 
 def run(
@@ -93,6 +104,36 @@ def run(
     return finished
 
 
+def compare(
+    runs: Sequence[Run | str | Path],
+    out: str | Path,
+    *,
+    names: Sequence[str] | None = None,
+    seed: int = 0,
+) -> Run:
+    """Hold each run of one study against the first, and write one report in the folder `out`.
+
+    Runs on the same data are compared in pairs, on the samples that all of them kept. The result
+    opens like any run, and has the tables `effects`, `differences` and `samples`.
+
+    Args:
+        runs: from 2 to 24 runs, or their folders.
+        out: the comparison's folder. An earlier comparison there is replaced.
+        names: what the report calls the runs; by default their folders' names.
+        seed: fixes the resampling.
+
+    Raises:
+        InputError: the runs cannot be compared, or the folder cannot be used.
+    """
+    given = [runs] if isinstance(runs, Run | str | Path) else runs
+    opened = [StoredRun(run.path if isinstance(run, Run) else run) for run in given]
+    folder, named = Path(out).expanduser(), named_runs(opened, names)
+    write_comparison(folder, named, _part(opened[0].study, "scores").scores, seed)
+    comparison = Run(folder)
+    comparison.report()
+    return comparison
+
+
 def _finish(folder: Path, manifest: dict[str, Any]) -> None:
     gather(folder, _part(manifest["study"], "conclusion").conclude, complete=True)
     stored = StoredRun(folder)
@@ -108,6 +149,6 @@ def _finish(folder: Path, manifest: dict[str, Any]) -> None:
 
 def _part(study: str, module: str) -> ModuleType:
     # The name comes from a file, so it must not choose just any module.
-    if study not in _STUDIES:
+    if study not in _PACKAGES:
         raise InputError(f"This counterprobe has no study {study!r}. Upgrade counterprobe.")
-    return importlib.import_module(f"counterprobe.{study}.{module}")
+    return importlib.import_module(f"counterprobe.{_PACKAGES[study]}.{module}")

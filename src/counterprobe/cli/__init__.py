@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from counterprobe import __version__
-from counterprobe.cli import codes, compat, demo, evidence, grounding, report, train
+from counterprobe.cli import codes, compare, compat, demo, evidence, grounding, report, train
 from counterprobe.errors import InputError, RunError
 
 app = typer.Typer(
@@ -33,6 +33,7 @@ app.command()(evidence.methods)
 app.command()(evidence.router)
 
 app.command()(report.report)
+app.command()(compare.compare)
 app.add_typer(compat.app, name="compat")
 
 

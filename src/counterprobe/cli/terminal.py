@@ -6,7 +6,8 @@ from rich.console import Console
 from rich.table import Table
 
 from counterprobe.api import Run
-from counterprobe.report import counted, interval, number, p_value
+from counterprobe.report import interval, number, p_value
+from counterprobe.report.phrases import tally
 
 _COLOURS = {"above": "bold dark_orange3", "below": "bold blue", "unclear": "dim"}
 
@@ -43,11 +44,5 @@ def show(run: Run) -> None:
         console.print(next(iter(findings.values())).text, end="\n\n")
     for warning in summary["warnings"]:
         console.print(f"Warning: {warning}", style="yellow", end="\n\n")
-    counts = summary["counts"]
-    line = f"{counts['done']:,} of {counted(counts['total'], 'sample')} done"
-    for key in ("skipped", "partly_skipped"):
-        if reasons := counts.get(key):
-            listed = ", ".join(f"{reason} {count:,}" for reason, count in reasons.items())
-            line += f"; {key.replace('_', ' ')}: {listed}"
-    console.print(f"{line}." if summary["complete"] else f"Partial run: {line}.")
+    console.print(tally(summary))
     console.print(f"Report: {run.path / 'report.html'}", soft_wrap=True)

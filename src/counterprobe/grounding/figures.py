@@ -15,16 +15,22 @@ from PIL import Image
 
 from counterprobe.grounding.curves import OVER_FLOOR
 from counterprobe.grounding.previews import Preview
-from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, log_axis
+from counterprobe.report import shortened
+from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, log_axis, ratio_axis
 
 _TARGETS = {"words": "label", "regions": "object's region", "attention": "object's region"}
-_TITLES = {
+TITLES = {
     "words": "Masking the object's name",
     "regions": "Masking the object's region",
     "attention": "Attention to the object's region",
 }
+_FIGURES = ["effect", "low", "high"]
 _PANELS_IN_A_ROW = 3
 _LETTERS_IN_A_LINE, _LETTERS_SHOWN = 55, 220
+
+
+def ratio_name(probe: str) -> str:
+    return f"{_TARGETS[probe]} ÷ controls"
 
 
 def probe_figure(probe: str, layers: pd.DataFrame, means: pd.DataFrame) -> Figure:
@@ -32,7 +38,7 @@ def probe_figure(probe: str, layers: pd.DataFrame, means: pd.DataFrame) -> Figur
     figure = Figure(figsize=(7.6, 3.5))
     effect, raw = figure.subplots(1, 2, width_ratios=(3, 2), gridspec_kw={"wspace": 0.06})
     _draw_effect(effect, layers)
-    effect.set(title=_TITLES[probe], ylabel=f"{_TARGETS[probe]} ÷ controls")
+    effect.set(title=TITLES[probe], ylabel=ratio_name(probe))
     _legend_below(effect, columns=3)
     if probe == "attention":
         _draw_pair(raw, means, "ratio", "control_ratio", "object's region", "control regions")
@@ -74,13 +80,12 @@ def panels_figure(probe: str, panels: Mapping[str, pd.DataFrame]) -> Figure:
     grid = list(figure.subplots(rows, columns, sharey=True, squeeze=False).flat)
     for axes, (title, layers) in zip(grid, panels.items(), strict=False):
         _draw_effect(axes, layers)
-        short = title if len(title) <= 22 else f"{title[:21]}…"
-        axes.set_title(f"{short} (n = {layers['samples'].iloc[0]:,})", fontsize=9)
+        axes.set_title(f"{shortened(title, 22)} (n = {layers['samples'].iloc[0]:,})", fontsize=9)
     for axes in grid[::columns]:
-        axes.set_ylabel(f"{_TARGETS[probe]} ÷ controls")
+        axes.set_ylabel(ratio_name(probe))
     for axes in grid[len(panels) :]:
         axes.remove()
-    _scale_ratios(grid[0], pd.concat(panels.values()))
+    ratio_axis(grid[0], pd.concat(panels.values())[_FIGURES].to_numpy())
     entries = {
         label: handle
         for axes in figure.axes
@@ -152,18 +157,8 @@ def _draw_effect(axes: Axes, layers: pd.DataFrame) -> None:
         if chosen.any():
             style: Any = {"mfc": fill, "mec": NEUTRAL if fill == NEUTRAL else TARGET, "ms": 4}
             axes.plot(x[chosen], layers["effect"][chosen], marker, label=label, **style)
-    _scale_ratios(axes, layers)
+    ratio_axis(axes, layers[_FIGURES].to_numpy())
     _layer_axis(axes)
-
-
-def _scale_ratios(axes: Axes, layers: pd.DataFrame) -> None:
-    values = layers[["effect", "low", "high"]].to_numpy().ravel()
-    values = values[np.isfinite(values) & (values > 0)]
-    low, high = min(values.min(), 0.9) / 1.1, max(values.max(), 1.1) * 1.1
-    axes.set(yscale="log", ylim=(low, high))
-    log_axis(axes.yaxis, base=2 if high / low < 300 else 10, suffix="×")
-    if high / low < 4:
-        axes.yaxis.set_major_locator(MaxNLocator(5))
 
 
 def _draw_pair(axes: Axes, means: pd.DataFrame, target: str, control: str, *labels: str) -> None:

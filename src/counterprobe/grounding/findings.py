@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import groupby
 
 import pandas as pd
 
 from counterprobe.grounding.curves import Curve
-from counterprobe.report import counted, interval, number
+from counterprobe.report import counted, interval, number, ranges
 from counterprobe.runs import Finding
 
 _CLAIMS = {
@@ -63,8 +62,5 @@ def finding(curve: Curve, probe: str, kind: str | None = None) -> Finding:
 
 def layer_ranges(layers: Iterable[int]) -> str:
     """`layer 3`, or `layers 1–5, 8 and 20–32`."""
-    numbers = sorted(layers)
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
-    *others, last = (f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    listed = f"{', '.join(others)} and {last}" if others else last
-    return f"layer{'s' if len(numbers) > 1 else ''} {listed}"
+    numbers = list(layers)
+    return f"layer{'s' if len(numbers) > 1 else ''} {ranges(numbers)}"

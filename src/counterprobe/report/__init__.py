@@ -1,7 +1,16 @@
 """One self-contained HTML page from findings, tables and figures, and the shared plot style."""
 
 from counterprobe.report.page import Bullets, Html, Page, Plot, Section, Table, Text
-from counterprobe.report.phrases import counted, interval, number, p_value, percent
+from counterprobe.report.phrases import (
+    counted,
+    interval,
+    listed,
+    number,
+    p_value,
+    percent,
+    ranges,
+    shortened,
+)
 
 __all__ = [
     "Bullets",
@@ -13,7 +22,10 @@ __all__ = [
     "Text",
     "counted",
     "interval",
+    "listed",
     "number",
     "p_value",
     "percent",
+    "ranges",
+    "shortened",
 ]

@@ -13,7 +13,10 @@ from counterprobe.report.phrases import counted, number, p_value
 from counterprobe.report.style import plot_style
 from counterprobe.report.templates import render
 from counterprobe.runs import StoredRun
-from counterprobe.runs.files import write_bytes
+from counterprobe.runs.files import write_bytes, write_json
+from counterprobe.runs.folder import FORMAT
+
+CAPTIONS = "figures/captions.json"
 
 _SKIPS_SHOWN = 200
 
@@ -46,6 +49,18 @@ def write_report(run: StoredRun, describe: Callable[[StoredRun], Page]) -> Path:
             cell=_cell,
             is_numeric=pd.api.types.is_numeric_dtype,
         )
+    captions = [
+        {
+            "name": plot.name,
+            "section": section.title,
+            "caption": plot.caption,
+            "inches": plot.figure.get_figwidth(),
+        }
+        for section in sections
+        for plot in section.blocks
+        if isinstance(plot, Plot)
+    ]
+    write_json(run.path / CAPTIONS, {"format": FORMAT, "figures": captions})
     path = run.path / "report.html"
     write_bytes(path, html.encode(errors="backslashreplace"))
     return path

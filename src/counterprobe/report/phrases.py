@@ -1,6 +1,9 @@
-"""How numbers are written, in reports and in the terminal alike."""
+"""How numbers and lists are written, in reports and in the terminal alike."""
 
 import math
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from typing import Any
 
 
 def number(value: float) -> str:
@@ -18,6 +21,8 @@ def interval(low: float, high: float) -> str:
 
 
 def p_value(p: float) -> str:
+    if p < 0.0001:
+        return "<0.0001"
     return "1" if p >= 1 else f"{p:.4f}" if p < 0.001 else f"{p:.2g}"
 
 
@@ -33,3 +38,33 @@ def percent(share: float, *, precise: bool = False) -> str:
     if 0.995 <= share < 1:
         return ">99 %"
     return "<1 %" if 0 < share <= 0.005 else f"{100 * share:.0f} %"
+
+
+def listed(items: Iterable[str]) -> str:
+    """`a`, `a and b`, `a, b and c`."""
+    *others, last = items
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def ranges(numbers: Iterable[int], spell: Callable[[int], str] = str) -> str:
+    """`1–5, 8 and 20–32`."""
+    steps = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    runs = [[spell(value) for _, value in run] for _, run in steps]
+    return listed(f"{run[0]}–{run[-1]}" if len(run) > 1 else run[0] for run in runs)
+
+
+def shortened(text: str, longest: int) -> str:
+    """On one line, for a figure."""
+    line = " ".join(text.split())
+    return line if len(line) <= longest else f"{line[: longest - 1]}…"
+
+
+def tally(summary: dict[str, Any]) -> str:
+    """How many samples are done, and why the others are not."""
+    counts = summary["counts"]
+    line = f"{counts['done']:,} of {counted(counts['total'], 'sample')} done"
+    for key in ("skipped", "partly_skipped"):
+        if reasons := counts.get(key):
+            each = ", ".join(f"{reason} {count:,}" for reason, count in reasons.items())
+            line += f"; {key.replace('_', ' ')}: {each}"
+    return f"{line}." if summary["complete"] else f"Partial run: {line}."

@@ -5,10 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib import font_manager
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.rcsetup import cycler
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from counterprobe.arrays import Floats
 
 TARGET = "#D55E00"
 CONTROL = "#0072B2"
@@ -59,3 +63,13 @@ def log_axis(axis: Axis, *, base: int = 10, suffix: str = "") -> None:
     axis.set_major_locator(LogLocator(base=base))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}{suffix}"))
     axis.set_minor_locator(NullLocator())
+
+
+def ratio_axis(axes: Axes, ratios: Floats) -> None:
+    """A logarithmic y axis that shows 1× and all the finite `ratios`."""
+    shown = np.append(ratios[np.isfinite(ratios) & (ratios > 0)], [0.9, 1.1])
+    low, high = shown.min() / 1.1, shown.max() * 1.1
+    axes.set(yscale="log", ylim=(low, high))
+    log_axis(axes.yaxis, base=2 if high / low < 300 else 10, suffix="×")
+    if high / low < 4:
+        axes.yaxis.set_major_locator(MaxNLocator(5))

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -42,8 +42,7 @@ def gather(folder: Path, conclude: Callable[[StoredRun], Outcome], *, complete: 
     _write_sample_tables(folder, samples or ())
     skips = [skip for j in journals.values() for found in j.skips.values() for skip in found]
     skips.sort(key=lambda skip: (skip.sample, skip.part))
-    with replacing(table_path(folder, "skipped")) as scratch:
-        pq.write_table(pa.Table.from_pylist([asdict(s) for s in skips], _SKIP_SCHEMA), scratch)
+    write_skips(folder, skips)
 
     served = samples.with_tables if samples else set()
     reasons = {s.sample: s.reason for s in reversed(skips) if s.sample not in served}
@@ -53,16 +52,23 @@ def gather(folder: Path, conclude: Callable[[StoredRun], Outcome], *, complete: 
         counts["partly_skipped"] = Counter(reason for _, reason in partly)
 
     outcome = conclude(run) if done else Outcome({})
+    write_outcome(folder, run.study, counts, outcome, complete=complete)
+
+
+def write_skips(folder: Path, skips: Sequence[Skip]) -> None:
+    with replacing(table_path(folder, "skipped")) as scratch:
+        pq.write_table(pa.Table.from_pylist([asdict(s) for s in skips], _SKIP_SCHEMA), scratch)
+
+
+def write_outcome(
+    folder: Path, study: str, counts: dict[str, Any], outcome: Outcome, *, complete: bool
+) -> None:
     for name, frame in outcome.tables.items():
-        _write_table(folder, name, frame)
-    summary = {"format": FORMAT, "study": run.study, "complete": complete, "counts": counts}
+        with replacing(table_path(folder, name)) as scratch:
+            frame.to_parquet(scratch, index=False)
+    summary = {"format": FORMAT, "study": study, "complete": complete, "counts": counts}
     summary |= {"metrics": outcome.metrics, "findings": outcome.findings}
     write_json(folder / SUMMARY, summary | {"warnings": outcome.warnings})
-
-
-def _write_table(folder: Path, name: str, frame: pd.DataFrame) -> None:
-    with replacing(table_path(folder, name)) as scratch:
-        frame.to_parquet(scratch, index=False)
 
 
 def _write_sample_tables(folder: Path, results: Iterable[Result]) -> None:

@@ -2,7 +2,7 @@
 
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from importlib import metadata
@@ -41,18 +41,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
     """The manifest of the run in `folder`, written now unless the same run is there already."""
-    manifest = {
-        "format": FORMAT,
-        "study": study.name,
-        "state": "running",
-        "total": job.total,
-        "settings": {field.name: getattr(study, field.name) for field in fields(study)},
-        "inputs": job.inputs,
-        "versions": {"python": platform.python_version()}
-        | {name: metadata.version(name) for name in _LIBRARIES},
-        "recorded": job.recorded,
-    }
-    manifest = as_json(manifest)
+    settings = {field.name: getattr(study, field.name) for field in fields(study)}
+    manifest = new_manifest(study.name, job.total, settings, job.inputs, job.recorded)
     if (folder / MANIFEST).exists():
         earlier = StoredRun(folder).manifest
         if _holds_work(folder, earlier):
@@ -63,15 +53,41 @@ def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
         else:
             for name in (JOURNALS, "tables"):
                 shutil.rmtree(folder / name, ignore_errors=True)
-    elif taken := [
-        n for n in ("tables", "figures", "report.html", SUMMARY) if (folder / n).exists()
-    ]:
-        raise InputError(
-            f"{folder} is not a run folder, and a run would overwrite its {taken[0]}. "
-            "Choose another --out."
-        )
+    else:
+        require_unused(folder)
     write_json(folder / MANIFEST, manifest)
     return manifest
+
+
+def new_manifest(
+    study: str,
+    total: int,
+    settings: Mapping[str, Any],
+    inputs: Mapping[str, str],
+    recorded: Mapping[str, Any],
+) -> dict[str, Any]:
+    manifest = {
+        "format": FORMAT,
+        "study": study,
+        "state": "running",
+        "total": total,
+        "settings": settings,
+        "inputs": inputs,
+        "versions": {"python": platform.python_version()}
+        | {name: metadata.version(name) for name in _LIBRARIES},
+        "recorded": recorded,
+    }
+    return as_json(manifest)
+
+
+def require_unused(folder: Path) -> None:
+    """Refuse a folder without a manifest whose own files a run would overwrite."""
+    for name in ("tables", "figures", "report.html", SUMMARY, JOURNALS):
+        if (folder / name).exists():
+            raise InputError(
+                f"{folder} is not a run folder, and a run would overwrite its {name}. "
+                "Choose another --out."
+            )
 
 
 def _holds_work(folder: Path, manifest: dict[str, Any]) -> bool:

@@ -106,7 +106,7 @@ def contrast(
         varies |= (np.abs(values[:, 1:] - first[0, 1]) > 0).any(axis=(0, 1))
     effect = sums.sum(axis=0) / len(kept)
 
-    reasons = [_why_untestable(len(sizes), constant) for constant in ~varies | ~sums.any(axis=0)]
+    reasons = [why_untestable(len(sizes), constant) for constant in ~varies | ~sums.any(axis=0)]
     tested = np.array([reason is None for reason in reasons])
     low, high = np.full_like(effect, -np.inf), np.full_like(effect, np.inf)
     p = np.ones_like(effect)
@@ -122,19 +122,14 @@ def contrast(
         )
         low[tested], high[tested] = effect[tested] - below, effect[tested] + above
 
-    verdicts: list[Verdict] = [
-        "unclear" if chance > ALPHA else "above" if size > 0 else "below"
-        for size, chance in zip(effect, p, strict=True)
-    ]
+    verdicts = verdicts_of(effect, p)
     if scale == "log":
         with np.errstate(over="ignore"):
             effect, low, high = np.exp(effect), np.exp(low), np.exp(high)
     for array in (effect, low, high, p):
         array.flags.writeable = False
     left_out = len(targets) - len(kept)
-    return Contrast(
-        effect, low, high, p, tuple(verdicts), tuple(reasons), len(kept), len(sizes), left_out
-    )
+    return Contrast(effect, low, high, p, verdicts, tuple(reasons), len(kept), len(sizes), left_out)
 
 
 def _test(
@@ -185,7 +180,14 @@ def _swapped_differences(values: Floats) -> Floats:
     return swapped - swapped.mean(axis=1, keepdims=True)
 
 
-def _why_untestable(clusters: int, constant: bool) -> str | None:
+def verdicts_of(difference: Floats, p: Floats) -> tuple[Verdict, ...]:
+    return tuple(
+        "unclear" if chance > ALPHA else "above" if size > 0 else "below"
+        for size, chance in zip(difference, p, strict=True)
+    )
+
+
+def why_untestable(clusters: int, constant: bool) -> str | None:
     if clusters < FEWEST_CLUSTERS:
         return f"too few independent clusters: {clusters}, where a test needs {FEWEST_CLUSTERS}"
     return "the data are constant" if constant else None

@@ -1,0 +1,89 @@
+"""One run's effect less the first run's."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from counterprobe.arrays import Floats
+from counterprobe.comparisons.matching import Matched
+from counterprobe.stats import Contrast, contrast
+from counterprobe.stats.student import no_surer_than, unpaired
+
+FIGURES = ["effect", "low", "high"]
+
+
+def own_effects(run: Matched) -> pd.DataFrame:
+    """The study's own test, on the samples that enter the comparison."""
+    scores = run.scores
+    rows = scores.test(run.kept).reset_index(drop=True)
+    rows["samples"] = len(run.common)
+    rows.insert(
+        0, *(("depth", scores.depths) if scores.columns is None else ("column", scores.columns))
+    )
+    return rows
+
+
+def difference(run: Matched, first: Matched, noisy: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """A row for each column that both have. `noisy` is the two runs' `own_effects`, joined."""
+    if first.scores.columns is None:
+        # The shallower model's layers, so that no layer is made up.
+        depths = min(run.scores.depths, first.scores.depths, key=len)
+        places = {"depth": depths}
+        weights = [_interpolation(side.scores.depths, depths) for side in (run, first)]
+    else:
+        names = [name for name in first.scores.columns if name in (run.scores.columns or ())]
+        if not names:
+            return pd.DataFrame()
+        places = {"column": np.array(names)}
+        weights = [np.equal.outer(side.scores.columns or (), names) * 1.0 for side in (run, first)]
+    result = _test(run, first, *weights, seed=seed)
+    rows = pd.DataFrame(
+        places | {name: getattr(result, name) for name in (*FIGURES, "p", "verdict")}
+    )
+    rows = rows.assign(
+        paired=run.data_set == first.data_set, untested=[r or "" for r in result.reason]
+    )
+    if "depth" in places:
+        rows[FIGURES] = np.exp(rows[FIGURES])
+        at_floor = noisy["at_noise_floor"].to_numpy(float) @ np.concatenate(weights) > 0
+        rows.loc[at_floor, ["p", "verdict", "untested"]] = (
+            1.0,
+            "unclear",
+            "a run is at its noise floor",
+        )
+    if run.scores.scale != first.scores.scale:
+        rows[[*FIGURES, "p"]] = np.nan, -np.inf, np.inf, 1.0
+        rows[["verdict", "untested"]] = "unclear", run.scores.other_scale
+    return rows
+
+
+def _test(run: Matched, first: Matched, ours: Floats, theirs: Floats, *, seed: int) -> Contrast:
+    values, others = (
+        run.in_order(run.scores.effects) @ ours,
+        first.in_order(first.scores.effects) @ theirs,
+    )
+    if run.data_set != first.data_set:
+        result = unpaired(values, run.clusters, others, first.clusters)
+    else:
+        clusters = first.clusters.to_numpy()
+        result = contrast(values, others[:, None], clusters=clusters, scale="linear", seed=seed)
+        if not (values - others).any():
+            result = replace(
+                result, reason=("the two runs give the very same values",) * values.shape[1]
+            )
+    if run.scores.luck is None or first.scores.luck is None:
+        return result
+    draws = (
+        run.in_order(run.scores.luck).mean(axis=0) @ ours,
+        first.in_order(first.scores.luck).mean(axis=0) @ theirs,
+    )
+    if (fewest := min(map(len, draws))) < 2:
+        return result
+    variance = draws[0].var(axis=0, ddof=1) + draws[1].var(axis=0, ddof=1)
+    return no_surer_than(result, np.sqrt(variance * (1 + 1 / fewest)), fewest - 1)
+
+
+def _interpolation(known: Floats, wanted: Floats) -> Floats:
+    """The matrix that takes values at the `known` depths to the `wanted` ones, linearly."""
+    return np.array([np.interp(wanted, known, unit) for unit in np.eye(len(known))])

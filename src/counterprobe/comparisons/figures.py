@@ -1,0 +1,102 @@
+"""Each run's effect, beside its difference from the first run."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
+
+from counterprobe.report import shortened
+from counterprobe.report.style import CONTROL, NEUTRAL, PALETTE, ratio_axis
+
+_COLOURS = [colour for colour in PALETTE if colour != CONTROL]
+_LOOKS = [{"marker": marker, "color": colour} for marker, colour in product("osD^", _COLOURS)]
+_LONGEST_NAME = 28
+
+
+def depth_figure(
+    effects: pd.DataFrame, differences: pd.DataFrame, runs: Sequence[str], title: str, axis: str
+) -> Figure:
+    figure = Figure(figsize=(7.6, 3.3 + 0.2 * (len(runs) // 3)))
+    own, between = figure.subplots(1, 2, gridspec_kw={"wspace": 0.06})
+    own.axhline(1, color=CONTROL, linestyle="--", linewidth=1.2)
+    between.axhline(1, color=_COLOURS[0], linewidth=1.2)
+    for axes, table in ((own, effects), (between, differences)):
+        for name, rows in table.groupby("run", sort=False):
+            look = _LOOKS[runs.index(name)]
+            low, high = (rows[end].where(np.isfinite(rows["high"])) for end in ("low", "high"))
+            axes.fill_between(rows["depth"], low, high, color=look["color"], alpha=0.15, lw=0)
+            axes.plot(rows["depth"], rows["effect"], color=look["color"], linewidth=1.2)
+            _mark(axes, rows["depth"], rows["effect"], rows["verdict"], look, size=3)
+        ratio_axis(axes, table[["effect", "low", "high"]].to_numpy())
+        axes.set(xlabel="relative depth (layer ÷ layers)", xlim=(0, 1.02))
+        axes.xaxis.set_major_formatter(PercentFormatter(1, symbol=" %"))
+    own.set(title=title, ylabel=axis)
+    first = shortened(runs[0], _LONGEST_NAME)
+    between.set(title=f"Against {first}", ylabel="effect ÷ the first run's effect")
+    _legend(figure, runs, effects, controlled=True)
+    return figure
+
+
+def columns_figure(
+    effects: pd.DataFrame, differences: pd.DataFrame, runs: Sequence[str], title: str, axis: str
+) -> Figure:
+    columns = list(effects["column"].unique())
+    figure = Figure(
+        figsize=(7.6, 1.5 + len(columns) * (0.25 + 0.13 * len(runs)) + 0.2 * (len(runs) // 3))
+    )
+    own, between = figure.subplots(1, 2, sharey=True, gridspec_kw={"wspace": 0.06})
+    if controlled := effects["verdict"].notna().any():
+        own.axvline(0, color=CONTROL, linestyle="--", linewidth=1.2)
+    between.axvline(0, color=_COLOURS[0], linewidth=1.2)
+    for axes, table in ((own, effects), (between, differences)):
+        for name, rows in table.groupby("run", sort=False):
+            look, shift = _LOOKS[runs.index(name)], (runs.index(name) + 0.5) / len(runs) - 0.5
+            places = rows["column"].map(columns.index) + 0.7 * shift
+            bounded = np.isfinite(rows["high"])
+            axes.hlines(places[bounded], rows["low"][bounded], rows["high"][bounded], look["color"])
+            _mark(axes, rows["effect"], places, rows["verdict"], look, size=5)
+    if differences["effect"].isna().all():
+        between.lines[0].remove()
+        between.set_axis_off()
+        between.text(
+            0.5, 0.5, "Not on one scale", ha="center", color=NEUTRAL, transform=between.transAxes
+        )
+    own.set_yticks(
+        range(len(columns)), [shortened(name, _LONGEST_NAME).replace("_", " ") for name in columns]
+    )
+    own.set(title=title, xlabel=axis, ylim=(len(columns) - 0.5, -0.5))
+    between.set(title=f"Against {shortened(runs[0], _LONGEST_NAME)}", xlabel="difference")
+    _legend(figure, runs, effects, controlled=bool(controlled))
+    return figure
+
+
+def _mark(axes: Axes, x: Any, y: Any, verdicts: pd.Series, look: Any, size: float) -> None:
+    unclear = verdicts == "unclear"
+    axes.plot(x[~unclear], y[~unclear], linestyle="", ms=size, **look)
+    axes.plot(x[unclear], y[unclear], linestyle="", ms=size, mfc="white", mew=0.8, **look)
+
+
+def _legend(
+    figure: Figure, runs: Sequence[str], effects: pd.DataFrame, *, controlled: bool
+) -> None:
+    sizes = effects.groupby("run", sort=False)["samples"].first()
+    entries: list[tuple[str, Any]] = [
+        (f"{shortened(name, _LONGEST_NAME)} (n = {size:,})", _LOOKS[runs.index(name)])
+        for name, size in sizes.items()
+    ]
+    if controlled:
+        entries.append(("controls", {"color": CONTROL, "linestyle": "--"}))
+    entries.append(("unclear", {"color": NEUTRAL, "marker": "o", "mfc": "white", "linestyle": ""}))
+    handles = [Line2D([], [], ms=4, **look) for _, look in entries]
+    figure.legend(
+        handles,
+        [label for label, _ in entries],
+        loc="outside lower center",
+        ncols=4 if len(sizes) == 2 else 3,
+    )

@@ -1,0 +1,83 @@
+"""An evidence run as `counterprobe compare` takes it."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from counterprobe.arrays import Bools, Floats
+from counterprobe.comparisons import Scores, identities
+from counterprobe.evidence.faithfulness import MEASURES
+from counterprobe.evidence.findings.draws import Tester
+from counterprobe.evidence.wording import value_name
+from counterprobe.runs import StoredRun
+
+
+def scores(run: StoredRun) -> dict[str, Scores]:
+    predictions, output, value = (
+        run.table("predictions"),
+        run.recorded["outputs"][0],
+        run.settings["value"],
+    )
+    tester, samples = Tester.of(predictions, run.settings["seed"]), pd.Index(predictions["sample"])
+    rows = run.table("faithfulness").query("method == 'occlusion' and output == @output")
+    drops = rows[list(MEASURES)].to_numpy(float).reshape(len(samples), -1, len(MEASURES))
+    # Sufficiency is a loss, so there the smaller drop wins.
+    signs = [-1 if measure == "sufficiency" else 1 for measure in MEASURES]
+    wins = np.sign((drops[:, :1] - drops[:, 1:]) * signs).mean(axis=1)
+    shapley = run.table("shapley").query("output == @output")
+    shares = shapley.pivot(index="sample", columns="modality", values="share")[
+        shapley["modality"].unique()
+    ]
+
+    def against(target: Floats, controls: Floats, chosen: Bools) -> pd.DataFrame:
+        compared = tester.compare(samples[chosen], target[chosen], controls[chosen])
+        return compared.rows().drop(columns=["top", "random"])
+
+    def mean_shares(chosen: Bools) -> pd.DataFrame:
+        return (
+            tester.means(shares[chosen])
+            .rename(columns={"mean": "effect"})
+            .assign(p=np.nan, verdict=None)
+        )
+
+    about = tester.clusters.rename("cluster").reset_index().set_axis(_identities(run, predictions))
+    measure = partial(Scores, noun="sample", samples=about)
+    explained = value_name(output, value)
+    # A probability, or an intensity, means the same in any predictor. A logit does not.
+    own_units = output == "class" and value != "probability"
+    return {
+        "wins": measure(
+            title="Wins over random spans",
+            axis="share of random spans beaten, less share lost to",
+            effects=wins,
+            test=partial(against, wins, np.zeros_like(wins)[:, None]),
+            columns=MEASURES,
+        ),
+        "drop": measure(
+            title="Drop beyond random spans",
+            axis=f"drop in the {explained}, top less random",
+            effects=drops[:, 0] - drops[:, 1:].mean(axis=1),
+            test=partial(against, drops[:, 0], drops[:, 1:]),
+            columns=MEASURES,
+            scale=explained + (run.manifest["inputs"]["predictor"] if own_units else ""),
+            other_scale="each predictor's logits have their own scale, or --value differs; "
+            "--value probability in both runs would give them one",
+        ),
+        "share": measure(
+            title="Shapley share",
+            axis="mean share of the Shapley values",
+            effects=shares.to_numpy(float),
+            test=mean_shares,
+            columns=list(shares.columns),
+            scale=f"{explained} {sorted(shares.columns)}",
+            other_scale="their modalities or the values that they explain differ",
+        ),
+    }
+
+
+def _identities(run: StoredRun, predictions: pd.DataFrame) -> pd.Index:
+    """Clips with ids are the same in any file of features. Numbered ones are not."""
+    rows = predictions.set_index("sample")[["id", "video", "split"]]
+    numbered = rows["id"].str.fullmatch(r"(?:(?:train|valid|test)-)?\d+") & (rows["video"] == "")
+    return identities(rows.assign(data=np.where(numbered, run.manifest["inputs"]["data"], "")))

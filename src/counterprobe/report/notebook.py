@@ -1,0 +1,35 @@
+"""Results as a notebook shows them."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from counterprobe.report.html import CAPTIONS
+from counterprobe.report.phrases import tally
+from counterprobe.report.templates import render
+from counterprobe.runs import Finding, StoredRun
+
+
+def findings_html(findings: Mapping[str, Finding], warnings: Sequence[str]) -> str:
+    return render(__package__, "notebook.html.j2", findings=findings, warnings=warnings, run=None)
+
+
+def run_html(run: StoredRun) -> str:
+    """The findings, and the figures that lead the report."""
+    index = run.path / CAPTIONS
+    captions = json.loads(index.read_bytes())["figures"] if index.exists() else []
+    figures = [
+        figure | {"png": path.read_bytes()}
+        for figure in captions
+        if figure["section"] == captions[0]["section"]
+        and (path := index.with_name(f"{figure['name']}.png")).is_file()
+    ]
+    summary = run.summary
+    return render(
+        __package__,
+        "notebook.html.j2",
+        findings=run.findings,
+        warnings=summary["warnings"],
+        run=run,
+        tally=tally(summary),
+        figures=figures,
+    )

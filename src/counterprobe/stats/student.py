@@ -1,0 +1,68 @@
+"""Student's t across columns, for the comparisons that cannot be made by resampling."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+from counterprobe.arrays import Floats
+from counterprobe.stats.contrasts import ALPHA, Contrast, verdicts_of, why_untestable
+
+
+def no_surer_than(found: Contrast, error: Floats, freedom: float) -> Contrast:
+    """A linear contrast that must also exceed `error`, a noise that all its samples share.
+
+    The larger p and the wider interval stand.
+    """
+    reach, p = _test(found.effect, error, freedom)
+    p = np.maximum(p, found.p)
+    low, high = (
+        np.minimum(found.low, found.effect - reach),
+        np.maximum(found.high, found.effect + reach),
+    )
+    return replace(found, low=low, high=high, p=p, verdict=verdicts_of(found.effect, p))
+
+
+def unpaired(values: Floats, clusters: ArrayLike, others: Floats, their: ArrayLike) -> Contrast:
+    """The mean of `values` less that of `others`, each samples × columns with its own clusters.
+
+    This is Welch's test on cluster-robust errors.
+    """
+    (variance, count), (other_variance, other_count) = (
+        _spread(values, clusters),
+        _spread(others, their),
+    )
+    effect, total = values.mean(axis=0) - others.mean(axis=0), variance + other_variance
+    reasons = tuple(why_untestable(min(count, other_count), not spread) for spread in total)
+    tested = np.array([reason is None for reason in reasons])
+    with np.errstate(invalid="ignore", divide="ignore"):
+        freedom = total**2 / (variance**2 / (count - 1) + other_variance**2 / (other_count - 1))
+    reach, p = _test(effect, np.sqrt(total), freedom)
+    reach, p = np.where(tested, reach, np.inf), np.where(tested, p, 1.0)
+    sizes = len(values) + len(others), count + other_count
+    return Contrast(
+        effect, effect - reach, effect + reach, p, verdicts_of(effect, p), reasons, *sizes, 0
+    )
+
+
+def _spread(values: Floats, clusters: ArrayLike) -> tuple[Floats, int]:
+    """The variance of each column's mean, and the number of clusters."""
+    _, cluster_of, sizes = np.unique(
+        np.asarray(clusters, str), return_inverse=True, return_counts=True
+    )
+    sums = np.zeros((len(sizes), values.shape[1]))
+    # Measured from the first sample, equal values give an exact zero instead of rounding noise.
+    centred = values - values[0]
+    np.add.at(sums, cluster_of, centred - centred.mean(axis=0))
+    # Leaving each cluster out in turn keeps a large one from hiding its own influence.
+    shifts = sums / np.maximum(len(values) - sizes, 1)[:, None]
+    return (shifts**2).sum(axis=0) * (len(sizes) - 1) / len(sizes), len(sizes)
+
+
+def _test(effect: Floats, error: Floats, freedom: Floats | float) -> tuple[Floats, Floats]:
+    """The interval's half-width and the two-sided p, with Bonferroni's correction."""
+    tails = 2 * len(effect)
+    t = np.divide(np.abs(effect), error, out=np.full(len(effect), np.inf), where=error > 0)
+    reach = -special.stdtrit(freedom, ALPHA / tails) * error
+    return reach, np.minimum(tails * special.stdtr(freedom, -t), 1)
