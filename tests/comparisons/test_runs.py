@@ -124,3 +124,6 @@ def test_predictors_differ_in_what_they_use_but_not_in_the_scale_of_their_logits
     assert "logits have their own scale" in found["drop_comprehensiveness:louder"].text
     assert found["share_audio:listening"].verdict == "above"
     assert found["share_vision:listening"].verdict == "below"
+    always = counterprobe.Run(tmp_path / "out").table("effects").query("measure == 'wins'").iloc[2]
+    assert (always.effect, always.high, always.verdict) == (pytest.approx(1), 1, "above")
+    assert 0 < always.low < 0.6

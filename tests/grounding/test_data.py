@@ -2,6 +2,8 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from pydicom.dataset import Dataset
 
@@ -221,3 +223,59 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, monkeypatc
     picture((20, 20)).save(tmp_path / "a.png")
     with pytest.raises(Unusable, match="image_too_large"):
         image_size(tmp_path / "a.png")
+
+
+corners = st.tuples(*[st.integers(1, 40)] * 2, *[st.integers(41, 99)] * 2)
+labelled_boxes = st.lists(st.tuples(st.sampled_from(["cat", "café", "猫"]), corners), min_size=1)
+saved_as = st.fixed_dictionaries(
+    {
+        "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+        "newline": st.sampled_from(["\n", "\r\n"]),
+    }
+)
+cases = st.sampled_from([str, str.upper, str.title])
+
+
+def boxes_by_label(path):
+    questions = read_questions(path, "localization", None)
+    return sorted((q.label, box) for q in questions for box in q.boxes.within((100, 100)))
+
+
+@given(
+    labelled_boxes,
+    saved_as,
+    cases,
+    st.sampled_from([int, str]),
+    st.sampled_from(["{}", "My boxes\n\n{}\n\n", "```json\n{}\n```\n"]),
+)
+def test_coco_however_it_is_saved(tmp_path_factory, objects, saving, case, typed, frame):
+    def keyed(**fields):
+        return {case(name): value for name, value in fields.items()}
+
+    content = keyed(
+        images=[keyed(id=1, file_name="a.png", width=typed(100), height=100)],
+        categories=[keyed(id=name, name=name) for name in dict(objects)],
+        annotations=[
+            keyed(image_id=typed(1), category_id=name, bbox=[*map(typed, (x, y, r - x, b - y))])
+            for name, (x, y, r, b) in objects
+        ],
+    )
+    path = tmp_path_factory.getbasetemp() / "saved.json"
+    path.write_text(frame.format(json.dumps(content, indent=1, ensure_ascii=False)), **saving)
+    assert boxes_by_label(path) == sorted(objects)
+
+
+@given(labelled_boxes, saved_as, cases, st.sampled_from(["{}", " {}.0 ", "\n{},0\n"]))
+def test_voc_however_it_is_saved(tmp_path_factory, objects, saving, case, typed):
+    def tag(name, *content):
+        return f"<{case(name)}>{''.join(content)}</{case(name)}>\n\n"
+
+    def box(x, y, r, b):
+        edges = {"xmin": x + 1, "ymin": y + 1, "xmax": r, "ymax": b}
+        return tag("bndbox", *(tag(name, typed.format(edge)) for name, edge in edges.items()))
+
+    folder = tmp_path_factory.getbasetemp() / "saved-voc"
+    folder.mkdir(exist_ok=True)
+    items = (tag("object", tag("name", name), box(*edges)) for name, edges in objects)
+    (folder / "a.xml").write_text(tag("annotation", *items), **saving)
+    assert boxes_by_label(folder) == sorted(objects)

@@ -68,7 +68,8 @@ def columns_figure(
             0.5, 0.5, "Not on one scale", ha="center", color=NEUTRAL, transform=between.transAxes
         )
     own.set_yticks(
-        range(len(columns)), [shortened(name, _LONGEST_NAME).replace("_", " ") for name in columns]
+        range(len(columns)),
+        [shortened(name, _LONGEST_NAME).replace("_auc", " AUC") for name in columns],
     )
     own.set(title=title, xlabel=axis, ylim=(len(columns) - 0.5, -0.5))
     between.set(title=f"Against {shortened(runs[0], _LONGEST_NAME)}", xlabel="difference")

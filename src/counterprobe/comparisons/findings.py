@@ -26,7 +26,7 @@ def findings_of(
         return {f"{measure}:{name}": _over_depth(rows, scores.title, name, first, basis)}
     findings = {}
     for row in rows.itertuples():
-        claim = f"{scores.title}, {row.column.replace('_', ' ')}:"
+        claim = f"{scores.title}, {row.column.replace('_auc', ' AUC')}:"
         text = (
             f"{claim} {name} and {first} are not tested, since {_plainly(row.untested)}."
             if row.untested

@@ -50,6 +50,10 @@ def describe(run: StoredRun) -> Page:
             f"{about['title']}, with 95 % intervals. Left: each run. "
             f"Right: each against {names[0]}."
         )
+        if apart := list(between["run"][between["effect"].isna()].unique()):
+            caption += (
+                f" The values of {listed(apart)} are on another scale, so do not compare them."
+            )
         plots.append(Plot(measure, figure, caption))
         for rows, what in ((own, "each run"), (between, "differences")):
             shown = rows.drop(columns="measure").replace("", None).dropna(axis=1, how="all")

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+from scipy.stats import rankdata
 
 from counterprobe.arrays import Bools, Floats
 from counterprobe.comparisons import Scores, identities
@@ -11,6 +12,7 @@ from counterprobe.evidence.faithfulness import MEASURES
 from counterprobe.evidence.findings.draws import Tester
 from counterprobe.evidence.wording import value_name
 from counterprobe.runs import StoredRun
+from counterprobe.stats.contrasts import ALPHA
 
 
 def scores(run: StoredRun) -> dict[str, Scores]:
@@ -24,7 +26,8 @@ def scores(run: StoredRun) -> dict[str, Scores]:
     drops = rows[list(MEASURES)].to_numpy(float).reshape(len(samples), -1, len(MEASURES))
     # Sufficiency is a loss, so there the smaller drop wins.
     signs = [-1 if measure == "sufficiency" else 1 for measure in MEASURES]
-    wins = np.sign((drops[:, :1] - drops[:, 1:]) * signs).mean(axis=1)
+    ranks = rankdata(drops * signs, axis=1)
+    wins = 2 * (ranks - 1) / (drops.shape[1] - 1) - 1
     shapley = run.table("shapley").query("output == @output")
     shares = shapley.pivot(index="sample", columns="modality", values="share")[
         shapley["modality"].unique()
@@ -33,6 +36,14 @@ def scores(run: StoredRun) -> dict[str, Scores]:
     def against(target: Floats, controls: Floats, chosen: Bools) -> pd.DataFrame:
         compared = tester.compare(samples[chosen], target[chosen], controls[chosen])
         return compared.rows().drop(columns=["top", "random"])
+
+    def mean_wins(chosen: Bools) -> pd.DataFrame:
+        found = against(wins[:, 0], wins[:, 1:] - wins[:, 1:].mean(axis=1, keepdims=True), chosen)
+        # A ranking that always won has no spread, but the next video's may yet lose.
+        unseen = 2 * (1 - (ALPHA / 2) ** (1 / tester.clusters[chosen].nunique()))
+        flat = np.isclose(found["low"], found["high"]) * unseen
+        bounds = pd.DataFrame({"low": found["low"] - flat, "high": found["high"] + flat})
+        return found.assign(**bounds.clip(-1, 1).where(np.isfinite(bounds), bounds))
 
     def mean_shares(chosen: Bools) -> pd.DataFrame:
         return (
@@ -50,8 +61,8 @@ def scores(run: StoredRun) -> dict[str, Scores]:
         "wins": measure(
             title="Wins over random spans",
             axis="share of random spans beaten, less share lost to",
-            effects=wins,
-            test=partial(against, wins, np.zeros_like(wins)[:, None]),
+            effects=wins[:, 0],
+            test=mean_wins,
             columns=MEASURES,
         ),
         "drop": measure(

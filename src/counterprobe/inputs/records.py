@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ class Record:
     """Why the line could not be read. Such a record keeps its place, and has no fields."""
 
 
+@lru_cache(1024)
 def field_name(name: str) -> str:
     """The one spelling of `Original BBoxes`, `original-bboxes` and `original_bboxes`."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
@@ -45,7 +47,7 @@ def read_records(path: Path, required: Sequence[str]) -> list[Record]:
     if not any(line.strip() for line in head) and len(head) < _LINES_ABOVE_HEADER:
         raise InputError(f"{path} is empty. It needs records with {', '.join(required)}.")
     if header is None and any(line.lstrip().startswith(("{", "[")) for line in head):
-        records = list(_json_records(path, list(whole)))
+        records = list(_json_records(path, "".join(line.removeprefix("\ufeff") for line in whole)))
     elif header is None:
         first = next((line.strip() for line in head if line.strip()), "")
         raise InputError(
@@ -61,6 +63,12 @@ def read_records(path: Path, required: Sequence[str]) -> list[Record]:
     if not set(required) <= set(found):
         raise InputError(_missing_columns(path, required, found, ""))
     return records
+
+
+def without_title(text: str) -> str:
+    """JSON with blank lines in place of a title, a comment or a code fence around it."""
+    start = _TITLE_LINES.match(text).end()  # type: ignore[union-attr]
+    return "\n" * text.count("\n", 0, start) + text[start:].rstrip("`\x1a \t\n")
 
 
 def _missing_columns(path: Path, required: Sequence[str], found: list[str], first: str) -> str:
@@ -92,13 +100,14 @@ def _json_record(path: Path, place: str, value: Any) -> Record:
     return Record(place, {}, "not a JSON object with named fields")
 
 
-def _json_records(path: Path, lines: list[str]) -> Iterator[Record]:
+def _json_records(path: Path, text: str) -> Iterator[Record]:
+    text = without_title(text)
     try:
-        document = json.loads("".join(lines))
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        if _ARRAY_OF_RECORDS.match("".join(lines[:_LINES_ABOVE_HEADER])):
+        if _ARRAY_OF_RECORDS.match(text):
             raise InputError(f"{path} is not valid JSON: {error}. Mend it there.") from None
-        yield from _json_lines(path, lines)
+        yield from _json_lines(path, text)
         return
     if isinstance(document, dict):
         # Either the only record, or a wrapper such as {"questions": [...]}.
@@ -108,12 +117,10 @@ def _json_records(path: Path, lines: list[str]) -> Iterator[Record]:
         yield _json_record(path, f"record {number}", value)
 
 
-def _json_lines(path: Path, lines: list[str]) -> Iterator[Record]:
+def _json_lines(path: Path, text: str) -> Iterator[Record]:
     """JSON values one after another, each on its own line or indented over several."""
-    text = "".join(line.removeprefix("\ufeff") for line in lines)
     decoder, filler = json.JSONDecoder(), re.compile(r"(?:[\s,\x1a]|(?:#|//).*)*")
-    position = _TITLE_LINES.match(text).end()  # type: ignore[union-attr]
-    number = 1 + text.count("\n", 0, position)
+    position, number = 0, 1
     while (start := filler.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         number += text.count("\n", position, start)
         line_end = text.find("\n", start) + 1 or len(text)

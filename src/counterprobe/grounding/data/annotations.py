@@ -12,6 +12,7 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.boxes import Boxes, Size
 from counterprobe.grounding.data.question import Question
 from counterprobe.grounding.masks import Unusable
+from counterprobe.inputs.records import field_name, without_title
 from counterprobe.inputs.text import read_lines, reading, require_unicode
 from counterprobe.stats import random_stream
 
@@ -47,7 +48,7 @@ def is_coco(path: Path) -> bool:
     """Whether the file is one JSON object that has COCO's keys."""
     if not path.name.lower().endswith((".json", ".json.gz")):
         return False
-    text = "".join(read_lines(path))
+    text = without_title("".join(read_lines(path))).lower()
     return text.lstrip().startswith("{") and all(
         f'"{key}"' in text for key in ("images", "annotations", "categories")
     )
@@ -111,10 +112,10 @@ def _declared_size(width: Any, height: Any) -> Size | None:
 
 
 def _coco_images(path: Path) -> list[_Annotated]:
-    text = "".join(read_lines(path))
+    text = without_title("".join(read_lines(path)))
     require_unicode(text, path, "in a name")
     try:
-        content = json.loads(text)
+        content = json.loads(text, object_hook=lambda item: {field_name(k): item[k] for k in item})
         names = {str(item["id"]): str(item["name"]).strip() for item in content["categories"]}
         images = {
             str(item["id"]): _Annotated(
