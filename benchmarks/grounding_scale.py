@@ -38,7 +38,7 @@ def cost_of(*command, **environment):
     return Cost(cpu, usage.ru_maxrss * 1024 / 1e9)
 
 
-def study(scratch, count, name, *flags):
+def generated_questions(scratch, count, name):
     records = []
     for index in range(count):
         image = f"{index // QUESTIONS_PER_IMAGE}.png"
@@ -47,7 +47,11 @@ def study(scratch, count, name, *flags):
         label = LABELS[index % len(LABELS)]
         question = ("Is there a {}?", "Can you see this {}?")[index % 2].format(label)
         records.append({"image": image, "question": question, "label": label, "bbox": [9] * 4})
-    questions = write_lines(scratch / f"{name}.jsonl", records)
+    return write_lines(scratch / f"{name}.jsonl", records)
+
+
+def study(scratch, count, name, *flags):
+    questions = generated_questions(scratch, count, name)
     where = ["--model", scratch / "model", "--out", scratch / name]
     return cost_of(
         "-m", "counterprobe", "grounding", questions, *where, *flags, OMP_NUM_THREADS="1"

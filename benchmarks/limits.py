@@ -11,8 +11,6 @@ import time
 import zipfile
 import zlib
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stderr
-from io import StringIO
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -28,12 +26,7 @@ def capped(arguments):
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + MORE_MEMORY,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS,) * 2)
-    with redirect_stderr(StringIO()) as errors:
-        try:
-            kills.command_line([*map(str, arguments)])
-        except SystemExit as stop:
-            message = errors.getvalue().strip().splitlines()[-1:]
-            return stop.code, time.process_time(), "".join(message)
+    return *kills.status_and_message(arguments), time.process_time()
 
 
 def huge_png(path):
@@ -103,5 +96,5 @@ if __name__ == "__main__":
         for name, command in cases(Path(folder)).items():
             with ProcessPoolExecutor(1, get_context("fork")) as pool:
                 pending = pool.submit(capped, [*command, "--out", Path(folder, "out", name)])
-                status, seconds, message = pending.result()
+                status, message, seconds = pending.result()
             print(f"{name}: status {status} after {seconds:.1f} s\n  {message}", flush=True)

@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 import time
+from contextlib import redirect_stderr
+from io import StringIO
 
 import numpy as np
 import pandas as pd
@@ -54,6 +56,15 @@ def command_line(arguments):
     with open(os.devnull, "w") as nowhere:  # noqa: PTH123
         sys.stdout = nowhere
         main()
+
+
+def status_and_message(arguments):
+    """For a process of its own: the command's exit status, and its last line of errors."""
+    with redirect_stderr(StringIO()) as errors:
+        try:
+            command_line([*map(str, arguments)])
+        except SystemExit as stop:
+            return stop.code, "".join(errors.getvalue().strip().splitlines()[-1:])
 
 
 def execute(arguments, stop_when=None, stop_with=signal.SIGKILL):

@@ -100,4 +100,4 @@ def _own_warnings(runs: Mapping[str, StoredRun]) -> list[str]:
         partial = [] if run.summary["complete"] else ["The run is not finished."]
         for warning in [*partial, *run.summary["warnings"]]:
             owners.setdefault(warning, []).append(name)
-    return [f"In {listed(names)}: {warning}" for warning, names in owners.items()]
+    return [f"{listed(names)}: {warning}" for warning, names in owners.items()]

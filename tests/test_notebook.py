@@ -1,0 +1,21 @@
+"""What a notebook shows, and the example that a user would paste into one."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import counterprobe
+
+
+def test_the_grounding_example_runs_and_its_run_shows_in_a_notebook(
+    tiny, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(sys, "argv", ["grounding.py", str(tmp_path / "<b>"), str(tiny("smolvlm"))])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples/grounding.py"), run_name="__main__")
+    assert "paired on 9 questions" in capsys.readouterr().out
+    run = counterprobe.Run(tmp_path / "<b>" / "zeroed")
+    shown = run._repr_html_()
+    assert run.findings["words"].verdict in shown
+    assert "9 of 9 samples done" in shown
+    assert shown.count("data:image/png") == 1
+    assert "<b>" not in shown
