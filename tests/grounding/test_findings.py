@@ -5,7 +5,8 @@ import pandas as pd
 
 from counterprobe.grounding.answers import answer_check
 from counterprobe.grounding.curves import Measurements, curve
-from counterprobe.grounding.findings import finding, layer_ranges
+from counterprobe.grounding.findings import finding, layer_ranges, place_warnings
+from counterprobe.runs import Finding
 
 
 def planted(effects, scale=1e-3, floor=1e-12):
@@ -38,6 +39,15 @@ def test_layers_at_the_noise_floor_have_no_verdict():
     layers = planted([3, 3], scale=np.array([1e-6, 1e-3]), floor=1e-6).layers
     assert layers["at_noise_floor"].tolist() == [True, False]
     assert layers["verdict"].tolist() == ["unclear", "above"]
+
+
+def test_only_a_verdict_that_place_alone_could_give_is_warned_of():
+    def warnings(verdict, effect):
+        return place_warnings(Finding(verdict, effect, 0, 0, 0, ""), "regions")
+
+    assert "nearer the edge" in warnings("below", 0.95)[0]
+    assert warnings("above", 1.05)
+    assert warnings("above", 1.3) == warnings("below", 0.8) == warnings("unclear", 1.05) == []
 
 
 def test_layer_ranges():

@@ -8,11 +8,8 @@ import pandas as pd
 
 from counterprobe.grounding.answers import answer_check
 from counterprobe.grounding.curves import Measurements, curve, measurements
-from counterprobe.grounding.findings import finding, layer_ranges
+from counterprobe.grounding.findings import finding, layer_ranges, place_warnings
 from counterprobe.runs import Outcome, StoredRun
-
-# Measured on targets drawn at random; see docs/calibration.md.
-_PLACE_ALONE = 1.1
 
 
 def conclude(run: StoredRun) -> Outcome:
@@ -41,12 +38,7 @@ def conclude(run: StoredRun) -> Outcome:
                 f"At {layer_ranges(whole.layers['layer'][noisy])} the {probe} probe's distances "
                 f"are at the noise floor of {run.recorded['dtype']}, so there is no verdict there."
             )
-        found = findings[probe]
-        if found.verdict != "unclear" and 1 / _PLACE_ALONE < found.effect < _PLACE_ALONE:
-            warnings.append(
-                f"The {probe} probe's effect is within 10 % of its controls'. They avoid the "
-                "target, and so lie nearer the edge, which by itself can make such a difference."
-            )
+        warnings += place_warnings(findings[probe], probe)
         for kind in (kind for kind, chosen in values.kinds.items() if chosen.any()):
             part = curve(values.of_kind(kind), seed)
             further[f"{probe}_{kind}"] = finding(part, probe, kind)

@@ -22,6 +22,8 @@ _CONTROLS = {
     "regions": "masking matched regions elsewhere",
     "attention": "to matched regions elsewhere",
 }
+# The ratio that targets drawn at random can reach; see docs/calibration.md.
+_PLACE_ALONE = 1.1
 
 
 def leading_layer(layers: pd.DataFrame) -> int:
@@ -58,6 +60,15 @@ def finding(curve: Curve, probe: str, kind: str | None = None) -> Finding:
             f"The closest is {bounds}."
         )
     return replace(Finding.of(result, layer - 1, text), verdict=str(row["verdict"]))  # type: ignore[arg-type]
+
+
+def place_warnings(found: Finding, probe: str) -> list[str]:
+    if found.verdict == "unclear" or not 1 / _PLACE_ALONE < found.effect < _PLACE_ALONE:
+        return []
+    return [
+        f"The {probe} probe's effect is within 10 % of its controls'. They avoid the target, and "
+        "so lie nearer the edge, which by itself can make such a difference."
+    ]
 
 
 def layer_ranges(layers: Iterable[int]) -> str:
