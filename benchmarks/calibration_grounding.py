@@ -26,7 +26,7 @@ from scipy.stats import ttest_1samp
 import counterprobe
 from counterprobe.grounding import curves
 from counterprobe.grounding.curves import curve, measurements
-from counterprobe.grounding.findings import finding
+from counterprobe.grounding.findings import finding, place_warnings
 from counterprobe.grounding.previews import stored_previews
 from counterprobe.stats import random_stream
 
@@ -65,7 +65,8 @@ def redrawn(values, allowed, images, planted, rng, *, shuffled=True):
 
 def claims(study, probe, planted, rng):
     """Whether each way of judging the study finds an effect."""
-    verdict = finding(curve(study, int(rng.integers(1 << 30))), probe).verdict
+    found = finding(curve(study, int(rng.integers(1 << 30))), probe)
+    verdict = found.verdict
     present = ~np.isnan(study.controls[:, :, 0])
     one = study.controls[np.arange(len(present)), (rng.random(present.shape) * present).argmax(1)]
     side = "two-sided" if planted == 1 else "greater"
@@ -74,6 +75,7 @@ def claims(study, probe, planted, rng):
     return {
         "counterprobe": verdict != "unclear" if planted == 1 else verdict == "above",
         "as above": verdict == "above",
+        "with no warning of place": verdict != "unclear" and not place_warnings(found, probe),
         "no control": (bare.pvalue < 0.05).any(),
         "one control, t test by layer": (
             ttest_1samp(study.target - one, 0, alternative=side).pvalue < 0.05

@@ -42,12 +42,13 @@ def test_layers_at_the_noise_floor_have_no_verdict():
 
 
 def test_only_a_verdict_that_place_alone_could_give_is_warned_of():
-    def warnings(verdict, effect):
-        return place_warnings(Finding(verdict, effect, 0, 0, 0, ""), "regions")
+    def warnings(verdict, low, high):
+        return place_warnings(Finding(verdict, (low + high) / 2, low, high, 0, ""), "regions")
 
-    assert "nearer the edge" in warnings("below", 0.95)[0]
-    assert warnings("above", 1.05)
-    assert warnings("above", 1.3) == warnings("below", 0.8) == warnings("unclear", 1.05) == []
+    assert "nearer the edge" in warnings("below", 0.5, 0.95)[0]
+    assert warnings("above", 1.05, 3)
+    assert warnings("above", 1.2, 3) == warnings("below", 0.5, 0.8) == []
+    assert warnings("unclear", 0.95, 3) == []
 
 
 def test_layer_ranges():

@@ -63,11 +63,11 @@ def finding(curve: Curve, probe: str, kind: str | None = None) -> Finding:
 
 
 def place_warnings(found: Finding, probe: str) -> list[str]:
-    if found.verdict == "unclear" or not 1 / _PLACE_ALONE < found.effect < _PLACE_ALONE:
+    if found.verdict == "unclear" or found.low > _PLACE_ALONE or found.high < 1 / _PLACE_ALONE:
         return []
     return [
-        f"The {probe} probe's effect is within 10 % of its controls'. They avoid the target, and "
-        "so lie nearer the edge, which by itself can make such a difference."
+        f"The {probe} probe's interval comes within 10 % of no effect. Controls avoid the target, "
+        "and so lie nearer the edge, which by itself can make a difference of that size."
     ]
 
 
