@@ -6,13 +6,14 @@ from counterprobe.stats import contrast
 from counterprobe.stats.student import no_surer_than, unpaired
 
 
-def test_without_clusters_it_is_scipys_welch_test():
+def test_without_clusters_the_statistic_is_scipys_welch_t():
     rng = np.random.default_rng(0)
     a, b = rng.normal(1, 2, (9, 1)), rng.normal(0, 0.5, (30, 1))
     found = unpaired(a, range(9), b, range(30))
-    expected = stats.ttest_ind(a, b, equal_var=False)
-    np.testing.assert_allclose(found.p, expected.pvalue)
-    np.testing.assert_allclose([found.low, found.high], expected.confidence_interval())
+    t = stats.ttest_ind(a, b, equal_var=False).statistic
+    np.testing.assert_allclose(found.p, 2 * stats.t.sf(abs(t), 8))
+    expected = stats.t.interval(0.95, 8, found.effect, found.effect / t)
+    np.testing.assert_allclose([found.low, found.high], expected)
 
 
 def test_copies_of_a_sample_in_its_cluster_add_nothing():

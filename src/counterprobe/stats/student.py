@@ -27,7 +27,8 @@ def no_surer_than(found: Contrast, error: Floats, freedom: float) -> Contrast:
 def unpaired(values: Floats, clusters: ArrayLike, others: Floats, their: ArrayLike) -> Contrast:
     """The mean of `values` less that of `others`, each samples × columns with its own clusters.
 
-    This is Welch's test on cluster-robust errors.
+    This is Welch's statistic on cluster-robust errors, with the smaller side's degrees of freedom.
+    Satterthwaite's are too bold when one side is small and skewed.
     """
     (variance, count), (other_variance, other_count) = (
         _spread(values, clusters),
@@ -36,9 +37,7 @@ def unpaired(values: Floats, clusters: ArrayLike, others: Floats, their: ArrayLi
     effect, total = values.mean(axis=0) - others.mean(axis=0), variance + other_variance
     reasons = tuple(why_untestable(min(count, other_count), not spread) for spread in total)
     tested = np.array([reason is None for reason in reasons])
-    with np.errstate(invalid="ignore", divide="ignore"):
-        freedom = total**2 / (variance**2 / (count - 1) + other_variance**2 / (other_count - 1))
-    reach, p = _test(effect, np.sqrt(total), freedom)
+    reach, p = _test(effect, np.sqrt(total), min(count, other_count) - 1)
     reach, p = np.where(tested, reach, np.inf), np.where(tested, p, 1.0)
     sizes = len(values) + len(others), count + other_count
     return Contrast(
@@ -60,7 +59,7 @@ def _spread(values: Floats, clusters: ArrayLike) -> tuple[Floats, int]:
     return (shifts**2).sum(axis=0) * (len(sizes) - 1) / len(sizes), len(sizes)
 
 
-def _test(effect: Floats, error: Floats, freedom: Floats | float) -> tuple[Floats, Floats]:
+def _test(effect: Floats, error: Floats, freedom: float) -> tuple[Floats, Floats]:
     """The interval's half-width and the two-sided p, with Bonferroni's correction."""
     tails = 2 * len(effect)
     t = np.divide(np.abs(effect), error, out=np.full(len(effect), np.inf), where=error > 0)
