@@ -56,6 +56,28 @@ def test_stockholm_however_it_is_saved(tmp_path_factory, texts, saved, spell, wi
     assert all(len(entry.labels["structure"]) == len(entry.text) for entry in found.entries)
 
 
+@given(TEXTS, SAVED, SPELLINGS, st.sampled_from(",;\t"), st.sampled_from(["", ">"]), st.booleans())
+def test_csv_however_it_is_saved(tmp_path_factory, texts, saved, spell, separator, mark, empty):
+    rows = [["Name", "SEQUENCE", "Family"]]
+    for number, text in enumerate(texts):
+        rows += [[f"{mark}s{number}", f'"{spell(text)}"', f"f{number}"], *[[""] * 3] * empty]
+    found = read_sequences(save(tmp_path_factory.getbasetemp(), map(separator.join, rows), **saved))
+    assert found.texts == texts
+    assert [entry.family for entry in found.entries] == [f"f{n}" for n in range(len(texts))]
+
+
+@pytest.mark.parametrize("case", [str, str.lower, str.upper])
+def test_stockholm_tags_in_any_case(tmp_path, case):
+    lines = ["# STOCKHOLM 1.0", "#=GF AC 7", "1 GAC", "2 GAC", "#=GR 2 SS ...", "#=GC SS_cons <.>"]
+    first, second = read_sequences(save(tmp_path, map(case, lines))).entries
+    assert (first.family, first.labels) == ("7", {"structure": ["paired", "unpaired", "paired"]})
+    assert second.labels == {"structure": ["unpaired"] * 3}
+
+
+def test_a_title_like_a_header_leaves_fasta_fasta(tmp_path):
+    assert read_sequences(save(tmp_path, ["Name, sequence", ">a", "ACGU"])).texts == ["ACGU"]
+
+
 def test_a_spreadsheet_with_labels(tmp_path):
     lines = [
         "ID;Sequence;Family;Structure;Site",
@@ -109,6 +131,7 @@ def test_pairing(structure, present, expected):
         (["# STOCKHOLM 1.0", "a ACGU", "a ACGG", "//"], "line 3: 'a' names two different rows"),
         (["# STOCKHOLM 1.0", "a ACGU", "b AC"], "from line 2.*same number of columns"),
         (["# STOCKHOLM 1.0", "//"], "no usable sequence"),
+        (["# STOCKHOLM 1.0", "a MKLE", "//", "End of file"], "line 4: text below the last //"),
         ([">a", "ACGU>b", "ACGU"], "line 2: a >name in the middle"),
         (["ACGU" * 10, ">a", "ACGU"], "line 1: a sequence above"),
         (["ACGU", "ACGU"], "FASTA"),

@@ -11,7 +11,7 @@ from counterprobe.arrays import Bools, Integers
 from counterprobe.codes.alignment import align, checked_codes, whole_numbers
 from counterprobe.codes.analysis import facts_of, joined, measure, summarise
 from counterprobe.codes.knowledge import label_numbers
-from counterprobe.codes.scoring import Trial
+from counterprobe.codes.scoring import trial_of
 from counterprobe.codes.sequences import Sequences, as_sequences, rows_of
 from counterprobe.codes.splits import make_split
 from counterprobe.errors import InputError
@@ -84,20 +84,6 @@ def held_out(
     found = as_sequences(sequences, alphabet, families)
     rows = rows_of(found)
     return np.repeat(make_split(found, rows, split, 1, seed).fold == 0, rows.lengths)
-
-
-def trial_of(
-    sequences: Sequences,
-    k: int | None,
-    split: str,
-    folds: int,
-    shuffles: int,
-    seed: int,
-    engine: str,
-) -> Trial:
-    rows = rows_of(sequences)
-    k = sequences.alphabet.default_k if k is None else k
-    return Trial(rows, make_split(sequences, rows, split, folds, seed), k, shuffles, seed, engine)
 
 
 def _flat_codes(codes: Any, sid: Any, sequences: Sequences) -> tuple[Integers, Integers]:

@@ -10,6 +10,10 @@ from counterprobe.arrays import Floats
 from counterprobe.stats import Contrast, Verdict, contrast
 from counterprobe.stats.contrasts import ALPHA
 
+# A fit that sticks now and then fools the t test when no control does the same. At worst that is
+# one time in 8 with three draws, and one in 15 with five.
+FEWEST_DRAWS = 5
+
 
 def compare(target: Floats, controls: Floats, seed: int, *, least_spread: float = 0.0) -> Contrast:
     """`contrast` of groups × columns with groups × draws × columns, made no surer than the draws.
@@ -20,8 +24,11 @@ def compare(target: Floats, controls: Floats, seed: int, *, least_spread: float 
     """
     found = contrast(target, controls, scale="linear", seed=seed)
     _, draws, columns = controls.shape
-    if draws < 2:
-        return found
+    if draws < FEWEST_DRAWS:
+        reason = f"too few draws of the control: {draws}, where a test needs {FEWEST_DRAWS}"
+        far = np.full(columns, np.inf)
+        untested = replace(found, low=-far, high=far, p=np.ones(columns))
+        return replace(untested, verdict=("unclear",) * columns, reason=(reason,) * columns)
     error = np.maximum(spread(controls), least_spread) * np.sqrt(1 + 1 / draws)
     t = np.divide(np.abs(found.effect), error, out=np.full(columns, np.inf), where=error > 0)
     p = np.clip(2 * columns * stats.t.sf(t, draws - 1), found.p, 1)

@@ -15,17 +15,22 @@ from counterprobe.inputs.text import read_lines
 
 _LINES_THAT_TELL = 50
 _STOCKHOLM = re.compile(r"#\s*STOCKHOLM\b", re.IGNORECASE)
+_TABLE_HEADER = re.compile(r'(?![#;]).*([,;\t])\s*"?sequence"? *($|\1)', re.IGNORECASE)
 
 
-def sequence_records(path: Path) -> list[Record]:
+def sequence_records(path: Path) -> Iterator[Record]:
     """Every record of the file, whose format is told from its content."""
+    separator = None
     for line in itertools.islice(filter(None, _lines(path)), _LINES_THAT_TELL):
         if _STOCKHOLM.match(line) or line.startswith("#=G"):
-            return list(_stockholm(path))
-        if line.startswith(">"):
-            return list(_fasta(path))
+            return _stockholm(path)
+        # Names pasted into a spreadsheet often keep their >.
+        if line.startswith(">") and not (separator and separator in line):
+            return _fasta(path)
+        if header := _TABLE_HEADER.match(line):
+            separator = header[1]
     try:
-        return read_records(path, ["sequence"])
+        return iter(read_records(path, ["sequence"]))
     except InputError as error:
         raise InputError(
             f"{error} FASTA (a >name line above each sequence) and Stockholm are read too."
@@ -65,15 +70,20 @@ def _fasta(path: Path) -> Iterator[Record]:
 
 def _stockholm(path: Path) -> Iterator[Record]:
     found: list[tuple[int, str]] = []
-    begun = False
+    begun = closed = False
     for number, line in enumerate(_lines(path), 1):
         if line == "//" or _STOCKHOLM.match(line):
             # What precedes a header without a closing // is a title, or an alignment cut short.
             if line == "//" or begun:
                 yield from _alignment(path, found)
-            found, begun = [], line != "//"
+            found, begun, closed = [], line != "//", line == "//"
         else:
             found.append((number, line))
+    if closed and (stray := [number for number, line in found if _is_row(line)]):
+        raise InputError(
+            f"{path}, line {stray[0]}: text below the last //. Remove it, or if it is an "
+            "alignment, end it with // too."
+        )
     yield from _alignment(path, found)
 
 
@@ -99,8 +109,8 @@ def _alignment(path: Path, lines: list[tuple[int, str]]) -> Iterator[Record]:
         ) from None
     # Biopython reads these and drops them.
     about = {
-        words[1]: words[2]
-        for words in (line.split() for _, line in lines if line.startswith("#=GF"))
+        words[1].upper(): words[2]
+        for words in (line.split() for _, line in lines if line[:4].upper() == "#=GF")
         if len(words) > 2
     }
     family = about.get("AC") or about.get("ID") or f"alignment from line {start}"
@@ -121,12 +131,14 @@ def _tidy(path: Path, lines: Iterable[tuple[int, str]], names: Iterable[str]) ->
         if not words:
             block = {}
             continue
+        tags = [word.upper() for word in words[:3]]
+        key: tuple[str, ...]
         if _is_row(line):
-            key = tuple(words[:1])
-        elif words[:2] == ["#=GC", "SS_cons"]:
-            key = tuple(words[:2])
-        elif words[0] == "#=GR" and words[2:3] == ["SS"] and words[1] in names:
-            key = tuple(words[:3])
+            key = (words[0],)
+        elif tags[:2] == ["#=GC", "SS_CONS"]:
+            key = ("#=GC", "SS_cons")
+        elif tags[::2] == ["#=GR", "SS"] and words[1] in names:
+            key = ("#=GR", words[1], "SS")
         else:
             continue
         columns = "".join(words[len(key) :])

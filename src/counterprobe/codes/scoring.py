@@ -9,7 +9,8 @@ import pandas as pd
 from counterprobe.arrays import Bools, Integers
 from counterprobe.codes.kmers import Rows
 from counterprobe.codes.limits import MOST_SHUFFLES, require_within
-from counterprobe.codes.splits import Split
+from counterprobe.codes.sequences import Sequences, rows_of
+from counterprobe.codes.splits import Split, make_split
 from counterprobe.codes.table import TABLES, UNSEEN
 from counterprobe.errors import InputError
 from counterprobe.stats import random_stream
@@ -51,6 +52,20 @@ class Trial:
         """Permutes values of the `chosen` rows among those of one sequence and one letter."""
         strata = self.rows.sequence * (self.rows.alphabet.size + 1) + self.rows.letters + 1
         return Shuffler(strata[chosen])
+
+
+def trial_of(
+    sequences: Sequences,
+    k: int | None,
+    split: str,
+    folds: int,
+    shuffles: int,
+    seed: int,
+    engine: str,
+) -> Trial:
+    rows = rows_of(sequences)
+    k = sequences.alphabet.default_k if k is None else k
+    return Trial(rows, make_split(sequences, rows, split, folds, seed), k, shuffles, seed, engine)
 
 
 class Shuffler:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from counterprobe.codes.alphabets import Alphabet, choose_alphabet, looks_like_nucleotides
 from counterprobe.codes.formats import sequence_records
@@ -86,9 +87,10 @@ def as_sequences(
         if families is not None or labels:
             raise InputError("families and labels go with a list of strings; pass sequences.texts.")
         return texts
-    if isinstance(texts, str | Path):
+    if isinstance(texts, str | Path | Mapping):
         raise InputError("sequences must be a list of strings. For a file, use read_sequences.")
-    columns = {"sequence": [str(text) for text in texts]}
+    # As text, a data frame's empty cell would be the letters NAN.
+    columns = {"sequence": [_text(text) or "" for text in texts]}
     for name, values in {"family": families, **(labels or {})}.items():
         if values is not None:
             columns[field_name(name)] = column = list(values)
@@ -108,15 +110,19 @@ def as_sequences(
 
 
 def from_records(
-    source: str, records: Sequence[Record], alphabet: str, labels: Sequence[str] = ()
+    source: str, unread: Iterable[Record], alphabet: str, labels: Sequence[str] = ()
 ) -> Sequences:
-    written = [_written(record) for record in records]
-    texts = [text.translate(_NO_GAPS) for text in written]
-    if (letters := sum(map(len, texts))) > MOST_LETTERS:
-        raise InputError(
-            f"{source} has {letters:,} letters, past the limit of {MOST_LETTERS:,}. Use a sample "
-            "of the sequences, or --limit."
-        )
+    records, written, texts, letters = [], [], [], 0
+    for record in unread:
+        records.append(record)
+        written.append(_written(record))
+        texts.append(written[-1].translate(_NO_GAPS))
+        # Checked on the way, so that a genome is refused without being read to its end.
+        if (letters := letters + len(texts[-1])) > MOST_LETTERS:
+            raise InputError(
+                f"{source}, {record.place}: past the limit of {MOST_LETTERS:,} letters. Use a "
+                "sample of the sequences, or --limit."
+            )
     chosen = choose_alphabet(alphabet, [text for text in texts if text])
     names = [field_name(name) for name in labels]
     for name in names:
@@ -135,8 +141,8 @@ def from_records(
                     found[name] = _per_letter(name, record.fields[name], written[sample], chosen)
                 except ValueError as error:
                     skips.append(Skip(sample, "label_misfit", record.place, str(error), name))
-        name = str(record.fields.get("id", sample))
-        entries.append(Entry(sample, record.place, name, text, _family(record), found))
+        name, family = str(record.fields.get("id", sample)), _text(record.fields.get("family"))
+        entries.append(Entry(sample, record.place, name, text, family, found))
     if not entries:
         first = f", {skips[0].place}: {skips[0].detail}" if skips else ":"
         raise InputError(f"{source}{first} It has no usable sequence.")
@@ -159,10 +165,8 @@ def _written(record: Record) -> str:
     return re.sub(r"[\s\d]+", "", value).upper() if isinstance(value, str) else "?"
 
 
-def _family(record: Record) -> str | None:
-    value = record.fields.get("family")
-    # A data frame's empty cell is NaN, which differs from itself.
-    return None if value is None or value != value else str(value)
+def _text(value: Any) -> str | None:
+    return None if pd.api.types.is_scalar(value) and pd.isna(value) else str(value)
 
 
 def _fault(record: Record, text: str, alphabet: Alphabet) -> tuple[str, str] | None:

@@ -1,22 +1,22 @@
 """The settings of a codes run, and the checks made before any long work."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
-
-import numpy as np
+from typing import ClassVar
 
 from counterprobe.codes import stages
-from counterprobe.codes.alignment import Aligned, align, checked_codes
+from counterprobe.codes.alignment import align, checked_codes
 from counterprobe.codes.analysis import facts_of
-from counterprobe.codes.arrays import trial_of
+from counterprobe.codes.comparison import FEWEST_DRAWS
 from counterprobe.codes.fitting import GivenCodes, SavedEmbeddings
 from counterprobe.codes.formats import sequence_records
 from counterprobe.codes.knowledge import label_numbers
 from counterprobe.codes.limits import MOST_TWINS, require_within
 from counterprobe.codes.saved import open_codes, open_embeddings, require_finite
+from counterprobe.codes.scoring import trial_of
 from counterprobe.codes.sequences import from_records
 from counterprobe.codes.training import Training, levels_for
 from counterprobe.errors import InputError
@@ -44,7 +44,7 @@ class Codes(Study):
         sweep: further vocabulary sizes to fit and score.
         layer: the encoder's layer; 0 is its input embeddings and −1 its output.
         window: the most letters that the encoder sees at once.
-        twins: how many untrained twins of the encoder to compare with; 0 for none.
+        twins: untrained twins of the encoder to compare with. A verdict needs 5; 0 for none.
         check_alphabet: refuse a protein or text encoder for nucleotides.
         batch_tokens: the tokens in one forward pass of the encoder.
     """
@@ -66,7 +66,7 @@ class Codes(Study):
     sweep: Sequence[int] = ()
     layer: int = -1
     window: int | None = None
-    twins: int = 1
+    twins: int = FEWEST_DRAWS
     check_alphabet: bool = field(default=True, metadata=no_difference())
     seed: int = 0
     limit: int | None = None
@@ -82,9 +82,10 @@ class Codes(Study):
                 "--codes are already quantised, so --sweep and the autoencoder's settings do not "
                 "apply. Leave them out, or give --embeddings."
             )
-        if self.encoder is None and (self.layer, self.window, self.twins) != (-1, None, 1):
+        # Asking for no twins is no contradiction.
+        twins_asked = self.twins not in (0, FEWEST_DRAWS)
+        if self.encoder is None and (self.layer != -1 or self.window is not None or twins_asked):
             raise InputError("--layer, --window and --twins need --encoder. Leave them out.")
-        self._require_choice("engine", ("fast", "plain"))
         self._require_at_least("limit", 1)
         self._require_at_least("batch_tokens", 1)
         require_within("twins", self.twins, 0, MOST_TWINS)
@@ -94,14 +95,26 @@ class Codes(Study):
     def prepare(self) -> Job:
         path = Path(self.sequences).expanduser()
         records = sequence_records(path)
-        found = from_records(str(path), records[: self.limit], self.alphabet, self.labels)
+        chosen = itertools.islice(records, self.limit)
+        found = from_records(str(path), chosen, self.alphabet, self.labels)
+        warnings: Sequence[str] = ()
+        if self.encoder is None:
+            saved = Path(str(self.embeddings or self.codes)).expanduser()
+            values, sid = open_codes(saved) if self.embeddings is None else open_embeddings(saved)
+            in_file = found.total + sum(1 for _ in records)
+            aligned = align(found, sid, self.special_row, str(saved), in_file)
+            found, warnings = aligned.sequences, aligned.warnings
+        # Settings and labels are refused before any pass over a file that may be huge.
+        trial = trial_of(
+            found, self.k, self.split, self.folds, self.shuffles, self.seed, self.engine
+        )
+        labels = label_numbers(found)
         inputs = {"sequences": file_digest(path)}
-        recorded: dict[str, Any] = {}
+        recorded = facts_of(trial) | {"input_warnings": warnings}
         source: stages.Source
         if self.encoder is not None:
             from counterprobe.codes.encoder import plan_encoder
 
-            aligned = Aligned(found, np.empty(0, dtype=np.int64), ())
             source = plan_encoder(
                 self.encoder,
                 found,
@@ -110,24 +123,13 @@ class Codes(Study):
                 check_alphabet=self.check_alphabet,
             )
             inputs["encoder"] = source.source.revision
-            recorded = {"window": source.window, "spelling": source.spelling}
+            recorded |= {"window": source.window, "spelling": source.spelling}
         elif self.embeddings is not None:
-            saved = Path(self.embeddings).expanduser()
-            x, sid = open_embeddings(saved)
-            aligned = align(found, sid, self.special_row, str(saved), len(records))
-            require_finite(saved, x, sid, aligned.rows)
+            require_finite(saved, values, sid, aligned.rows)
             source = SavedEmbeddings(saved.resolve(), aligned.rows)
             inputs["embeddings"] = file_digest(saved)
         else:
-            saved = Path(str(self.codes)).expanduser()
-            codes, sid = open_codes(saved)
-            aligned = align(found, sid, self.special_row, str(saved), len(records))
-            source = GivenCodes(checked_codes(codes, aligned.rows, str(saved)))
+            source = GivenCodes(checked_codes(values, aligned.rows, str(saved)))
             inputs["codes"] = file_digest(saved)
-        kept = aligned.sequences
-        trial = trial_of(
-            kept, self.k, self.split, self.folds, self.shuffles, self.seed, self.engine
-        )
-        recorded |= facts_of(trial) | {"input_warnings": aligned.warnings}
-        compute = partial(stages.compute, self, kept, trial, label_numbers(kept), source)
-        return Job(kept.total, inputs, compute, kept.skips, recorded)
+        compute = partial(stages.compute, self, found, trial, labels, source)
+        return Job(found.total, inputs, compute, found.skips, recorded)
