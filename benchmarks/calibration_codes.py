@@ -70,6 +70,8 @@ CASES = [
     Case("first 2 letters", first(2)),
     Case("first 3 letters", first(3)),
     Case("first 2 letters, more data", first(2), families=100),
+    Case("first 2 letters, less data", first(2), families=24, k=3),
+    Case("first 3 letters, less data", first(3), families=24),
 ]
 
 

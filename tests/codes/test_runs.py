@@ -89,9 +89,10 @@ def test_saved_codes_and_the_report_need_no_torch(corpus, records, tmp_path):
 def test_a_run_resumes_and_distributes(rna_encoder, records, tmp_path, monkeypatch, no_report):
     from distributed import Client
 
-    monkeypatch.setattr("counterprobe.codes.stages._LETTERS_PER_TASK", 3000)
+    monkeypatch.setattr("counterprobe.codes.stages._LETTERS_PER_TASK", 1500)
     training = replace(QUICK, steps=20)
-    study = Codes(records, rna_encoder, k=2, folds=2, shuffles=3, training=training, sweep=[4])
+    settings = {"k": 2, "folds": 2, "shuffles": 5, "twins": 2, "sweep": [4], "limit": 48}
+    study = Codes(records, rna_encoder, training=training, **settings)
     whole = counterprobe.run(study, tmp_path / "whole")
     assert list(whole.findings) == ["transfer", "shuffle", "pretraining"]
 
@@ -99,7 +100,7 @@ def test_a_run_resumes_and_distributes(rna_encoder, records, tmp_path, monkeypat
 
     def interrupted(self, task):
         fits.append(task)
-        if len(fits) in (2, 5, 8):
+        if len(fits) in (2, 5, 10):
             raise KeyboardInterrupt
         return fit(self, task)
 
@@ -108,8 +109,10 @@ def test_a_run_resumes_and_distributes(rna_encoder, records, tmp_path, monkeypat
         for _ in range(3):
             with pytest.raises(KeyboardInterrupt):
                 counterprobe.run(study, tmp_path / "resumed")
+        kept = {path.name for path in (tmp_path / "resumed" / "journal").glob("encode*")}
+        assert kept == {"encode.log", "encode-twin-1.log", "encode-twin-1.float32"}
         assert_same(counterprobe.run(study, tmp_path / "resumed"), whole)
-    assert len(fits) == 6 + 3
+    assert len(fits) == 8 + 3
 
     options = {
         "processes": False,
@@ -123,11 +126,12 @@ def test_a_run_resumes_and_distributes(rna_encoder, records, tmp_path, monkeypat
         counterprobe.run(replace(study, k=3), tmp_path / "whole")
 
 
-def test_pretraining_is_found_only_where_the_weights_know_more(records, tmp_path, no_report):
+def test_pretraining_is_found_only_where_the_weights_know_more(tmp_path, no_report):
     """Random weights keep each letter; these keep nothing but a pair of letters, or nothing."""
     pairs = [first + second for first in "ACGU" for second in "ACGU"]
     folder = generated.esm_folder(tmp_path / "model", [*pairs, *"ACGU"], positions=130)
-    study = Codes(records, folder, k=2, layer=0, twins=3, training=QUICK, shuffles=3)
+    records = generated.write_records(tmp_path / "r.jsonl", *generated.families(members=1))
+    study = Codes(records, folder, k=2, layer=0, training=replace(QUICK, steps=80), shuffles=1)
     assert counterprobe.run(study, tmp_path / "random").findings["pretraining"].verdict == "unclear"
 
     weights = safetensors.torch.load_file(folder / "model.safetensors")

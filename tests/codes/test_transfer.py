@@ -10,7 +10,7 @@ from benchmarks import calibration_codes as known
 from counterprobe import InputError
 from counterprobe.codes import held_out, transfer
 from counterprobe.codes.comparison import compare
-from counterprobe.codes.findings import usual_rule
+from counterprobe.codes.findings import findings_of, usual_rule
 from counterprobe.stats import contrast
 from tests.codes import generated
 
@@ -92,7 +92,7 @@ def test_metrics_match_a_count_by_hand(corpus):
 def test_spelling_engine_and_layout_change_nothing(corpus):
     texts, names = corpus
     codes = generated.knowing(texts, 2)
-    settings = {"families": names, "k": 3, "shuffles": 3}
+    settings = {"families": names, "k": 3, "shuffles": 5}
     expected = transfer(codes, texts, **settings)
     pieces = np.split(codes, np.cumsum([len(text) for text in texts])[:-1])
     for other in (
@@ -162,6 +162,37 @@ def test_luck_that_all_groups_share_is_no_effect():
     assert compare(values[:, 0] + 4, values[:, 1:], 0).verdict == ("above",)
 
 
+def pretraining(target, twins):
+    """The finding where each fit's accuracy is given, and 30 groups scatter a little around it."""
+    hits = np.random.default_rng(0).binomial(5000, [[share] * 30 for share in (target, *twins)])
+    groups = pd.DataFrame({"group": range(30), "rows": 5000, "hits": hits[0]})
+    controls = pd.concat(
+        groups.assign(control="pretraining", draw=draw, hits=own)
+        for draw, own in enumerate(hits[1:])
+    )
+    return findings_of(groups, controls, k=3, unit="family", seed=0)["pretraining"]
+
+
+def test_pretraining_must_exceed_the_luck_of_the_twins():
+    twins = [0.10, 0.14, 0.12, 0.08, 0.11]
+    verdicts = [pretraining(target, twins).verdict for target in (0.02, 0.15, 0.25)]
+    assert verdicts == ["below", "unclear", "above"]
+
+
+@pytest.mark.parametrize("twins", [1, 4])
+def test_too_few_twins_give_the_effect_and_no_verdict(twins):
+    found = pretraining(0.5, [0.1] * twins)
+    assert (found.verdict, found.p, found.low, found.high) == ("unclear", 1, -np.inf, np.inf)
+    assert found.effect == pytest.approx(0.4, abs=0.01)
+    assert "needs --twins 5" in found.text
+
+
+def test_too_few_shuffles_give_no_verdict(corpus):
+    found = outcome_of(known.first(3), *corpus, k=3, shuffles=1).findings["transfer"]
+    assert found.verdict == "unclear"
+    assert "needs --shuffles 5" in found.text
+
+
 @pytest.mark.parametrize(
     ("accuracy", "constant", "answer"),
     [(1.6, 1, "transfers"), (1.6, 1.3, "weak"), (1.5, 0, "weak"), (1.15, 0, "none")],
@@ -191,3 +222,9 @@ def test_bad_input(corpus, change, settings, message):
     texts, names = corpus
     with pytest.raises(InputError, match=message):
         transfer(change(generated.knowing(texts, 2)), texts, families=names, **settings)
+
+
+@pytest.mark.parametrize("missing", [None, np.nan, pd.NA])
+def test_an_empty_cell_is_not_read_as_letters(corpus, missing):
+    with pytest.raises(InputError, match="item 0: The record has no sequence"):
+        held_out([missing, *corpus[0]])

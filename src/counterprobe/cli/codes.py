@@ -57,12 +57,15 @@ def codes(
     batch_rows: Annotated[int, Option(help="The rows in each step.")] = 512,
     learning_rate: Annotated[float, Option(help="AdamW's learning rate.")] = 3e-3,
     standardise: Annotated[bool, Option(help="Centre and scale the embeddings first.")] = True,
+    starts: Annotated[int, Option(help="Fit this many times; the best on training rows wins.")] = 1,
     layer: Annotated[int, Option(help="The encoder's layer: 0 is its input, -1 its output.")] = -1,
     window: Annotated[
         int | None,
         Option(metavar="N", help="Letters the encoder sees at once. [default: up to 1022]"),
     ] = None,
-    twins: Annotated[int, Option(help="Untrained twins of the encoder; 0 for none.")] = 1,
+    twins: Annotated[
+        int, Option(help="Untrained twins of the encoder. A verdict needs 5; 0 for none.")
+    ] = 5,
     check_alphabet: Annotated[
         bool, Option(help="Refuse a protein or text encoder for nucleotides.")
     ] = True,
@@ -86,6 +89,7 @@ def codes(
         batch_rows,
         learning_rate,
         standardise,
+        starts,
     )
     study = Codes(
         sequences,

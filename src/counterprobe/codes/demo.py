@@ -1,11 +1,18 @@
-"""A real pretrained protein encoder on real proteins, beside its untrained twin."""
+"""A real pretrained protein encoder on real proteins, beside its untrained twins."""
 
 from pathlib import Path
 
 from counterprobe.codes.study import Codes
+from counterprobe.codes.training import Training
 
 
 def demo_study(folder: Path, device: str) -> Codes:
     """The proteins' source and licence are in demo_data/CREDITS.md."""
-    proteins = Path(__file__).parent / "demo_data" / "proteins.faa"
-    return Codes(proteins, encoder="facebook/esm2_t6_8M_UR50D", device=device)
+    return Codes(
+        Path(__file__).parent / "demo_data" / "proteins.faa",
+        encoder="facebook/esm2_t6_8M_UR50D",
+        # Short fits and small batches keep six encoders within three minutes on a CPU.
+        training=Training(steps=500),
+        batch_tokens=1024,
+        device=device,
+    )

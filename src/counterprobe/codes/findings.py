@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from counterprobe.arrays import Floats
-from counterprobe.codes.comparison import compare, spread
+from counterprobe.codes.comparison import FEWEST_DRAWS, compare, spread
 from counterprobe.codes.splits import plural
 from counterprobe.report import number, p_value, percent
 from counterprobe.runs import Finding
@@ -52,11 +52,10 @@ def findings_of(
     groups: pd.DataFrame, controls: pd.DataFrame, *, k: int, unit: str, seed: int
 ) -> dict[str, Finding]:
     target, drawn = accuracies(groups, controls)
-    # Only the within-sequence shuffles move held-out codes too, and so show all of a table's luck.
-    luck = float(spread(drawn["transfer"][:, :, None])[0])
     findings = {}
     for name in (name for name in CONTROLS if name in drawn):
-        least = luck if name == "shuffle" else 0.0
+        # Only within-sequence shuffles move held-out codes too, and so show all of a table's luck.
+        least = float(spread(drawn["transfer"][:, :, None])[0]) if name == "shuffle" else 0.0
         result = compare(target[:, None], drawn[name][:, :, None], seed, least_spread=least)
         over = f"{len(target):,} held-out {plural(unit) if len(target) > 1 else unit}"
         text = (
@@ -64,8 +63,9 @@ def findings_of(
             f"{k}-mer {percent(target.mean(), precise=True)} of the time, against "
             f"{percent(drawn[name].mean(), precise=True)} {CONTROLS[name]} ({_evidence(result)})."
         )
-        if name == "pretraining" and drawn[name].shape[1] == 1:
-            text += " This is one untrained twin; another seed may differ (--twins)."
+        if drawn[name].shape[1] < FEWEST_DRAWS:
+            option = "--twins" if name == "pretraining" else "--shuffles"
+            text += f" A verdict needs {option} {FEWEST_DRAWS} or more."
         findings[name] = Finding.of(result, 0, text)
     return findings
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ from counterprobe.codes.sequences import Sequences
 from counterprobe.codes.training import levels_for
 from counterprobe.runs import SAMPLES, Result, Task, Work
 from counterprobe.runs.files import replacing
-from counterprobe.runs.folder import JOURNALS
+from counterprobe.runs.folder import JOURNALS, journal_path
 from counterprobe.stats import random_stream
 
 if TYPE_CHECKING:
@@ -72,10 +73,25 @@ def compute(
 
     if plan is None:
         return
+    _raw_path(work, None).unlink()
     for twin in range(study.twins):
-        ready = _encode(study, sequences, plan, work, twin)
-        twins = [Fit(fold, fold, study.training, twin=twin) for fold in folds]
-        fit(twin_stage(twin), twins, partial(scorer, ready), "Fitting and scoring the twin")
+        stage = twin_stage(twin)
+        if len(list(work.results(stage))) < study.folds:
+            ready = _encode(study, sequences, plan, work, twin)
+            fits = [Fit(fold, fold, study.training, twin=twin) for fold in folds]
+            fit(stage, fits, partial(scorer, ready), f"Scoring twin {twin + 1} of {study.twins}")
+        # Once it is scored, a twin's embeddings only take up the disk.
+        _raw_path(work, twin).unlink(missing_ok=True)
+        journal_path(work.folder, _encode_stage(twin)).unlink(missing_ok=True)
+
+
+def _encode_stage(twin: int | None) -> str:
+    return "encode" if twin is None else f"encode-{twin_stage(twin)}"
+
+
+def _raw_path(work: Work, twin: int | None) -> Path:
+    """Each has its own name, or a network file system's cache could serve a worker the last one."""
+    return work.folder / JOURNALS / f"{_encode_stage(twin)}.float32"
 
 
 def _encode(
@@ -89,14 +105,13 @@ def _encode(
         Task([start], (start, texts[start:end]))
         for start, end in zip(starts, [*starts[1:], len(texts)], strict=True)
     ]
-    stage = "encode" if twin is None else f"encode-{twin_stage(twin)}"
+    stage = _encode_stage(twin)
     seed = None if twin is None else int(random_stream(study.seed, "twin", twin).integers(1 << 31))
     batch_tokens = study.batch_tokens if study.engine == "fast" else 1
-    label = "Encoding" if twin is None else "Encoding with the untrained twin"
+    label = "Encoding" if twin is None else f"Encoding with twin {twin + 1} of {study.twins}"
     work.map(stage, tasks, partial(_encoder, plan, study.device, batch_tokens, seed), label=label)
 
-    # One name for the encoder and its twins, so that the disk holds one joined file at a time.
-    path = work.folder / JOURNALS / "embeddings.float32"
+    path = _raw_path(work, twin)
     path.unlink(missing_ok=True)
     with replacing(path) as scratch, scratch.open("wb") as file:
         for result in work.results(stage):

@@ -21,12 +21,15 @@ class Training:
     learning_rate: float = 3e-3
     standardise: bool = True
     """Centre the embeddings and bring them to unit variance with one common factor."""
+    starts: int = 1
+    """Fit this many times, and keep the fit that rebuilds the training rows best."""
 
     def __post_init__(self) -> None:
         require_levels(self.levels)
         require_within("hidden", self.hidden, 1, 1 << 14)
         require_within("steps", self.steps, 1, 10_000_000)
         require_within("batch_rows", self.batch_rows, 1, 1 << 18)
+        require_within("starts", self.starts, 1, 100)
         if not 0 < self.learning_rate < math.inf:
             raise InputError(f"learning_rate must be above 0, not {self.learning_rate}.")
 

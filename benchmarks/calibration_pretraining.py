@@ -1,0 +1,156 @@
+"""False-positive rate and power of the `pretraining` finding, by the number of twins.
+
+    python -m benchmarks.calibration_pretraining RECORDS.jsonl [--draws 1000] [--only TEXT]
+
+RECORDS needs `sequence` and `family`. Pools of small random encoders are made once, each with a
+tokenizer fitted on generated sequences. Every draw takes new families, a new split, and a target
+and its twins from the pools, and goes through the study's own scoring and finding. Where the
+target comes from its twins' pool, any verdict is a false positive.
+"""
+
+import argparse
+import functools
+import tempfile
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+
+from counterprobe.codes import Training, fit_tokenizer, read_sequences
+from counterprobe.codes.encoder import Encoder, plan_encoder
+from counterprobe.codes.findings import accuracies, findings_of
+from counterprobe.codes.scoring import Fold, trial_of
+from counterprobe.codes.sequences import as_sequences
+from counterprobe.stats import contrast, random_stream
+from tests.codes import generated
+
+POOL, PER_FAMILY, K, WIDTH = 60, 2, 3, 16
+TWINS = (3, 5, 10)
+TRAINING = Training((2,) * 6, hidden=32, steps=200, batch_rows=128)
+FITTED_ON = generated.families(count=40, members=1)[0]
+
+
+def quantised(embed, texts, seed):
+    tokenizer = fit_tokenizer(embed(FITTED_ON), TRAINING, seed=seed)
+    return tokenizer.encode(embed(texts))
+
+
+@functools.cache
+def transformers(texts):
+    """Two-layer BERTs, made as a run makes its twins."""
+    with tempfile.TemporaryDirectory() as folder:
+        generated.bert_folder(folder, "ACGU")
+        found = as_sequences(texts, "rna")
+        plan = plan_encoder(folder, found, layer=-1, window=None, check_alphabet=True)
+        return [quantised(Encoder(plan, "cpu", 1024, n).embed, texts, n) for n in range(POOL)]
+
+
+def mixers(weight):
+    """A random vector for the letter, plus `weight` times one for each of the next two."""
+
+    def embed(vectors, texts):
+        rows = generated.rna_rows(texts)
+        own, *ahead = (vectors[offset, rows.letters_at(offset)] for offset in range(K))
+        return own + weight * sum(ahead)
+
+    @functools.cache
+    def pool(texts):
+        drawn = random_stream(0, "mixers", str(weight)).normal(size=(POOL, K, 5, WIDTH))
+        return [quantised(functools.partial(embed, v), texts, n) for n, v in enumerate(drawn)]
+
+    return pool
+
+
+@functools.cache
+def sticking(texts):
+    """The t test's hardest case: perfect codes, except that one fit in three loses a letter."""
+    return [generated.knowing(texts, K - stuck) for stuck in (0, 0, 1)] * (POOL // 3)
+
+
+WEAK, MIDDLING, STRONG = mixers(0.3), mixers(0.6), mixers(1.0)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    target: Callable
+    twins: Callable
+    families: int = 100
+
+
+CASES = [
+    Case("random transformers", transformers, transformers),
+    Case("random mixers", WEAK, WEAK),
+    Case("one fit in three sticks", sticking, sticking, families=48),
+    Case("mixers at 0.6 against 0.3", MIDDLING, WEAK, families=48),
+    Case("mixers at 1 against 0.3", STRONG, WEAK),
+    Case("mixers at 1 against 0.3, less data", STRONG, WEAK, families=32),
+]
+
+
+def draw(case, texts, family, seed):
+    """The tables `groups` and `controls` of one study, with the most twins."""
+    rng = random_stream(seed, "calibration", case.name)
+    kept = np.isin(family, rng.permutation(np.unique(family))[: case.families])
+    rows = np.repeat(kept, [len(text) for text in texts])
+    sequences = as_sequences(np.array(texts)[kept], "rna", family[kept])
+    fold = Fold(trial_of(sequences, K, "family", 1, 1, seed, "fast"), 0)
+    target, *twins = rng.permutation(POOL)[: 1 + max(TWINS)]
+    controls = [fold.as_control(case.twins(texts)[twin][rows], n) for n, twin in enumerate(twins)]
+    return fold.score(case.target(texts)[target][rows])["groups"], pd.concat(controls), rows.sum()
+
+
+def verdicts(groups, controls, seed):
+    """The two practices that the finding replaces, and then the finding."""
+    target, drawn = accuracies(groups, controls)
+    one = drawn["pretraining"][:, :1]
+    yield {1: "above", 0: "unclear", -1: "below"}[np.sign(target.mean() - one.mean())]
+    yield contrast(target, one, scale="linear", seed=seed).verdict[0]
+    for twins in TWINS:
+        # Lifted, to show why the study refuses a verdict on fewer.
+        with patch("counterprobe.codes.comparison.FEWEST_DRAWS", min(TWINS)):
+            found = findings_of(
+                groups, controls[controls["draw"] < twins], k=K, unit="family", seed=seed
+            )
+        yield found["pretraining"].verdict
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("records")
+    parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--only", default="", help="run the cases whose name holds this text")
+    arguments = parser.parse_args()
+    by_family = defaultdict(list)
+    for entry in read_sequences(arguments.records).entries:
+        by_family[entry.family].append(entry.text)
+    chosen = [(text, name) for name, own in by_family.items() for text in own[:PER_FAMILY]]
+    texts, family = zip(*chosen, strict=True)
+
+    columns = ["Higher than one twin", "Families against one twin", *(f"{n} twins" for n in TWINS)]
+    print(f"Per cent of {arguments.draws} draws. Verdicts are above / below.\n")
+    print(f"| Encoders | Letters | Target %, twins % ± SD | {' | '.join(columns)} |")
+    print("|---" * (3 + len(columns)) + "|")
+    for case in (case for case in CASES if arguments.only in case.name):
+        tally, sizes = Counter(), []
+        for seed in range(arguments.draws):
+            groups, controls, letters = draw(case, texts, np.array(family), seed)
+            tally.update(zip(columns, verdicts(groups, controls, seed), strict=True))
+            target, drawn = accuracies(groups, controls)
+            twins = drawn["pretraining"].mean(axis=0)
+            sizes.append((letters, target.mean(), twins.mean(), twins.std(ddof=1)))
+        letters, *shares = np.mean(sizes, axis=0)
+        cells = [f"{letters:,.0f}", "{:.1f}, {:.1f} ± {:.1f}".format(*100 * np.array(shares))] + [
+            " / ".join(f"{100 * tally[name, v] / arguments.draws:.1f}" for v in ("above", "below"))
+            for name in columns
+        ]
+        print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
+    print(f"\n{time.process_time():.0f} s of CPU time")
+
+
+if __name__ == "__main__":
+    main()
