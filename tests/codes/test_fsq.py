@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,19 @@ def test_a_fit_depends_on_its_seed_and_its_rows_alone():
     spoilt = torch.tensor(np.r_[x[:100], x[100:] * np.nan])
     assert (fit_tokenizer(spoilt, SMALL, rows=np.arange(200) < 100).encode(x) == first).all()
     assert (fit_tokenizer(x[:100], SMALL, seed=1).encode(x) != first).any()
+
+
+def test_more_starts_keep_the_fit_that_rebuilds_the_training_rows_best():
+    x = torch.randn(200, 5, generator=torch.Generator().manual_seed(0))
+    fits = [fit_tokenizer(x, replace(SMALL, starts=starts), seed=1) for starts in (1, 2, 3, 6)]
+    errors = [(fit(x) - x).square().mean().item() for fit in fits]
+    assert errors == sorted(errors, reverse=True)
+    assert errors[-1] < errors[0]
+
+
+def test_a_mask_for_other_rows_is_refused():
+    with pytest.raises(InputError, match="special rows"):
+        fit_tokenizer(np.ones((6, 2)), SMALL, rows=[True] * 4)
 
 
 def test_a_saved_tokenizer_encodes_new_embeddings(tmp_path):

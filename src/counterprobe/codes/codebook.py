@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy.stats import entropy
 
 from counterprobe.arrays import Integers
 from counterprobe.codes.scoring import Fold
@@ -25,8 +26,7 @@ def codebook(fold: Fold, codes: Integers) -> pd.DataFrame:
 def usage(book: pd.DataFrame) -> dict[str, float]:
     """Codes in use and perplexity, in the first fold."""
     rows = book.loc[book["fold"] == 0, "rows"].to_numpy()
-    share = rows / rows.sum()
-    return {"codes_used": len(rows), "perplexity": float(np.exp(-share @ np.log(share)))}
+    return {"codes_used": len(rows), "perplexity": float(np.exp(entropy(rows)))}
 
 
 def logo_counts(fold: Fold, codes: Integers) -> pd.DataFrame:

@@ -76,11 +76,11 @@ class Tokenizer(nn.Module):
                 f"These embeddings are {x.shape[1]} wide, and the tokenizer was fitted on "
                 f"{self.width}. Use the same encoder and layer."
             )
-        # The first dimension is the most significant digit.
-        worth = np.cumprod([1, *self.levels[:0:-1]])[::-1]
         codes = [np.empty(0, dtype=np.int64)]
         for block in finite_blocks(x, _row_numbers(x, rows)):
-            codes.append(self._quantise(block.to(self.centre.device))[1].cpu().numpy() @ worth)
+            digits = self._quantise(block.to(self.centre.device))[1].cpu().numpy()
+            # The first dimension is the most significant digit.
+            codes.append(np.ravel_multi_index(tuple(digits.T), self.levels))
         return np.concatenate(codes)
 
     def save(self, path: str | Path) -> None:
@@ -141,6 +141,18 @@ def fit_tokenizer(
     chosen = _row_numbers(x, rows)
     if not len(chosen):
         raise InputError("There are no rows to fit the tokenizer on.")
+    seeds = [seed, *random_stream(seed, "starts").integers(1 << 31, size=training.starts - 1)]
+    fits = [_fit(x, chosen, training, int(each), where) for each in seeds]
+    return min(fits, key=lambda fit: _error(fit, x, chosen)) if len(fits) > 1 else fits[0]
+
+
+@torch.no_grad()
+def _error(tokenizer: Tokenizer, x: Any, rows: Integers) -> float:
+    blocks = (block.to(tokenizer.centre.device) for block in finite_blocks(x, rows))
+    return sum(float((tokenizer(block) - block).square().sum()) for block in blocks)
+
+
+def _fit(x: Any, chosen: Integers, training: Training, seed: int, where: torch.device) -> Tokenizer:
     rng = random_stream(seed, "autoencoder")
     tokenizer = _seeded(seed, x.shape[1], training.levels, training.hidden)
     if training.standardise:
@@ -207,7 +219,13 @@ def _as_matrix(x: Any) -> Any:
 
 def _row_numbers(x: Any, rows: ArrayLike | None) -> Integers:
     every = np.arange(len(x))
-    return every if rows is None else every[np.asarray(rows)]
+    try:
+        return every if rows is None else every[np.asarray(rows)]
+    except IndexError as error:
+        raise InputError(
+            f"rows must be row numbers or a mask for these {len(x):,} rows ({error}). held_out "
+            "gives one value per letter, so drop the embeddings' special rows first."
+        ) from None
 
 
 def _take(x: Any, rows: Integers) -> Tensor:
