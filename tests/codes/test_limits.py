@@ -1,0 +1,47 @@
+"""Each stated limit is refused with its figure, before a run folder is made."""
+
+import pytest
+from typer.testing import CliRunner
+
+from benchmarks import limits_codes
+from counterprobe import InputError
+from counterprobe.cli import app
+from counterprobe.codes import Codes, read_sequences
+
+MESSAGES = {
+    "protein k": "k must be from 1 to the limit of 7, not 8",
+    "levels": "from 2 to 256 for each dimension",
+    "swept vocabulary": "limit of 16,777,216",
+    "label classes": "'place' takes 76 values, past the limit of 64",
+    "folds": "folds must be from 1 to the limit of 20",
+    "twins": "twins must be from 0 to the limit of 20",
+    "shuffles": "shuffles must be from 1 to the limit of 9,999",
+    "hidden": "hidden must be from 1 to the limit of 16,384",
+    "steps": "steps must be from 1 to the limit of 10,000,000",
+    "batch rows": "batch_rows must be from 1 to the limit of 262,144",
+    "starts": "starts must be from 1 to the limit of 100",
+    "families": "too few families: 1, where a test needs at least 6",
+}
+
+
+def test_each_limit_is_refused_before_any_work(tmp_path):
+    cases = limits_codes.cases(tmp_path)
+    assert cases.keys() == MESSAGES.keys()
+    for name, command in cases.items():
+        arguments = [*map(str, command), "--out", str(tmp_path / "run")]
+        with pytest.raises(InputError, match=MESSAGES[name]):
+            CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert not (tmp_path / "run").exists()
+
+
+def test_too_many_letters_are_refused_without_reading_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("counterprobe.codes.sequences.MOST_LETTERS", 8)
+    path = tmp_path / "a.fa"
+    path.write_text(">a\nAC-GU\n>b\nACGU\n")
+    assert len(read_sequences(path)) == 2
+    # The last line would be refused for another reason, if it were reached.
+    path.write_text(">a\nACGU\n>b\nACGUA\n>c\nACGU>d\n")
+    with pytest.raises(InputError, match="line 3: past the limit of 8 letters"):
+        read_sequences(path)
+    with pytest.raises(InputError, match="too few clusters"):
+        Codes(path, encoder="unused", limit=1).prepare()
