@@ -1,5 +1,7 @@
 """The codes study's figures. Every one draws its control."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -21,7 +23,7 @@ _WITHIN = "Shuffled within sequence and letter"
 def accuracy_figure(
     groups: pd.DataFrame, controls: pd.DataFrame, findings: dict[str, Finding], k: int, unit: str
 ) -> Figure:
-    figure = Figure(figsize=(7.2, 3.1))
+    figure = Figure(figsize=(7.2, 3.3))
     pairs, effects = figure.subplots(1, 2, width_ratios=(1, 1.15))
     target, drawn = accuracies(groups, controls)
     control = drawn["transfer"].mean(axis=1)
@@ -33,17 +35,18 @@ def accuracy_figure(
     )  # fmt: skip
     pairs.set(xlim=(0, top), ylim=(0, top), title=f"{k}-mer accuracy")
     pairs.set(xlabel=f"{_WITHIN} (%)", ylabel="Real codes (%)")
-    pairs.legend(loc="lower right")
+    # Inside the axes, the legend's dot would pass for data.
+    figure.legend(loc="outside lower left", ncols=2)
 
     effects.axvline(0, color=CONTROL, linewidth=1)
     for row, found in enumerate(findings.values()):
         colour = NEUTRAL if found.verdict == "unclear" else TARGET
-        if np.isfinite(found.high):
+        if tested := np.isfinite(found.high):
             effects.plot([100 * found.low, 100 * found.high], [row, row], color=colour)
         effects.plot(100 * found.effect, row, "o", color=colour)
         effects.annotate(
-            found.verdict, (100 * found.effect, row), (0, 6), textcoords="offset points",
-            ha="center", fontsize=8, color=colour,
+            found.verdict if tested else "no test", (100 * found.effect, row), (0, 6),
+            textcoords="offset points", ha="center", fontsize=8, color=colour,
         )  # fmt: skip
     effects.set_yticks(range(len(findings)), [_CONTROL_NAMES[name] for name in findings])
     effects.set(ylim=(len(findings) - 0.5, -0.6), title="Gain over each control")
@@ -53,16 +56,22 @@ def accuracy_figure(
 
 
 def offsets_figure(offsets: pd.DataFrame, k: int) -> Figure:
-    figure = Figure(figsize=(6.4, 2.9))
-    axes = figure.subplots()
-    axes.axvspan(-0.5, k - 0.5, color=NEUTRAL, alpha=0.08, linewidth=0, label=f"The {k}-mer")
-    _against_control(axes, offsets["offset"], offsets, "bits", "control_bits", 1)
-    axes.set(xlabel="Offset of the letter from the code's position", ylabel="Held-out bits gained")
-    axes.set_xticks(
-        offsets["offset"], [f"{o:+}".replace("-", "−") if o else "0" for o in offsets["offset"]]
-    )
-    figure.legend(loc="outside upper right", ncols=3)
+    """The gain has a panel of its own, since the code's own letter often dwarfs it."""
+    figure = Figure(figsize=(6.4, 4.2))
+    bits, gain = figure.subplots(2, sharex=True)
+    for axes in (bits, gain):
+        axes.axvspan(-0.5, k - 0.5, color=NEUTRAL, alpha=0.08, linewidth=0, label=f"The {k}-mer")
+    _against_control(bits, offsets["offset"], offsets, "bits", "control_bits", 1)
+    _against_control(gain, offsets["offset"], offsets.assign(zero=0), "effect", "zero", 1)
+    bits.set_ylabel("Held-out bits")
+    gain.set(xlabel="Offset of the letter from the code's position", ylabel="Bits over the control")
+    mark_offsets(gain, [offset for offset in offsets["offset"] if k <= 8 or offset % 2 == 0])
+    figure.legend(*bits.get_legend_handles_labels(), loc="outside upper right", ncols=3)
     return figure
+
+
+def mark_offsets(axes: Axes, offsets: Sequence[int]) -> None:
+    axes.set_xticks(offsets, [f"{o:+}".replace("-", "−") if o else "0" for o in offsets])
 
 
 def sweep_figure(sweep: pd.DataFrame, k: int) -> Figure:
@@ -80,7 +89,7 @@ def ladder_figure(ladder: pd.DataFrame, accuracy: float, control: float, k: int)
     figure = Figure(figsize=(6.4, 2.9))
     axes = figure.subplots()
     rungs = ladder[ladder["accuracy"] > 0]
-    label = "Codes that know exactly these letters"
+    label = "Codes that know this many letters"
     axes.plot(rungs["letters"], 100 * rungs["accuracy"], "o-", color=NEUTRAL, label=label)
     for share, colour, style, name in (
         (accuracy, TARGET, "-", "Real codes"),
@@ -95,7 +104,7 @@ def ladder_figure(ladder: pd.DataFrame, accuracy: float, control: float, k: int)
     axes.set_ylabel(f"Held-out {k}-mer accuracy (%)")
     log_axis(axes.yaxis)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.legend(loc="outside upper right", ncols=3, columnspacing=1)
+    figure.legend(loc="outside upper right", ncols=2)
     return figure
 
 
@@ -104,8 +113,10 @@ def _against_control(
 ) -> None:
     """The real values, with the interval of their difference from the control."""
     reach = factor * np.array([table["effect"] - table["low"], table["high"] - table["effect"]])
+    # Where there is no test, a bar of no length would look like certainty.
+    reach[~np.isfinite(reach)] = np.nan
     axes.plot(x, factor * table[control], "s--", color=CONTROL, markersize=3.5, label=_WITHIN)
     axes.errorbar(
-        x, factor * table[real], np.nan_to_num(reach, posinf=0), fmt="o-", color=TARGET,
+        x, factor * table[real], reach, fmt="o-", color=TARGET,
         markersize=3.5, capsize=2, elinewidth=1, label="Real codes",
     )  # fmt: skip

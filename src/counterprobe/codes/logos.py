@@ -1,14 +1,19 @@
 """Sequence logos of the most used codes."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.patches import PathPatch
+from matplotlib.path import Path
 from matplotlib.textpath import TextPath
-from matplotlib.transforms import Bbox, BboxTransform
+from matplotlib.transforms import Bbox, BboxTransformFrom, BboxTransformTo
+from scipy.special import entr
 
+from counterprobe.codes.figures import mark_offsets
 from counterprobe.report.style import NEUTRAL, PALETTE
 
 _VERMILION, _BLUE, _GREEN, _PINK, _ORANGE, _, _BLACK = PALETTE
@@ -31,7 +36,7 @@ def logos_figure(counts: pd.DataFrame) -> Figure:
     for axes in grid[len(codes) :]:
         axes.set_visible(False)
     figure.supxlabel("Offset from the code's position", fontsize=9)
-    figure.supylabel("Bits", fontsize=9)
+    figure.supylabel("Information (bits)", fontsize=9)
     return figure
 
 
@@ -39,7 +44,7 @@ def letter_heights(tally: pd.DataFrame) -> pd.DataFrame:
     """Each letter's share of its column's information, less what a small sample invents."""
     rows, size = tally.sum(axis=1).clip(lower=1), tally.shape[1]
     share = tally.div(rows, axis=0)
-    entropy = -(share * np.log2(share.where(share > 0, 1))).sum(axis=1)
+    entropy = entr(share).sum(axis=1) / np.log(2)
     information = np.log2(size) - entropy - (size - 1) / (2 * np.log(2) * rows)
     return share.mul(information.clip(lower=0), axis=0)
 
@@ -47,15 +52,22 @@ def letter_heights(tally: pd.DataFrame) -> pd.DataFrame:
 def _draw_logo(axes: Axes, tally: pd.DataFrame) -> None:
     palette = _NUCLEOTIDES if tally.shape[1] == len(_NUCLEOTIDES) else _AMINO_ACIDS
     colours = {letter: colour for letters, colour in palette.items() for letter in letters}
-    font = FontProperties(family="DejaVu Sans Mono", weight="bold")
     for offset, heights in letter_heights(tally).iterrows():
         floor = 0.0
         for letter, height in heights[heights > _SMALLEST_DRAWN].sort_values().items():
-            glyph = TextPath((0, 0), letter, size=10, prop=font)
             cell = Bbox.from_bounds(offset - 0.46, floor, 0.92, height)
-            shape = glyph.transformed(BboxTransform(glyph.get_extents(), cell))
+            shape = _glyph(letter).transformed(BboxTransformTo(cell))
             axes.add_artist(PathPatch(shape, facecolor=colours.get(letter, NEUTRAL), linewidth=0))
             floor += height
     reach = tally.index.max()
     axes.set(xlim=(-reach - 0.5, reach + 0.5), ylim=(0, np.log2(tally.shape[1])))
-    axes.set_xticks([-reach, 0, reach])
+    mark_offsets(axes, [-reach, 0, reach])
+    axes.set_xticks(tally.index, minor=True)
+
+
+@functools.cache
+def _glyph(letter: str) -> Path:
+    """The letter's outline, stretched over the unit square."""
+    font = FontProperties(family="DejaVu Sans Mono", weight="bold")
+    outline = TextPath((0, 0), letter, size=10, prop=font)
+    return outline.transformed(BboxTransformFrom(outline.get_extents()))

@@ -81,9 +81,9 @@ def _knowledge(run: StoredRun) -> Section:
         Plot(
             "offsets",
             figures.offsets_figure(run.table("offsets"), k),
-            "What a code tells of the letter at each offset. Bars are 95 % intervals of the "
-            "difference from the control, and hold for all offsets at once. At offset 0 the "
-            "control is the same by construction.",
+            "What a code tells of the letter at each offset, and below, the same less the "
+            "control. Bars are 95 % intervals of that difference, and hold for all offsets at "
+            "once. At offset 0 the control is the same by construction.",
         ),
         Plot(
             "ladder",
@@ -136,7 +136,10 @@ def _codebook(run: StoredRun) -> Section:
         f"Codes in use on the training rows: {metrics['codes_used']:,}{among}, with a perplexity "
         f"of {number(metrics['perplexity'])}. That is description only: a hash scores as high."
     )
-    caption = "The letters around the most used codes, in held-out sequences. A hash shows none."
+    caption = (
+        "The letters around the most used codes, in held-out sequences. A hash shows only the low "
+        "stacks that uneven composition gives at every offset."
+    )
     return Section(
         "The codebook", [Text(text), Plot("logos", logos_figure(run.table("logos")), caption)]
     )
@@ -151,6 +154,15 @@ def _method(settings: dict[str, Any], facts: dict[str, Any]) -> list[str]:
             f"quantisation autoencoder with levels {', '.join(map(str, training['levels']))}, "
             f"fitted on training rows only, for {training['steps']:,} steps of "
             f"{training['batch_rows']:,} rows."
+        )
+        if (starts := training.get("starts", 1)) > 1:
+            paragraphs[-1] += (
+                f" Of {starts} starts, the one with the least training error was kept."
+            )
+    if settings["encoder"] and settings["twins"]:
+        paragraphs.append(
+            f"For the pretraining control, {counted(settings['twins'], 'twin')} of the encoder "
+            "got fresh random weights, each with an autoencoder and a table of its own."
         )
     paragraphs += [
         f"A table gives each code the most frequent {facts['k']}-mer that starts at its positions "
@@ -176,13 +188,18 @@ def _caveats(settings: dict[str, Any]) -> list[str]:
     if settings["encoder"]:
         caveats.append(
             "Where one token spans several letters, its code can know them without any learning. "
-            "The untrained twin shows how much comes for free. Held-out sequences are new to the "
+            "Untrained twins show how much comes for free. Held-out sequences are new to the "
             "tokenizer and the table, but the encoder may have been pretrained on them."
+        )
+    if settings["encoder"] and settings["twins"]:
+        caveats.append(
+            "Twins can also lose by spreading their rows over more codes, so beating them shows "
+            "context only together with the transfer finding."
         )
     else:
         caveats.append(
-            "Without the encoder there is no untrained twin, so context that any network mixes in "
-            "is not ruled out."
+            "Without untrained twins of the encoder, context that any network mixes in is not "
+            "ruled out."
         )
     if settings["codes"]:
         caveats.append("The tokenizer that made these codes may have seen the held-out sequences.")
