@@ -4,6 +4,8 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import counterprobe
 
 
@@ -19,3 +21,10 @@ def test_the_grounding_example_runs_and_its_run_shows_in_a_notebook(
     assert "9 of 9 samples done" in shown
     assert shown.count("data:image/png") == 1
     assert "<b>" not in shown
+
+
+def test_a_plain_function_shows_its_findings_too():
+    letters = np.random.default_rng(0).integers(4, size=(40, 30))
+    sequences = ["".join("ACGU"[letter] for letter in row) for row in letters]
+    found = counterprobe.codes.transfer(list(letters), sequences, k=2, explain=False)
+    assert found.findings["transfer"].text in found._repr_html_()

@@ -45,7 +45,8 @@ def test_data_that_cannot_be_tested_are_unclear(count, reason):
 def test_shared_noise_takes_a_verdict_away_only_when_it_is_large():
     target = np.random.default_rng(3).normal(1, 0.1, 30)
     found = contrast(target, np.zeros((30, 1)), scale="linear")
-    assert no_surer_than(found, np.array([0.01]), 19).verdict == ("above",)
-    widened = no_surer_than(found, np.array([1.0]), 19)
+    assert no_surer_than(found, np.array([0.01]), 20).verdict == ("above",)
+    widened = no_surer_than(found, np.array([1.0]), 20)
     assert widened.verdict == ("unclear",)
     assert widened.low < 0 < widened.high
+    assert no_surer_than(found, np.array([0.01]), 4).verdict == ("unclear",)

@@ -1,7 +1,6 @@
 """The study as a plain function over arrays, with no run folder."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,15 @@ from counterprobe.codes.scoring import trial_of
 from counterprobe.codes.sequences import Sequences, as_sequences, rows_of
 from counterprobe.codes.splits import make_split
 from counterprobe.errors import InputError
+from counterprobe.report.notebook import findings_html
 from counterprobe.runs import Outcome
+
+
+class Transfer(Outcome):
+    """What `transfer` found: `findings`, `metrics`, `tables` and `warnings`, as a run has them."""
+
+    def _repr_html_(self) -> str:
+        return findings_html(self.findings, self.warnings)
 
 
 def transfer(
@@ -34,7 +41,7 @@ def transfer(
     seed: int = 0,
     explain: bool = True,
     engine: str = "fast",
-) -> Outcome:
+) -> Transfer:
     """Do the codes stand for the same k-mers in sequences that the table has never seen?
 
     Args:
@@ -52,9 +59,6 @@ def transfer(
         seed: fixes the split and the shuffles.
         explain: also find the bits per offset and per label, the ladder and the logos.
         engine: fast, or plain for the simple reference.
-
-    Returns:
-        `findings`, `metrics`, `tables` and `warnings`, as a run has them.
     """
     found = as_sequences(sequences, alphabet, families, labels)
     flat, owners = _flat_codes(codes, sid, found)
@@ -66,7 +70,8 @@ def transfer(
     frames = joined(measure(trial, fold, chosen, classes) for fold in range(folds))
     outcome = summarise(frames, facts_of(trial), seed)
     left_out = [f"Left out {s.part or 'the sequence'} at {s.place}: {s.detail}" for s in kept.skips]
-    return replace(outcome, warnings=[*outcome.warnings, *aligned.warnings, *left_out])
+    warnings = [*outcome.warnings, *aligned.warnings, *left_out]
+    return Transfer(outcome.findings, outcome.metrics, outcome.tables, warnings)
 
 
 def held_out(

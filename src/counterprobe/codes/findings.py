@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 
 from counterprobe.arrays import Floats
-from counterprobe.codes.comparison import FEWEST_DRAWS, compare, spread
+from counterprobe.codes.comparison import compare
 from counterprobe.codes.splits import plural
 from counterprobe.report import number, p_value, percent
 from counterprobe.runs import Finding
 from counterprobe.stats import Contrast
+from counterprobe.stats.student import FEWEST_DRAWS, spread
 
 _ANSWERS = {
     "transfer": {

@@ -10,7 +10,6 @@ from typing import ClassVar
 from counterprobe.codes import stages
 from counterprobe.codes.alignment import align, checked_codes
 from counterprobe.codes.analysis import facts_of
-from counterprobe.codes.comparison import FEWEST_DRAWS
 from counterprobe.codes.fitting import GivenCodes, SavedEmbeddings
 from counterprobe.codes.formats import sequence_records
 from counterprobe.codes.knowledge import label_numbers
@@ -22,6 +21,7 @@ from counterprobe.codes.training import Training, levels_for
 from counterprobe.errors import InputError
 from counterprobe.inputs.digests import file_digest
 from counterprobe.runs import Job, Study, no_difference
+from counterprobe.stats.student import FEWEST_DRAWS
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pandas as pd
 from counterprobe.arrays import Floats
 from counterprobe.comparisons.matching import Matched
 from counterprobe.stats import Contrast, contrast
-from counterprobe.stats.student import no_surer_than, unpaired
+from counterprobe.stats.student import no_surer_than, spread, unpaired
 
 FIGURES = ["effect", "low", "high"]
 
@@ -74,14 +74,9 @@ def _test(run: Matched, first: Matched, ours: Floats, theirs: Floats, *, seed: i
             )
     if run.scores.luck is None or first.scores.luck is None:
         return result
-    draws = (
-        run.in_order(run.scores.luck).mean(axis=0) @ ours,
-        first.in_order(first.scores.luck).mean(axis=0) @ theirs,
-    )
-    if (fewest := min(map(len, draws))) < 2:
-        return result
-    variance = draws[0].var(axis=0, ddof=1) + draws[1].var(axis=0, ddof=1)
-    return no_surer_than(result, np.sqrt(variance * (1 + 1 / fewest)), fewest - 1)
+    draws = run.in_order(run.scores.luck) @ ours, first.in_order(first.scores.luck) @ theirs
+    fewest = min(controls.shape[1] for controls in draws)
+    return no_surer_than(result, np.hypot(*map(spread, draws)), fewest)
 
 
 def _interpolation(known: Floats, wanted: Floats) -> Floats:

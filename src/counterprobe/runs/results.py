@@ -65,5 +65,5 @@ class Outcome:
 
     findings: Mapping[str, Finding]
     metrics: Mapping[str, Any] = field(default_factory=dict)
-    tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    tables: Mapping[str, pd.DataFrame] = field(default_factory=dict, repr=False)
     warnings: Sequence[str] = ()

@@ -9,13 +9,26 @@ from scipy import special
 from counterprobe.arrays import Floats
 from counterprobe.stats.contrasts import ALPHA, Contrast, verdicts_of, why_untestable
 
+# A fit that sticks now and then fools the t test when no control does the same. At worst that is
+# one time in 8 with three draws, and one in 15 with five.
+FEWEST_DRAWS = 5
 
-def no_surer_than(found: Contrast, error: Floats, freedom: float) -> Contrast:
-    """A linear contrast that must also exceed `error`, a noise that all its samples share.
 
-    The larger p and the wider interval stand.
+def spread(controls: Floats) -> Floats:
+    """How much the mean over samples varies from one draw to the next, for each column."""
+    return controls.mean(axis=0).std(axis=0, ddof=min(1, controls.shape[1] - 1))
+
+
+def no_surer_than(found: Contrast, luck: Floats, draws: int) -> Contrast:
+    """A linear contrast that must also exceed `luck`, a noise that all its samples share.
+
+    `luck` is the `spread` of so many `draws`. The larger p and the wider interval stand.
     """
-    reach, p = _test(found.effect, error, freedom)
+    reach, p = _test(found.effect, luck * np.sqrt(1 + 1 / draws), draws - 1)
+    if draws < FEWEST_DRAWS:
+        reason = f"too few draws of the control: {draws}, where a test needs {FEWEST_DRAWS}"
+        found = replace(found, reason=(reason,) * len(luck))
+        reach, p = np.full(len(luck), np.inf), np.ones(len(luck))
     p = np.maximum(p, found.p)
     low, high = (
         np.minimum(found.low, found.effect - reach),
@@ -31,11 +44,11 @@ def unpaired(values: Floats, clusters: ArrayLike, others: Floats, their: ArrayLi
     Satterthwaite's are too bold when one side is small and skewed.
     """
     (variance, count), (other_variance, other_count) = (
-        _spread(values, clusters),
-        _spread(others, their),
+        _variance(values, clusters),
+        _variance(others, their),
     )
     effect, total = values.mean(axis=0) - others.mean(axis=0), variance + other_variance
-    reasons = tuple(why_untestable(min(count, other_count), not spread) for spread in total)
+    reasons = tuple(why_untestable(min(count, other_count), not value) for value in total)
     tested = np.array([reason is None for reason in reasons])
     reach, p = _test(effect, np.sqrt(total), min(count, other_count) - 1)
     reach, p = np.where(tested, reach, np.inf), np.where(tested, p, 1.0)
@@ -45,7 +58,7 @@ def unpaired(values: Floats, clusters: ArrayLike, others: Floats, their: ArrayLi
     )
 
 
-def _spread(values: Floats, clusters: ArrayLike) -> tuple[Floats, int]:
+def _variance(values: Floats, clusters: ArrayLike) -> tuple[Floats, int]:
     """The variance of each column's mean, and the number of clusters."""
     _, cluster_of, sizes = np.unique(
         np.asarray(clusters, str), return_inverse=True, return_counts=True

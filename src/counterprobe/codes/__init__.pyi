@@ -1,0 +1,10 @@
+from .arrays import Transfer as Transfer
+from .arrays import held_out as held_out
+from .arrays import transfer as transfer
+from .encoder import embed as embed
+from .fsq import Tokenizer as Tokenizer
+from .fsq import fit_tokenizer as fit_tokenizer
+from .sequences import Sequences as Sequences
+from .sequences import read_sequences as read_sequences
+from .study import Codes as Codes
+from .training import Training as Training
