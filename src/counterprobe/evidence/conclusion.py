@@ -1,5 +1,6 @@
 """What the stored tables say of the data set as a whole."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,9 @@ from counterprobe.evidence.findings.deletion import deletion_curves, deletion_fi
 from counterprobe.evidence.findings.draws import Tester
 from counterprobe.evidence.findings.learning import span_findings, untrained_findings
 from counterprobe.evidence.metrics import performance_by_input
+from counterprobe.evidence.tables import first_output, misclassified
 from counterprobe.report import counted, number, percent
-from counterprobe.runs import Outcome, StoredRun
+from counterprobe.runs import Finding, Outcome, StoredRun
 
 _ALARMING_SIMILARITY = 0.5
 
@@ -21,9 +23,7 @@ _ALARMING_SIMILARITY = 0.5
 def conclude(run: StoredRun) -> Outcome:
     predictions, shapley = run.table("predictions"), run.table("shapley")
     tester = Tester.of(predictions, run.settings["seed"])
-    first = shapley[shapley.output == shapley.output.iloc[0]]
-    faithfulness = run.table("faithfulness")
-    findings, tests = deletion_findings(faithfulness, tester, run.settings["value"])
+    findings, measured, tests = all_findings(run.table, tester, run.settings["value"])
     shares = _mean_shares(shapley, tester)
     headline = findings["comprehensiveness"]
     findings["comprehensiveness"] = replace(headline, text=_leader(shares) + headline.text)
@@ -35,17 +35,27 @@ def conclude(run: StoredRun) -> Outcome:
         },
         "largest_residual": shapley.residual.abs().max(),
         "performance": _performance(run, predictions),
-        "typical_sample": _typical_sample(predictions, first),
-    }
+        "typical_sample": _typical_sample(predictions, first_output(shapley)),
+    } | measured
+    curves = deletion_curves(run.table("faithfulness"), tester)
+    tables = {"shares": shares, "tests": tests, "curves": curves}
+    return Outcome(findings, metrics, tables, _warnings(run, predictions, metrics))
+
+
+def all_findings(
+    table: Callable[[str], pd.DataFrame], tester: Tester, value: str
+) -> tuple[dict[str, Finding], dict[str, Any], pd.DataFrame]:
+    """The findings, the metrics behind them, and the deletion tests as a table."""
+    findings, tests = deletion_findings(table("faithfulness"), tester, value)
+    metrics: dict[str, Any] = {}
     for found, measured in (
-        span_findings(run.table("known_spans"), tester),
-        untrained_findings(run.table("untrained"), tester),
-        agreement_findings(first, run.table("router"), tester),
+        span_findings(table("known_spans"), tester),
+        untrained_findings(table("untrained"), tester),
+        agreement_findings(first_output(table("shapley")), table("router"), tester),
     ):
         findings |= found
         metrics |= measured
-    tables = {"shares": shares, "tests": tests, "curves": deletion_curves(faithfulness, tester)}
-    return Outcome(findings, metrics, tables, _warnings(run, predictions, metrics))
+    return findings, metrics, tests
 
 
 def _mean_shares(shapley: pd.DataFrame, tester: Tester) -> pd.DataFrame:
@@ -59,7 +69,7 @@ def _mean_shares(shapley: pd.DataFrame, tester: Tester) -> pd.DataFrame:
 
 
 def _leader(shares: pd.DataFrame) -> str:
-    own = shares[shares.output == shares.output.iloc[0]].sort_values("mean", ascending=False)
+    own = first_output(shares).sort_values("mean", ascending=False)
     if len(own) < 2:
         return ""
     listed = [f"{row.modality} {percent(row.mean)}" for row in own.itertuples()]
@@ -77,8 +87,7 @@ def _typical_sample(predictions: pd.DataFrame, shapley: pd.DataFrame) -> int:
     traits = shapley.pivot(index="sample", columns="modality", values="share")
     distance = (traits - traits.median()).abs().sum(axis=1)
     distance += (rows.confidence - rows.confidence.median()).abs().fillna(0)
-    wrong = rows.label.notna() & (rows.label != rows.predicted)
-    return int(rows.index[np.lexsort([distance, wrong])[0]])
+    return int(rows.index[np.lexsort([distance, misclassified(rows)])[0]])
 
 
 def _warnings(run: StoredRun, predictions: pd.DataFrame, metrics: dict[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from counterprobe.arrays import Floats
-from counterprobe.errors import InputError
+from counterprobe.errors import InputError, RunError
 from counterprobe.evidence.cards.card import Card, card_stem
 from counterprobe.evidence.cards.markdown import card_files
 from counterprobe.evidence.data.binning import Track, bin_sample
@@ -21,10 +21,7 @@ from counterprobe.evidence.game import Game
 from counterprobe.evidence.predictors.checkpoint import load_checkpoint
 from counterprobe.evidence.predictors.fresh import with_fresh_weights
 from counterprobe.evidence.predictors.interface import Predictor, describe_failure, device_of
-from counterprobe.evidence.predictors.user_code import (
-    load_predictor,
-    split_reference,
-)
+from counterprobe.evidence.predictors.user_code import load_predictor, split_reference
 from counterprobe.evidence.predictors.vetting import same_predictor, vet
 from counterprobe.evidence.rows import Rows
 from counterprobe.evidence.tables import SampleTables
@@ -32,12 +29,14 @@ from counterprobe.evidence.timeline import timelines
 from counterprobe.evidence.tracing import add_bins, take_frames, trace_segments
 from counterprobe.evidence.video import Video
 from counterprobe.evidence.words import read_transcript, tokenizer_for
-from counterprobe.models.devices import resolve_device
+from counterprobe.models.devices import is_out_of_memory, resolve_device
 from counterprobe.runs import Result, Skip
 from counterprobe.stats import random_stream
 
 if TYPE_CHECKING:
     from counterprobe.evidence.study import Evidence
+
+_TOO_LARGE = "Even one masked input does not fit in memory. Free some, or use a larger device."
 
 
 @dataclass(frozen=True)
@@ -60,14 +59,18 @@ class Explainer:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._study = plan, plan.study
         self._predictor, self._device = _open(self._study.predictor, self._study.device)
-        tracks = bin_sample(plan.first, plan.bins)
-        game = self._game(self._predictor, tracks)
+        name = "predictor" if callable(self._study.predictor) else self._study.predictor
+        place = f"{name}, on the first sample ({plan.first.id})"
         try:
+            game = self._game(self._predictor, bin_sample(plan.first, plan.bins))
             self.outputs = vet(game)
-            has_router = game.router is not None
+            self._has_router = game.router is not None
         except InputError as error:
-            name = "predictor" if callable(self._study.predictor) else self._study.predictor
-            raise InputError(f"{name}, on the first sample ({plan.first.id}): {error}") from error
+            raise InputError(f"{place}: {error}") from error
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunError(f"{place}: {_TOO_LARGE}") from error
         earlier = plan.earlier_outputs
         if earlier is not None and not same_predictor(self.outputs, np.array(earlier)):
             raise InputError(
@@ -80,43 +83,49 @@ class Explainer:
             "device": str(self._device),
             "outputs": game.outputs,
             "class_names": self._class_names,
-            "has_router": has_router,
+            "has_router": self._has_router,
             "first_outputs": self.outputs,
         }
 
     def __call__(self, task: tuple[int, Sample]) -> Iterator[Result]:
         index, sample = task
+        # Outside the `try`: a faulty --untrained is bad input, not a bad sample.
+        untrained = self.untrained
         try:
-            rows, tracks = self._measure(index, sample)
+            rows = self.measure(index, sample, untrained)
         except InputError as error:
             yield Result(index, skips=[Skip(index, "predictor_failed", sample.id, str(error))])
-            return
-        yield self._describe(rows, tracks)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            skip = Skip(index, "out_of_memory", sample.id, _TOO_LARGE)
+            yield Result(index, skips=[skip], provisional=True)
+        else:
+            yield self._describe(rows)
 
-    def _measure(self, index: int, sample: Sample) -> tuple[Rows, dict[str, Track]]:
+    def measure(self, index: int, sample: Sample, untrained: Predictor | None) -> Rows:
+        """Every number behind the findings. The rest of a sample's work is its card."""
         study = self._study
         if not self._labels_fit:
             sample = replace(sample, label=None)
         tracks = bin_sample(sample, self._plan.bins)
         game = self._game(self._predictor, tracks)
-        if np.column_stack(list(game.full.values())).shape[1] != self.outputs.shape[1]:
-            raise InputError("Its outputs differ in number from those for the first sample.")
+        count = np.column_stack(list(game.full.values())).shape[1]
+        if count != self.outputs.shape[1] or (game.router is not None) != self._has_router:
+            raise InputError("The predictor returned other outputs than for the first sample.")
         rng = random_stream(study.seed, "spans", index)
         found = explain_game(game, study.rank, study.controls, rng)
         tables = SampleTables(index, self._class_names)
-        rows = Rows(tables, index, sample, game, found, study.rank, study.controls, study.seed)
+        rows = Rows(tables, index, sample, tracks, game, found, study)
         rows.add_modalities()
         rows.add_local()
         rows.add_router()
-        untrained = None
-        if self._untrained is not None:
-            held = game.explained_class if self._class_names else None
-            untrained = self._game(self._untrained, tracks, held)
-        rows.add_learnt(untrained, tracks)
-        return rows, tracks
+        held = game.explained_class if self._class_names else None
+        rows.add_learnt(None if untrained is None else self._game(untrained, tracks, held))
+        return rows
 
-    def _describe(self, rows: Rows, tracks: Mapping[str, Track]) -> Result:
-        sample, tables = rows.sample, rows.tables
+    def _describe(self, rows: Rows) -> Result:
+        sample, tracks, tables = rows.sample, rows.tracks, rows.tables
         stem, video = card_stem(rows.index, sample.id), Video.of(self._plan.videos, sample.id)
         transcript = read_transcript(
             sample, self._tokenizer if sample.token_ids is not None else None
@@ -145,7 +154,7 @@ class Explainer:
         made = tables.arrow()
         card = Card.of({name: made[name].to_pylist() for name in Card.TABLES}, self._study.value)
         facts = self._facts | {"predictor_warnings": self._warnings}
-        return Result(rows.index, made, files=files | card_files(card), recorded=facts)
+        return Result(rows.index, made, rows.skips, files | card_files(card), facts)
 
     def _game(
         self, predictor: Predictor, tracks: Mapping[str, Track], held: int | None = None
@@ -180,19 +189,17 @@ class Explainer:
         return [str(number) for number in range(count)], fit
 
     @cached_property
-    def _untrained(self) -> Predictor | None:
-        """A twin that cannot be made or run costs only its own check."""
+    def untrained(self) -> Predictor | None:
+        """A twin that nobody asked for, and that cannot be made, costs only its own check."""
         study = self._study
+        if study.untrained is not None:
+            try:
+                return self._vetted_twin(_open(study.untrained, study.device)[0])
+            except InputError as error:
+                raise InputError(f"--untrained: {error}") from error
         try:
-            if study.untrained is not None:
-                twin: Predictor | None = _open(study.untrained, study.device)[0]
-            else:
-                twin = with_fresh_weights(self._predictor, study.seed)
-            if twin is not None:
-                outputs = vet(self._game(twin, bin_sample(self._plan.first, self._plan.bins)))
-                if outputs.shape != self.outputs.shape or (outputs == self.outputs).all():
-                    raise InputError("it must have the predictor's outputs, with other values")
-                return twin
+            if (twin := with_fresh_weights(self._predictor, study.seed)) is not None:
+                return self._vetted_twin(twin)
             cause = "it is not a torch module with parameters"
         except Exception as error:
             cause = f"its untrained twin failed ({describe_failure(error)})"
@@ -201,6 +208,15 @@ class Explainer:
             "networks pass the deletion tests too, so give one with --untrained."
         )
         return None
+
+    def _vetted_twin(self, twin: Predictor) -> Predictor:
+        outputs = vet(self._game(twin, bin_sample(self._plan.first, self._plan.bins)))
+        if outputs.shape != self.outputs.shape or (outputs == self.outputs).all():
+            raise InputError(
+                "It must return the same outputs as the predictor, with other values. Build the "
+                "same model without loading its weights."
+            )
+        return twin
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -1,6 +1,6 @@
 """One sample and one predictor as a game: masks in, values out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +20,7 @@ from counterprobe.evidence.predictors.interface import (
 )
 from counterprobe.evidence.predictors.networks import Network
 from counterprobe.evidence.predictors.shared_passes import SharedPasses
+from counterprobe.models.devices import is_out_of_memory
 
 # Larger batches fall out of a processor's cache, and are slower.
 _BYTES_PER_BATCH = 1 << 23
@@ -101,9 +102,7 @@ class Game:
             keys = [row.tobytes() for row in np.packbits(masks, axis=1)]
             place = np.array([first.setdefault(key, len(first)) for key in keys])
             distinct = np.unique(place, return_index=True)[1]
-        batches = np.array_split(distinct, -(-len(distinct) // self._batch_size))
-        parts = [self._run(masks[batch]) for batch in batches]
-        whole = {key: np.concatenate([part[key] for part in parts])[place] for key in parts[0]}
+        whole = {key: v[place] for key, v in self._in_batches(self._run, masks[distinct]).items()}
         self._full = self._full or {key: values[:1] for key, values in whole.items()}
         return {key: values[1:] for key, values in whole.items()}
 
@@ -121,15 +120,14 @@ class Game:
         return lambda masks: self.orientation[column] * self.drops(masks)[:, column]
 
     def run_afresh(self, masks: Bools, noise: float = 0.0) -> Floats:
-        """Masks × all raw outputs, from one ordinary call, with optional noise on the features."""
+        """Masks × all raw outputs, from ordinary calls, with optional noise on the features."""
         generator = torch.Generator().manual_seed(0)
         features = {
             name: rows + noise * torch.randn(rows.shape, generator=generator).to(rows.device)
             for name, rows in self._features.items()
         }
-        with torch.no_grad():
-            returned = call(self._predictor, features, self._by_modality(masks))
-        return np.column_stack(list(read_response(returned, len(masks)).values()))
+        response = self._in_batches(lambda batch: self._call(features, batch), masks)
+        return np.column_stack(list(response.values()))
 
     def _class_value(self, logits: Floats) -> Floats:
         chosen = self.explained_class
@@ -140,11 +138,26 @@ class Game:
     def _by_modality(self, masks: Bools) -> dict[str, Bools]:
         return {name: masks[:, part] for name, part in self.cells.slices.items()}
 
+    def _in_batches(self, run: Callable[[Bools], Response], masks: Bools) -> Response:
+        """The batches are halved until they fit in memory, or until even one mask does not."""
+        while True:
+            batches = np.array_split(masks, -(-len(masks) // self._batch_size))
+            try:
+                parts = [run(batch) for batch in batches]
+                return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+            except (RuntimeError, MemoryError) as error:
+                if len(batches[0]) == 1 or not is_out_of_memory(error):
+                    raise
+                self._batch_size = len(batches[0]) // 2
+
     def _run(self, masks: Bools) -> Response:
-        parts = self._by_modality(masks)
-        if self._shared is not None:
-            with torch.inference_mode():
-                return read_response(self._shared(parts), len(masks))
+        if self._shared is None:
+            return self._call(self._features, masks)
+        with torch.inference_mode():
+            return read_response(self._shared(self._by_modality(masks)), len(masks))
+
+    def _call(self, features: Mapping[str, torch.Tensor], masks: Bools) -> Response:
         # A user's predictor may keep tensors, which inference mode would spoil for training.
         with torch.no_grad():
-            return read_response(call(self._predictor, self._features, parts), len(masks))
+            returned = call(self._predictor, features, self._by_modality(masks))
+        return read_response(returned, len(masks))

@@ -13,6 +13,7 @@ from counterprobe.evidence.figures.overview import (
 )
 from counterprobe.evidence.findings.agreement import router_sentence
 from counterprobe.evidence.metrics import performance_table
+from counterprobe.evidence.tables import first_output
 from counterprobe.evidence.wording import CAVEATS, value_name
 from counterprobe.report import Page, Plot, Section, Table, Text, counted, number
 from counterprobe.report.page import Block
@@ -110,9 +111,8 @@ def _learnt(run: StoredRun) -> list[Block]:
 def _router(run: StoredRun) -> list[Block]:
     if not run.recorded["has_router"]:
         return []
-    shares = run.table("shares")
+    shares = first_output(run.table("shares"))
     exposure = run.table("router").groupby("modality").exposure.mean()
-    shares = shares[shares.output == shares.output.iloc[0]]
     columns = {"Shapley share": shares["mean"], "exposure share": shares.modality.map(exposure)}
     table = pd.DataFrame({"modality": shares.modality} | columns)
     return [Text(router_sentence(run.findings)), Table(table, "Means over the samples")]

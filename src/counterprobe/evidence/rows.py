@@ -1,13 +1,14 @@
 """What the study measures on one sample, as rows of its tables."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import softmax
 
 from counterprobe.arrays import Floats
-from counterprobe.evidence.choices import Rank
+from counterprobe.errors import InputError
 from counterprobe.evidence.coalitions import all_coalitions, coalition_name, shapley
 from counterprobe.evidence.data.binning import Track
 from counterprobe.evidence.data.samples import Sample
@@ -18,7 +19,11 @@ from counterprobe.evidence.learnt import inside_spans, map_similarity, top_bin_i
 from counterprobe.evidence.routing import expert_names, exposure_shares, router_utility
 from counterprobe.evidence.tables import CURVE, SampleTables, probability_columns
 from counterprobe.evidence.windows import WIDTH_PAIRS, WIDTHS, occlude, scale_stability
+from counterprobe.runs import Skip
 from counterprobe.stats import random_stream
+
+if TYPE_CHECKING:
+    from counterprobe.evidence.study import Evidence
 
 
 @dataclass(frozen=True)
@@ -28,11 +33,11 @@ class Rows:
     tables: SampleTables
     index: int
     sample: Sample
+    tracks: Mapping[str, Track]
     game: Game
     explanation: Explanation
-    rank: Rank
-    controls: int
-    seed: int
+    study: "Evidence"
+    skips: list[Skip] = field(default_factory=list)
 
     def add_prediction(self, class_names: Sequence[str], notes: Sequence[str], card: str) -> None:
         sample, found = self.sample, self.explanation
@@ -98,24 +103,25 @@ class Rows:
             widths = {"first_width": first, "second_width": second}
             self.tables.add("stability", output=output, spearman=alike, floor=floor, **widths)
 
-    def add_learnt(self, untrained: Game | None, tracks: Mapping[str, Track]) -> None:
-        cells, draws = self.game.cells, np.arange(self.controls + 1)
+    def add_learnt(self, untrained: Game | None) -> None:
         maps = {"trained": self.game.orientation[0] * self._deltas(0).mean(axis=0)}
         if untrained is not None:
-            deltas = occlude(untrained.drops, cells)[..., 0]
-            maps["untrained"] = untrained.orientation[0] * deltas.mean(axis=0)
-            alike = map_similarity(
-                maps["trained"], maps["untrained"], cells, self.controls, self._stream("rotation")
-            )
-            self.tables.add("untrained", draw=draws, similarity=alike)
+            try:
+                maps["untrained"] = self._add_untrained(untrained)
+            except InputError as error:
+                place = self.sample.id
+                self.skips.append(
+                    Skip(self.index, "untrained_failed", place, str(error), "untrained")
+                )
+        cells = self.game.cells
         for name in cells.seen:
-            if (inside := inside_spans(self.sample.streams[name], tracks[name])) is None:
+            if (inside := inside_spans(self.sample.streams[name], self.tracks[name])) is None:
                 continue
-            seen = np.flatnonzero(tracks[name].visible)
+            seen = np.flatnonzero(self.tracks[name].visible)
             for predictor, scores in maps.items():
-                hit = top_bin_inside(scores[cells.slices[name]], seen, inside, self.rank)
-                place = {"modality": name, "predictor": predictor}
-                self.tables.add("known_spans", hit=hit, chance=inside[seen].mean(), **place)
+                hit = top_bin_inside(scores[cells.slices[name]], seen, inside, self.study.rank)
+                labels = {"modality": name, "predictor": predictor}
+                self.tables.add("known_spans", hit=hit, chance=inside[seen].mean(), **labels)
 
     def add_router(self) -> None:
         if (weights := self.game.router) is None:
@@ -126,8 +132,20 @@ class Rows:
         self.tables.add("utility", modality=np.array(names)[:, None], bin=bins, utility=utility)
         self.tables.add("experts", bin=bins[:, None], expert=expert_names(names), weight=weights)
         rng, support = self._stream("router"), self.game.support(0)
-        tests = deletion_tests(support, cells, utility.ravel(), "absolute", self.controls, rng)
+        tests = deletion_tests(
+            support, cells, utility.ravel(), "absolute", self.study.controls, rng
+        )
         self._add_tests("router", self.game.outputs[0], tests)
+
+    def _add_untrained(self, untrained: Game) -> Floats:
+        """Returns its map."""
+        cells, rng = self.game.cells, self._stream("rotation")
+        deltas = untrained.orientation[0] * occlude(untrained.drops, cells)[..., 0]
+        alike = map_similarity(
+            self._deltas(0).mean(axis=0), deltas.mean(axis=0), cells, self.study.controls, rng
+        )
+        self.tables.add("untrained", draw=np.arange(len(alike)), similarity=alike)
+        return deltas.mean(axis=0)
 
     def _add_tests(self, method: str, output: str, tests: Faithfulness) -> None:
         columns = {measure: getattr(tests, measure) for measure in MEASURES}
@@ -139,4 +157,4 @@ class Rows:
         return np.concatenate(list(self.explanation.local.values()), axis=1)[..., column]
 
     def _stream(self, purpose: str) -> np.random.Generator:
-        return random_stream(self.seed, purpose, self.index)
+        return random_stream(self.study.seed, purpose, self.index)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from counterprobe.evidence.faithfulness import MEASURES, PERCENTS
@@ -44,6 +45,15 @@ _TYPES["present"] = pa.bool_()
 
 def probability_columns(class_names: Sequence[str]) -> list[str]:
     return [f"probability_{name}" for name in class_names]
+
+
+def first_output(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows on the class, or on the intensity where there is no class."""
+    return rows[rows.output == rows.output.iloc[0]]
+
+
+def misclassified(predictions: pd.DataFrame) -> pd.Series:
+    return predictions.label.notna() & (predictions.label != predictions.predicted)
 
 
 class SampleTables:

@@ -14,6 +14,7 @@ from counterprobe.evidence.data.scaling import CLIP
 from counterprobe.evidence.faithfulness import MEASURES
 from counterprobe.evidence.figures.card import card_figure
 from counterprobe.evidence.methods import methods_of
+from counterprobe.evidence.tables import misclassified
 from counterprobe.evidence.wording import CAVEATS
 from counterprobe.report.spreadsheet import write_csv
 from counterprobe.report.style import plot_style
@@ -57,10 +58,9 @@ def write_files(
     }
     if validated:
         predictions = _stack(validated, every, _predictions)
-        wrong = predictions.label.notna() & (predictions.label != predictions.predicted)
         sheets |= {
             "validation_predictions": predictions,
-            "validation_errors": predictions[wrong],
+            "validation_errors": predictions[misclassified(predictions)],
             "validation_error_attribution": _stack(validated, occluded, _table("errors")),
         }
     for name, rows in sheets.items():

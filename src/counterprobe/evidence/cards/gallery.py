@@ -9,6 +9,7 @@ import pandas as pd
 from counterprobe.evidence.cards.card import Card
 from counterprobe.evidence.cards.heat_map import heat_map
 from counterprobe.evidence.figures.card import is_frame
+from counterprobe.evidence.tables import misclassified
 from counterprobe.evidence.wording import CAVEATS
 from counterprobe.report import Html, percent
 from counterprobe.report.templates import render
@@ -32,7 +33,7 @@ def read_cards(run: StoredRun, samples: Collection[int]) -> dict[int, Card]:
 def worth_a_card(predictions: pd.DataFrame, typical: int) -> list[int]:
     """The typical sample, some errors, some of the least confident, and then the first."""
     rows, part = predictions.set_index("sample"), MOST_CARDS // 4
-    wrong = rows[rows.label.notna() & (rows.label != rows.predicted)]
+    wrong = rows[misclassified(rows)]
     unsure = rows.confidence.dropna().nsmallest(part)
     order = [typical, *wrong.index[:part], *unsure.index, *rows.index[:MOST_CARDS]]
     return list(dict.fromkeys(order))[:MOST_CARDS]

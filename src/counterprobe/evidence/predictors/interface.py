@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from counterprobe.arrays import Bools, Floats
-from counterprobe.errors import InputError, RunError
+from counterprobe.errors import InputError
 from counterprobe.evidence.limits import MOST_CLASSES
 from counterprobe.models.devices import is_out_of_memory
 
@@ -41,7 +41,7 @@ def call(
         return predictor(shown, visible)
     except Exception as error:
         if is_out_of_memory(error):
-            raise RunError("Out of memory. Repeat with a smaller --batch-size.") from error
+            raise
         shapes = (f"{name} B × {len(rows)} × {rows.shape[1]}" for name, rows in features.items())
         raise InputError(
             f"The predictor raised {describe_failure(error)} It is called as predictor(features, "
