@@ -1,118 +1,180 @@
 """False positives and power of each evidence finding, beside the practice without a control.
 
-    python benchmarks/calibration_evidence.py [--draws 1000] [--samples 24]
+    python benchmarks/calibration_evidence.py null|power [--draws N]
 
-A draw is one study of generated samples: two modalities of 20 bins, and two clips to a video. The
-predictor saturates in the sum of its visible bins' worth, which is skewed and is higher in one
-planted span. A ranking is smooth noise plus `signal` times the truth, so at signal 0 every
-finding is false. Spans, tests and findings are the study's own; only occlusion is replaced.
+A generated sample has three modalities of 20 bins. Each bin holds its worth to the predictor, its
+worth to the untrained twin, and the router's score for it, all independent. The predictor
+saturates in the sum of the visible worth, and loses confidence when much is hidden, wherever.
+
+- With `symmetric` worth, as likely to oppose as to support, every finding is false.
+- With `skewed`, positive worth, occlusion does find the bins that matter. The router's ranking
+  is random, so its findings are false, as are those on known spans and on the twin.
+- For power, one span of three bins in each modality is raised in all three columns, and the router
+  leans towards the modalities with more worth.
+
+The study's own code explains a pool of videos, occlusion and random spans included. A draw takes
+some of those videos and makes the study's findings from their tables.
 """
 
 import argparse
-import os
-from collections import Counter
+import time
+from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import torch
 from scipy.ndimage import uniform_filter1d
 from scipy.stats import binomtest, ttest_1samp
 
-from counterprobe.evidence.cells import Cells
-from counterprobe.evidence.faithfulness import MEASURES, deletion_tests
-from counterprobe.evidence.findings.agreement import agreement_findings
-from counterprobe.evidence.findings.deletion import deletion_findings
+from counterprobe.evidence import Evidence
+from counterprobe.evidence.conclusion import all_findings
+from counterprobe.evidence.data.samples import Sample, Stream
+from counterprobe.evidence.explainer import Explainer, Plan
 from counterprobe.evidence.findings.draws import Tester
-from counterprobe.evidence.findings.learning import span_findings, untrained_findings
-from counterprobe.evidence.learnt import map_similarity, top_bin_inside
+from counterprobe.evidence.tables import first_output
+from counterprobe.evidence.windows import WIDTHS
 from counterprobe.stats import random_stream
 
-BINS, SPAN, CONTROLS = 20, 3, 10
-NAMES = ("audio", "vision")
-CELLS = Cells(dict.fromkeys(NAMES, np.ones(BINS, bool)))
+NAMES, BINS, SPAN = ("text", "audio", "vision"), 20, 3
+TABLES = ("faithfulness", "shapley", "known_spans", "untrained", "router")
+WORTH, TWIN, ROUTER, SIZE = range(4)
+SPREAD = 0.1
 
 
-def smooth_noise(rng):
-    return np.sqrt(3) * uniform_filter1d(rng.normal(size=(2, BINS)), 3, mode="wrap").ravel()
+@dataclass(frozen=True)
+class Case:
+    worth: str
+    clips: int
+    """To a video. Its clips have the same spans, and nearly the same worth and router scores."""
+    signal: float = 0
+    """The planted spans' mean height, in standard deviations of a bin's noise."""
 
 
-def one_sample(rng, size, signal):
-    """`size` is the scale of the predictor's output, which a video's clips share."""
-    planted = np.roll(np.arange(BINS) < SPAN, rng.integers(BINS))
-    worth = rng.exponential(0.02, 2 * BINS) + 0.2 * np.tile(planted, 2)
-    scores = smooth_noise(rng) + signal * np.tile(planted, 2)
+def predictor(column):
+    def predict(features, visible):
+        rows = torch.stack(list(features.values()), dim=2)
+        total = rows[..., column].sum(dim=(1, 2))
+        # A window of occlusion costs no confidence, so that the ranking sees only the worth.
+        shown = sum(mask.sum(dim=1) for mask in visible.values())
+        sure = 0.2 * shown.clamp(max=len(NAMES) * BINS - max(WIDTHS))
+        size = rows[..., SIZE].amax(dim=(1, 2))
+        logit = size * (sure + total.tanh())
+        return {
+            "logits": torch.stack([logit, -logit], dim=1),
+            "intensity": -size * (sure + total),
+            "router": torch.nn.functional.pad(rows[..., ROUTER].softmax(dim=2), (0, 4)),
+        }
 
-    def drops(masks):
-        return size * (np.tanh(worth.sum() / 2) - np.tanh(masks @ worth / 2))
-
-    tests = deletion_tests(drops, CELLS, scores, "absolute", CONTROLS, rng)
-    untrained = smooth_noise(rng) + signal * np.tile(planted, 2)
-    return {measure: getattr(tests, measure) for measure in MEASURES} | {
-        "similarity": map_similarity(scores, untrained, CELLS, CONTROLS, rng),
-        "hit": top_bin_inside(scores[:BINS], np.arange(BINS), planted, "absolute"),
-        "whole": drops(np.zeros((1, 2 * BINS)))[0],
-    }
+    return predict
 
 
-def one_study(rng, samples, signal):
-    """Whether each finding is made: with its control, and as it is often made without."""
-    sizes = rng.lognormal(0, 0.5, samples // 2).repeat(2)
-    found = [one_sample(rng, size, signal) for size in sizes]
-    values = {key: np.array([sample[key] for sample in found]) for key in found[0]}
-    numbers = np.arange(samples)
-    tester = Tester(pd.Series(numbers // 2), int(rng.integers(1 << 30)))
-    draws = pd.DataFrame({key: values[key].ravel() for key in (*MEASURES, "similarity")})
-    draws = draws.assign(sample=numbers.repeat(CONTROLS + 1), method="occlusion", output="class")
-    spans = pd.DataFrame({"sample": numbers, "hit": values["hit"], "chance": SPAN / BINS})
-    # Audio usually dominates, for the router as for Shapley values.
-    lean, noise = rng.normal(size=(2, samples))
-    audio = 1 / (1 + np.exp(-0.7 - np.stack([lean, (noise + signal * lean) / np.hypot(1, signal)])))
-    share, exposure = np.stack([audio, 1 - audio], axis=2).reshape(2, -1)
-    pairs = pd.DataFrame({"sample": numbers.repeat(2), "modality": NAMES * samples})
+def video(case, rng):
+    starts = rng.integers(BINS - SPAN + 1, size=(len(NAMES), 1))
+    inside = (np.arange(BINS) >= starts) & (np.arange(BINS) < starts + SPAN)
+    planted = case.signal * rng.exponential(size=starts.shape) * inside
+    known = {"audio": starts[NAMES.index("audio")] + np.array([[0, SPAN]])}
+    common, size = rng.normal(size=(3, len(NAMES), BINS)), rng.lognormal(0, 0.5)
+    for _ in range(case.clips):
+        noise = 0.99 * common + np.sqrt(1 - 0.99**2) * rng.normal(size=common.shape)
+        noise[ROUTER] = np.sqrt(3) * uniform_filter1d(noise[ROUTER], 3, mode="wrap")
+        values = noise + planted
+        values[ROUTER] += case.signal * np.sqrt(3) * values[WORTH].mean(axis=1, keepdims=True)
+        worth = values[:ROUTER]
+        values[:ROUTER] = SPREAD * (worth if case.worth == "symmetric" else np.exp(worth) / 8)
+        rows = np.dstack([*values, np.full(inside.shape, size)])
+        streams = {
+            name: Stream(own, np.ones(BINS, bool), 0, BINS, spans=known.get(name))
+            for name, own in zip(NAMES, rows, strict=True)
+        }
+        yield Sample("generated", streams)
 
-    findings = deletion_findings(draws, tester, "logit")[0]
-    findings |= span_findings(spans.assign(modality="audio", predictor="trained"), tester)[0]
-    findings |= untrained_findings(draws, tester)[0]
-    shapley, router = pairs.assign(share=share, present=True), pairs.assign(exposure=exposure)
-    findings |= agreement_findings(shapley, router, tester)[0]
-    controlled = {name: finding.verdict != "unclear" for name, finding in findings.items()}
-    # This one's claim is one-sided: a router that knows nothing is truly below a constant guess.
-    controlled["router_over_commonest"] = findings["router_over_commonest"].verdict == "above"
 
-    def above_zero(differences):
-        return ttest_1samp(differences, 0, alternative="greater").pvalue < 0.05
+def explained_pool(case, size):
+    rng = random_stream(0, "pool", repr(case))
+    samples = [sample for _ in range(size // case.clips) for sample in video(case, rng)]
+    study = Evidence("generated", predictor(WORTH), untrained=predictor(TWIN))
+    explainer = Explainer(Plan(study, samples[0], None, {}, (), 0, None))
+    tables = defaultdict(list)
+    for index, sample in enumerate(samples):
+        made = explainer.measure(index, sample, explainer.untrained).tables.arrow()
+        for name in TABLES:
+            tables[name].append(made[name])
+    pool = {name: pa.concat_tables(parts).to_pandas() for name, parts in tables.items()}
+    if case.worth == "skewed":
+        pool["faithfulness"] = pool["faithfulness"].query("method == 'router'")
+    return pool
 
-    agreed = int(((audio[0] > 0.5) == (audio[1] > 0.5)).sum())
-    return controlled, {
-        "comprehensiveness": above_zero(values["comprehensiveness"][:, 0]),
-        "sufficiency": above_zero(values["whole"] - values["sufficiency"][:, 0]),
-        "deletion_auc": above_zero(values["deletion_auc"][:, 0]),
-        # Showing an example in which the top bin is the right one.
-        "known_spans_audio": values["hit"].any(),
-        "router_agreement": binomtest(agreed, samples, 0.5, "greater").pvalue < 0.05,
-    }
+
+def uncontrolled(tables):
+    """Whether each claim would be made without a control, and with every clip independent."""
+    drops, shapley, tests, spans = {}, *map(tables.get, ("shapley", "faithfulness", "known_spans"))
+    for (method, output), rows in tests[tests.draw == 0].groupby(["method", "output"]):
+        prefix = "router_" if method == "router" else "intensity_" * (output == "intensity")
+        whole = shapley[shapley.output == output].groupby("sample").value.sum().abs()
+        drops[f"{prefix}comprehensiveness"] = rows.comprehensiveness
+        drops[f"{prefix}sufficiency"] = whole.to_numpy() - rows.sufficiency
+        drops[f"{prefix}deletion_auc"] = rows.deletion_auc
+    p = ttest_1samp(np.column_stack(list(drops.values())), 0, alternative="greater").pvalue
+    made = dict(zip(drops, p < 0.05, strict=True))
+    # Showing an example in which the top bin is the right one.
+    made["known_spans_audio"] = spans.hit[spans.predictor == "trained"].any()
+    named, dominant = (
+        values.to_numpy().reshape(-1, len(NAMES)).argmax(axis=1)
+        for values in (tables["router"].exposure, first_output(shapley).share)
+    )
+    agreed = binomtest((named == dominant).sum(), len(named), 1 / len(NAMES), "greater")
+    return made | {"router_agreement": agreed.pvalue < 0.05}
+
+
+def rates(case, pool, samples, draws):
+    """For power a verdict counts only in the true direction, and under a null in either."""
+    videos = pool["router"]["sample"].max() // case.clips + 1
+    controlled, bare, effects = [], [], []
+    for draw in range(draws):
+        rng = random_stream(0, "draw", repr(case), samples, draw)
+        chosen = rng.choice(videos, samples // case.clips, replace=False)
+        numbers = (case.clips * chosen[:, None] + np.arange(case.clips)).ravel()
+        tables = {name: rows[rows["sample"].isin(numbers)] for name, rows in pool.items()}
+        tester = Tester(pd.Series(numbers // case.clips, numbers), draw)
+        findings = all_findings(tables.get, tester, "logit")[0]
+        made = {}
+        for name, finding in findings.items():
+            true = "below" if name.endswith("sufficiency") else "above"
+            made[name] = finding.verdict == true if case.signal else finding.verdict != "unclear"
+        controlled.append(made)
+        bare.append(uncontrolled(tables))
+        effects.append({name: finding.effect for name, finding in findings.items()})
+    found = {"counterprobe": controlled, "no control": bare, "mean effect": effects}
+    return pd.DataFrame({key: pd.DataFrame(rows).mean() for key, rows in found.items()})
+
+
+PARTS = {
+    "null": {
+        Case("symmetric", 1): [24],
+        Case("symmetric", 2): [100],
+        Case("skewed", 2): [24],
+        Case("skewed", 1): [200],
+    },
+    "power": {Case("symmetric", 1, signal=0.6): [24, 50, 100, 200]},
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=PARTS)
     parser.add_argument("--draws", type=int, default=1000)
-    parser.add_argument("--samples", type=int, nargs="+", default=[24])
-    parser.add_argument("--signals", type=float, nargs="+", default=[0, 1])
     options = parser.parse_args()
-    for samples in options.samples:
-        for signal in options.signals:
-            controlled, bare = Counter(), Counter()
-            for draw in range(options.draws):
-                rng = random_stream(0, "calibration", samples, str(signal), draw)
-                for counter, made in zip(
-                    (controlled, bare), one_study(rng, samples, signal), strict=True
-                ):
-                    counter.update({name: int(yes) for name, yes in made.items()})
-            rates = pd.DataFrame({"counterprobe": controlled, "no control": bare}) / options.draws
-            print(
-                f"\n{samples} samples, signal {signal}: {'power' if signal else 'false positives'}"
-            )
-            print(rates.to_string(float_format="{:.1%}".format, na_rep="–"), flush=True)
-    print(f"\n{options.draws:,} draws each; load average {os.getloadavg()[0]:.1f}")
+    formats = dict.fromkeys(("counterprobe", "no control"), "{:.1%}".format)
+    for case, sizes in PARTS[options.part].items():
+        # Far larger than a draw, so that the pool's own chance effect hardly shows in one.
+        pool = explained_pool(case, max(1500, 20 * max(sizes)))
+        for samples in sizes:
+            found = rates(case, pool, samples, options.draws)
+            print(f"\n{case}, {samples} samples, {options.draws:,} draws")
+            print(found.to_string(formatters=formats, float_format="{:.3f}".format, na_rep="–"))
+            print(f"{time.process_time():.0f} s of CPU so far", flush=True)
 
 
 if __name__ == "__main__":

@@ -141,9 +141,8 @@ class Rows:
         """Returns its map."""
         cells, rng = self.game.cells, self._stream("rotation")
         deltas = untrained.orientation[0] * occlude(untrained.drops, cells)[..., 0]
-        alike = map_similarity(
-            self._deltas(0).mean(axis=0), deltas.mean(axis=0), cells, self.study.controls, rng
-        )
+        # Width 1 only: wider windows are clipped at the edges, which makes any two maps alike.
+        alike = map_similarity(self._deltas(0)[0], deltas[0], cells, self.study.controls, rng)
         self.tables.add("untrained", draw=np.arange(len(alike)), similarity=alike)
         return deltas.mean(axis=0)
 

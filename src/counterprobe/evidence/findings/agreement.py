@@ -42,8 +42,9 @@ def agreement_findings(
     agrees = exposure.argmax(axis=1)[partners] == dominant[:, None]
     both = np.stack([correlation, agrees], axis=2)
     permuted = tester.compare(samples, both[:, 0], both[:, 1:])
-    commonest = np.bincount(dominant).argmax()
-    guessed = tester.compare(samples, both[:, 0, 1:], 1.0 * (dominant == commonest)[:, None, None])
+    # The commonest is picked by these same samples, so every guess is tested and corrected for.
+    commonest, guesses = int(np.bincount(dominant).argmax()), np.eye(len(names))[dominant]
+    guessed = tester.compare(samples, both[:, 0, 1:].repeat(len(names), axis=1), guesses[:, None])
 
     named = (
         "The router names the modality with the largest Shapley share in "
@@ -55,13 +56,13 @@ def agreement_findings(
         f"permuted ({permuted.figures(0)}).",
         f"{named}, against {percent(permuted.control[1])} with the samples permuted "
         f"({permuted.figures(1)}).",
-        f"{named}; always naming {names[commonest]} is right in {percent(guessed.control[0])} "
-        f"({guessed.figures()}).",
+        f"{named}; always naming {names[commonest]} is right in "
+        f"{percent(guessed.control[commonest])} ({guessed.figures(commonest)}).",
     )
     findings = {
         "router_correlation": Finding.of(permuted.result, 0, texts[0]),
         "router_agreement": Finding.of(permuted.result, 1, texts[1]),
-        "router_over_commonest": Finding.of(guessed.result, 0, texts[2]),
+        "router_over_commonest": Finding.of(guessed.result, commonest, texts[2]),
     }
     metrics = {
         "samples": len(samples),
