@@ -119,7 +119,7 @@ def test_the_router_uses_only_experts_whose_modalities_are_visible():
     np.testing.assert_allclose(weights.sum(axis=1), [0] + [1] * 7, atol=1e-6)
     mixed = np.array([[0.1, 0, 0, 0.6, 0, 0, 0.3]])
     np.testing.assert_allclose(router_utility(mixed)[:, 0], [0.5, 0.4, 0.1])
-    np.testing.assert_allclose(exposure_shares(mixed), [0.5, 0.4, 0.1])
+    np.testing.assert_allclose(exposure_shares(2 * router_utility(mixed)), [0.5, 0.4, 0.1])
 
 
 @pytest.mark.parametrize(

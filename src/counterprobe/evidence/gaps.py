@@ -16,7 +16,7 @@ from counterprobe.evidence.figures.router import Routing, router_figure
 from counterprobe.evidence.figures.scene import Scene
 from counterprobe.evidence.game import Game
 from counterprobe.evidence.predictors.checkpoint import Checkpoint, load_checkpoint
-from counterprobe.evidence.routing import expert_names, exposure_shares
+from counterprobe.evidence.routing import expert_names
 from counterprobe.evidence.video import Video, video_folder
 from counterprobe.evidence.words import TOKENIZER, read_transcript, tokenizer_for
 from counterprobe.report import percent
@@ -138,7 +138,7 @@ def _scores(routing: Routing) -> pd.DataFrame:
 
 def _summary(routing: Routing) -> dict[str, object]:
     names = list(routing.visible)
-    shares = zip(names, exposure_shares(routing.weights), strict=True)
+    shares = zip(names, routing.exposure, strict=True)
     means = zip(expert_names(names), routing.mean_weights, strict=True)
     return {
         "id": routing.id,

@@ -28,6 +28,6 @@ def router_utility(weights: Floats) -> Floats:
     return (weights @ (members / members.sum(axis=1, keepdims=True))).T
 
 
-def exposure_shares(weights: Floats) -> Floats:
-    totals = router_utility(weights).sum(axis=1)
+def exposure_shares(utility: Floats) -> Floats:
+    totals = utility.sum(axis=1)
     return totals / (totals.sum() or 1)

@@ -127,8 +127,10 @@ class Rows:
         if (weights := self.game.router) is None:
             return
         cells, names = self.game.cells, list(self.game.cells.slices)
-        bins, utility = np.arange(len(weights)), router_utility(weights)
-        self.tables.add("router", modality=names, exposure=exposure_shares(weights))
+        bins = np.arange(len(weights))
+        # A user's router may weigh padding and absent modalities too, which expose nothing.
+        utility = router_utility(weights) * cells.visible.reshape(len(names), -1)
+        self.tables.add("router", modality=names, exposure=exposure_shares(utility))
         self.tables.add("utility", modality=np.array(names)[:, None], bin=bins, utility=utility)
         self.tables.add("experts", bin=bins[:, None], expert=expert_names(names), weight=weights)
         rng, support = self._stream("router"), self.game.support(0)

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from counterprobe.arrays import Bools, Floats
 from counterprobe.evidence.cards.heat_map import HIDDEN
 from counterprobe.evidence.figures.scene import Scene
-from counterprobe.evidence.routing import expert_names, exposure_shares
+from counterprobe.evidence.routing import expert_names, exposure_shares, router_utility
 from counterprobe.evidence.segments import runs_of
 from counterprobe.evidence.wording import shortened
 from counterprobe.report import number, percent
@@ -42,6 +42,10 @@ class Routing:
     def mean_weights(self) -> Floats:
         """Over the bins in which anything is visible, so that they sum to 1."""
         return self.weights.sum(axis=0) / max(np.count_nonzero(self.weights.any(axis=1)), 1)
+
+    @property
+    def exposure(self) -> Floats:
+        return exposure_shares(router_utility(self.weights))
 
 
 def router_figure(rows: Sequence[tuple[Scene, Sequence[Routing]]]) -> Figure:
@@ -102,7 +106,7 @@ def _draw_inputs(figure: Figure, scene: Scene, routing: Routing, left: float, to
     axes.set_xticks(ticks / bins, [f"{tick:.0f}" for tick in ticks])
     axes.set_xlabel("bin", fontsize=7.5, labelpad=0)
 
-    shares, count = exposure_shares(routing.weights), len(scene.lanes)
+    shares, count = routing.exposure, len(scene.lanes)
     axes = _axes(figure, left + _LANES + 0.12, top, _SHARES, count * _LANE - 0.05)
     axes.barh(range(count), shares, 0.45, color=_SHADES(0.75))
     for place, share in enumerate(shares):
