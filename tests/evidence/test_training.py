@@ -51,6 +51,7 @@ def test_metrics_follow_mmsa():
     baseline = majority_baseline(rows)
     assert (baseline["accuracy"], baseline["acc2_without_zeros"]) == (0.5, 0.75)
     assert "acc7" not in performance(rows.assign(true_intensity=[1, 2, 3, 4, 5]))
+    assert "acc5" not in performance(rows.assign(true_intensity=rows.true_intensity / 3))
 
 
 @pytest.mark.parametrize(

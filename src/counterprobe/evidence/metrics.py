@@ -72,9 +72,10 @@ def _as_classes(guess: Floats, truth: Floats) -> dict[str, tuple[Floats, Floats]
     classes = {
         "acc2_with_zeros": both >= 0,
         "acc2_without_zeros": both[:, truth != 0] > 0,
-        "acc5": both.clip(-2, 2).round(),
-        "acc7": both.clip(-3, 3).round(),
     }
+    # On SIMS, whose labels lie within ±1, MMSA's Acc-5 has other thresholds.
+    if np.abs(truth).max() > 1:
+        classes |= {"acc5": both.clip(-2, 2).round(), "acc7": both.clip(-3, 3).round()}
     return {name: (pair[0], pair[1]) for name, pair in classes.items()}
 
 
