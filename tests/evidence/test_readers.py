@@ -134,6 +134,7 @@ def test_npz_as_pandas_and_people_write_it(tmp_path):
         ({"classification_labels": np.full(8, 0.5)}, "not whole"),
         ({"classification_labels": np.eye(8)}, "one-hot"),
         ({"classification_labels": np.full(8, 10**9)}, "limit of 1,000 classes"),
+        ({"labels": [-1, 1] * 4, "class_names": ["bad", "fair", "good"]}, "cannot be matched"),
         ({"audio_rate": 0}, "rows per second"),
         ({"audio_times": np.tile(-np.arange(12.0), (8, 1))}, "runs backwards"),
         ({"audio_spans": np.zeros((8, 3))}, "pairs of start and end"),

@@ -98,10 +98,10 @@ def _warnings(run: StoredRun, predictions: pd.DataFrame, metrics: dict[str, Any]
     if len(notes):
         noted = counted(notes.index.nunique(), "card")
         warnings.append(f"There is a note on {noted}, most often this: {notes.mode()[0]}")
-    if run.settings["split"] is None and (trained_on := (predictions.split == "train").sum()):
+    if trained_on := run.recorded.get("from_training"):
         warnings.append(
-            f"{trained_on:,} of these samples are from the train split, so the metrics flatter the "
-            "predictor. Choose a split with --split."
+            f"{trained_on:,} of these samples are from the training data, so the metrics flatter "
+            "the predictor. Keep others apart under the key split, and choose them with --split."
         )
     if (similarity := metrics.get("untrained_similarity", 0)) > _ALARMING_SIMILARITY:
         warnings.append(

@@ -28,6 +28,7 @@ from counterprobe.evidence.tables import SampleTables
 from counterprobe.evidence.timeline import timelines
 from counterprobe.evidence.tracing import add_bins, take_frames, trace_segments
 from counterprobe.evidence.video import Video
+from counterprobe.evidence.wording import shortened
 from counterprobe.evidence.words import read_transcript, tokenizer_for
 from counterprobe.models.devices import is_out_of_memory, resolve_device
 from counterprobe.runs import Result, Skip
@@ -51,6 +52,7 @@ class Plan:
     class_names: Sequence[str]
     labelled_classes: int
     videos: Path | None
+    classes_sorted: bool = False
     earlier_outputs: Sequence[Sequence[float]] | None = None
     """What the predictor gave for `first` before the run was interrupted."""
 
@@ -179,6 +181,12 @@ class Explainer:
         count = game.full["logits"].shape[1] if "class" in game.outputs else 0
         names, labelled = list(self._plan.class_names), self._plan.labelled_classes
         if len(names) == count:
+            if self._plan.classes_sorted:
+                self._warnings.append(
+                    f"The predictor's logits were taken to be {shortened(', '.join(names), 80)}, "
+                    "in sorted order. If theirs is another, the class names and the metrics are "
+                    "wrong. State it under the key class_names."
+                )
             return names, True
         fit = not names and labelled <= count
         if count and labelled and not fit:

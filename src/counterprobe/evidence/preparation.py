@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from counterprobe.errors import InputError, RunError
+from counterprobe.evidence.data.layouts import split_name
 from counterprobe.evidence.data.reader import data_digest, read_dataset
 from counterprobe.evidence.data.samples import Dataset
 from counterprobe.evidence.data.scaling import Scaler
@@ -67,7 +68,8 @@ def prepare(study: "Evidence") -> Job:
     sent = replace(
         study, predictor=_anchored(study.predictor), untrained=_anchored(study.untrained)
     )
-    plan = Plan(sent, tasks[0].payload[1], bins, scalers, data.class_names, classes, videos)
+    first = tasks[0].payload[1]
+    plan = Plan(sent, first, bins, scalers, data.class_names, classes, videos, data.classes_sorted)
     if callable(study.predictor):
         # A callable has no file to digest, but it is loaded already, and its outputs tell it apart.
         outputs = ",".join(f"{value:.4g}" for value in Explainer(plan).outputs.flat)
@@ -83,8 +85,17 @@ def prepare(study: "Evidence") -> Job:
         "modalities": list(data.dimensions),
         "bins": bins,
         "irregularities": data.irregularities(),
+        "from_training": _from_training(data, inputs["data"], checkpoint),
     }
     return Job(len(data.samples), inputs, compute, skips, recorded)
+
+
+def _from_training(data: Dataset, digest: str, checkpoint: Checkpoint | None) -> int:
+    """How many samples are of the split that the predictor learnt from, as far as is known."""
+    if checkpoint and (settings := checkpoint.training["settings"])["data"] == digest:
+        learnt = split_name(settings["train_split"])
+        return sum(sample.split_for_training == learnt for sample in data.samples)
+    return sum(sample.split == "train" for sample in data.samples)
 
 
 def _digest(predictor: Any) -> str:
@@ -124,12 +135,16 @@ def _require_few_rows(data: Dataset) -> None:
 
 
 def _scalers(study: "Evidence") -> dict[str, Scaler]:
-    train = read_dataset(study.data, split="train", modalities=study.modalities)
-    if lacking := [
-        n for n, k in train.irregularities()["absent"].items() if k == len(train.samples)
-    ]:
-        raise InputError(f"{train.path}: no training sample has {lacking[0]}. Leave out --scale.")
-    return {name: Scaler.fit([s.streams[name] for s in train.samples]) for name in train.dimensions}
+    data, scalers = read_dataset(study.data, modalities=study.modalities), {}
+    for name in data.dimensions:
+        streams = [s.streams[name] for s in data.samples if s.split_for_training == "train"]
+        if not any(stream.observed.any() for stream in streams):
+            raise InputError(
+                f"{data.path}: --scale is fitted on the split train, and no sample of it has "
+                f"{name}. Add that split, or scale inside your predictor."
+            )
+        scalers[name] = Scaler.fit(streams)
+    return scalers
 
 
 def _in_classes_of(checkpoint: Checkpoint, data: Dataset) -> Dataset:
@@ -150,4 +165,4 @@ def _in_classes_of(checkpoint: Checkpoint, data: Dataset) -> Dataset:
     samples = [
         replace(s, label=numbers.get(-1 if s.label is None else s.label)) for s in data.samples
     ]
-    return replace(data, samples=samples, class_names=known)
+    return replace(data, samples=samples, class_names=known, classes_sorted=False)

@@ -83,6 +83,12 @@ def _number_classes(
             "as regression_labels."
         )
     if (found < 0).any():
+        if names and len(names) != len(found):
+            raise InputError(
+                f"{place}: the labels start below 0 and take {len(found)} values, which cannot be "
+                f"matched to the {len(names)} class_names. Number the classes from 0, with NaN "
+                "for an unknown one."
+            )
         names = names or tuple(f"{value:.0f}" for value in found)
         values = np.where(np.isnan(values), np.nan, np.searchsorted(found, values))
     elif not names and blocks[0].layout == "mmsa" and found.max(initial=0) == 2:

@@ -58,12 +58,16 @@ def read_dataset(
                     intensity=_known(intensities, index),
                 )
                 samples.append(sample)
+    # Without samples there would have been no modality, so only a split can leave none.
     if not samples:
-        wanted = "samples" if split is None else f"split {split!r}"
-        offered = ", ".join(filter(None, splits)) or "none"
-        raise InputError(f"{path} has no {wanted}. Its splits are: {offered}.")
+        offered = ", ".join(filter(None, splits))
+        mend = (
+            f"Its splits are: {offered}" if offered else "Add the key split, or leave out --split"
+        )
+        raise InputError(f"{path} has no split {split!r}. {mend}.")
     dimensions = {name: stream.rows.shape[1] for name, stream in absent.items()}
-    return Dataset(path, samples, dimensions, class_names)
+    ordered = "class_names" in blocks[0].columns or blocks[0].layout == "mmsa"
+    return Dataset(path, samples, dimensions, class_names, bool(class_names) and not ordered)
 
 
 def data_digest(path: Path) -> str:

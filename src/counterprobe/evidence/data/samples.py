@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,11 @@ class Sample:
     duration: float | None = None
 
     @property
+    def split_for_training(self) -> str:
+        """A sample that names no split is trained on."""
+        return self.split or "train"
+
+    @property
     def is_empty(self) -> bool:
         return not any(stream.observed.any() for stream in self.streams.values())
 
@@ -73,12 +78,11 @@ class Dataset:
     dimensions: Mapping[str, int]
     class_names: Sequence[str] = ()
     """Empty where the classes are only numbered."""
+    classes_sorted: bool = False
+    """The file gives the classes no order, so their names were sorted."""
 
     def __repr__(self) -> str:
         return f"Dataset({str(self.path)!r}, {len(self.samples)} samples, {dict(self.dimensions)})"
-
-    def split(self, name: str) -> "Dataset":
-        return replace(self, samples=[sample for sample in self.samples if sample.split == name])
 
     def irregularities(self) -> dict[str, dict[str, int]]:
         """What the reader had to interpret, counted by modality."""

@@ -23,7 +23,7 @@ def split_for_training(
         elif sample.is_empty:
             unusable["have no observed row"].append(sample.id)
         else:
-            parts.setdefault(sample.split or "train", []).append(sample)
+            parts.setdefault(sample.split_for_training, []).append(sample)
     if not parts:
         raise InputError(
             f"{data.path} has no labelled sample with data. Add classification_labels, "
