@@ -15,6 +15,7 @@ from counterprobe.evidence.coalitions import Shapley, shapley
 from counterprobe.evidence.data.binning import require_bins
 from counterprobe.evidence.faithfulness import Faithfulness, deletion_tests, require_controls
 from counterprobe.evidence.game import Game
+from counterprobe.evidence.limits import MOST_MODALITIES
 from counterprobe.evidence.predictors.interface import Predictor, device_of
 from counterprobe.evidence.predictors.vetting import vet
 from counterprobe.evidence.segments import Segment, find_segments
@@ -125,6 +126,11 @@ def _game(
         raise InputError(f"value must be one of {get_args(Value)}, engine of {get_args(Engine)}.")
     if strays := set(visible or ()) - set(features):
         raise InputError(f"visible names {min(strays)!r}, which features does not.")
+    if len(features) > MOST_MODALITIES:
+        raise InputError(
+            f"features has {len(features)} modalities, past the limit of {MOST_MODALITIES}. "
+            "Join some of them."
+        )
     arrays, masks = {}, {}
     for name, given in features.items():
         rows = _as_array(given, np.float32)

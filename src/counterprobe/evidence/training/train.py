@@ -77,9 +77,8 @@ def train(
             f"takes 2 to {MOST_TRAINED_MODALITIES}. Name them with --modalities, which also "
             "admits N × D arrays."
         )
-    if (
-        size := 4 * len(dataset.samples) * bins * sum(dataset.dimensions.values())
-    ) > MOST_UNPACKED_BYTES:
+    size = 4 * len(dataset.samples) * bins * sum(dataset.dimensions.values())
+    if size > MOST_UNPACKED_BYTES:
         raise InputError(
             f"{dataset.path} takes {size / 2**30:,.0f} GiB in {bins:,} bins, past the limit of "
             f"{MOST_UNPACKED_BYTES >> 30} GiB. Use fewer --bins."
