@@ -10,9 +10,10 @@ import counterprobe
 from benchmarks.evidence_contest import write_video
 from counterprobe.evidence import Evidence
 from counterprobe.evidence.cards import gallery
+from counterprobe.evidence.choices import TOKENIZER
 from counterprobe.evidence.data.samples import Sample, Stream
 from counterprobe.evidence.video import Video
-from counterprobe.evidence.words import TOKENIZER, load_tokenizer, read_transcript
+from counterprobe.evidence.words import load_tokenizer, read_transcript
 from tests.evidence.cases import additive, save
 
 quick = pytest.mark.usefixtures("without_report")

@@ -16,7 +16,8 @@ from benchmarks.evidence_contest import generate
 from counterprobe import InputError
 from counterprobe.cli import app
 from counterprobe.evidence import read_dataset
-from counterprobe.evidence.words import TOKENIZER, load_tokenizer
+from counterprobe.evidence.choices import TOKENIZER
+from counterprobe.evidence.words import load_tokenizer
 from tests.evidence.cases import save
 
 pytestmark = pytest.mark.usefixtures("without_report")

@@ -6,8 +6,10 @@ import torch
 
 import counterprobe
 from counterprobe import InputError
-from counterprobe.evidence import Evidence, Gap, compare_methods, draw_router
+from counterprobe.evidence import Evidence
 from counterprobe.evidence.findings.agreement import router_sentence
+from counterprobe.evidence.gaps import Gap, draw_router
+from counterprobe.evidence.methods import compare_methods
 from tests.evidence.cases import save
 
 

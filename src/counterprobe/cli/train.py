@@ -1,17 +1,18 @@
 """counterprobe train and counterprobe text-features"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
 from counterprobe.cli.evidence import Data, Modalities, listed
 from counterprobe.cli.options import Device, Seed
+from counterprobe.evidence.choices import TOKENIZER, Model
 
 
 def train(
     data: Data,
-    model: Annotated[Literal["early-concat", "mofe"], Option(help="The architecture.")],
+    model: Annotated[Model, Option(help="The architecture.")],
     out: Annotated[
         Path, Option(metavar="CHECKPOINT", help="Its folder. Repeating a command resumes it.")
     ],
@@ -54,9 +55,7 @@ def train(
 def text_features(
     data: Annotated[Path, Argument(metavar="DATA", help="An .npz with raw_text.")],
     out: Annotated[Path, Option(metavar="FILE", help="The copy to write, with the new text.")],
-    encoder: Annotated[
-        str, Option(metavar="MODEL", help="A Hub name or a folder.")
-    ] = "google-bert/bert-base-uncased",
+    encoder: Annotated[str, Option(metavar="MODEL", help="A Hub name or a folder.")] = TOKENIZER,
     tokens: Annotated[int, Option(help="Rows per transcript. Longer ones are cut.")] = 50,
     device: Device = "auto",
 ) -> None:

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from counterprobe.errors import InputError
+from counterprobe.evidence.choices import TOKENIZER
 from counterprobe.evidence.data.binning import bin_sample
 from counterprobe.evidence.data.reader import read_dataset
 from counterprobe.evidence.data.samples import Dataset, Sample
@@ -18,7 +19,7 @@ from counterprobe.evidence.game import Game
 from counterprobe.evidence.predictors.checkpoint import Checkpoint, load_checkpoint
 from counterprobe.evidence.routing import expert_names
 from counterprobe.evidence.video import Video, video_folder
-from counterprobe.evidence.words import TOKENIZER, read_transcript, tokenizer_for
+from counterprobe.evidence.words import read_transcript, tokenizer_for
 from counterprobe.report import percent
 from counterprobe.report.html import save_figure
 from counterprobe.report.style import plot_style

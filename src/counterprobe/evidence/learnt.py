@@ -5,10 +5,10 @@ import numpy as np
 from counterprobe.arrays import Bools, Floats, Integers
 from counterprobe.evidence.cells import Cells
 from counterprobe.evidence.choices import Rank
+from counterprobe.evidence.correlation import mean_of_defined, spearman
 from counterprobe.evidence.data.binning import Track
 from counterprobe.evidence.data.samples import Stream
 from counterprobe.evidence.segments import ranked
-from counterprobe.evidence.windows import mean_of_defined, spearman
 
 
 def map_similarity(

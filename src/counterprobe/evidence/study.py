@@ -5,10 +5,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, get_args
 
-from counterprobe.evidence.choices import Engine, Rank, Value
+from counterprobe.evidence.choices import TOKENIZER, Engine, Rank, Value
 from counterprobe.evidence.data.binning import require_bins
 from counterprobe.evidence.faithfulness import require_controls
-from counterprobe.evidence.words import TOKENIZER
 from counterprobe.runs import Job, Study, no_difference
 
 if TYPE_CHECKING:

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from transformers import AutoModel
 
 from counterprobe.errors import InputError
+from counterprobe.evidence.choices import TOKENIZER
 from counterprobe.evidence.data.labels import as_text
 from counterprobe.evidence.data.layouts import read_npz
-from counterprobe.evidence.words import TOKENIZER, load_tokenizer
+from counterprobe.evidence.words import load_tokenizer
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import loading_model, locate_model, require_all_weights
 from counterprobe.models.loading import lean_loading

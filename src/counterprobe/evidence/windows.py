@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
-from scipy.stats import rankdata
 
 from counterprobe.arrays import Floats
 from counterprobe.evidence.cells import Cells, Drops
+from counterprobe.evidence.correlation import mean_of_defined, spearman
 
 WIDTHS = (1, 3, 5)
 WIDTH_PAIRS = tuple(combinations(range(len(WIDTHS)), 2))
@@ -35,19 +35,6 @@ def occlude(drops: Drops, cells: Cells, widths: Sequence[int] = WIDTHS) -> Float
     deltas = np.zeros((len(widths), size, found.shape[1]))
     deltas[:, centres] = found.reshape(len(widths), len(centres), -1)
     return deltas
-
-
-def spearman(first: Floats, second: Floats) -> Floats:
-    """Along the last axis, with broadcasting; NaN where either side is constant."""
-    a, b = (rankdata(values, axis=-1) - (values.shape[-1] + 1) / 2 for values in (first, second))
-    with np.errstate(invalid="ignore"):
-        return (a * b).sum(axis=-1) / np.sqrt((a * a).sum(axis=-1) * (b * b).sum(axis=-1))
-
-
-def mean_of_defined(values: Sequence[Floats]) -> Floats:
-    """The mean over the first axis without its NaNs, and NaN where there is nothing else."""
-    with np.errstate(invalid="ignore"):
-        return np.nansum(values, axis=0) / (~np.isnan(values)).sum(axis=0)
 
 
 def scale_stability(deltas: Floats, cells: Cells, rng: np.random.Generator) -> Floats:

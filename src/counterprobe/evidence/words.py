@@ -11,8 +11,6 @@ from counterprobe.errors import InputError
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.models.hub import loading_model, locate_model
 
-TOKENIZER = "google-bert/bert-base-uncased"
-
 
 def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer

@@ -3,16 +3,17 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
 from typer import Option
 
 from counterprobe.cli.options import Device
 from counterprobe.errors import InputError
+from counterprobe.evidence.choices import Model
 
 MANIFEST = "run_manifest.json"
 
-_MODELS = ("early-concat", "mofe")
+_MODELS = get_args(Model)
 _LABELLED = "附件2-数据集特征文件/unaligned_50.pkl"
 _ATTACHMENT_4 = "附件4-可解释专项视频样本与特征文件"
 _TO_EXPLAIN = f"{_ATTACHMENT_4}/{_ATTACHMENT_4}/未对齐版本"
@@ -49,8 +50,8 @@ def q3(
     evidence.read_dataset(samples)
     folder = checkpoints or output_dir / "checkpoints"
     if labelled and not checkpoints:
-        evidence.train(labelled, folder / _MODELS[0], model="early-concat", device=device)
-        evidence.train(labelled, folder / _MODELS[1], model="mofe", device=device)
+        for model in _MODELS:
+            evidence.train(labelled, folder / model, model=model, device=device)
     trained = {model: evidence.load_checkpoint(folder / model) for model in _MODELS}
     for model, checkpoint in trained.items():
         checkpoint.require_model(model)
@@ -79,7 +80,7 @@ def router_heatmaps(output_dir: OutputDir, checkpoints: Checkpoints = None) -> N
     samples = _in_data(_TO_EXPLAIN)
     mofe = checkpoints / "mofe" if checkpoints else _mofe_of_q3(output_dir)
 
-    from counterprobe.evidence import Gap, draw_router
+    from counterprobe.evidence.gaps import Gap, draw_router
     from counterprobe.report.spreadsheet import write_csv
     from counterprobe.runs.files import write_json
 

@@ -7,13 +7,13 @@ import pandas as pd
 
 from counterprobe.api import Run
 from counterprobe.cli.compat.huawei_cup import MANIFEST
-from counterprobe.evidence import Checkpoint, compare_methods
+from counterprobe.evidence import Checkpoint
 from counterprobe.evidence.cards.gallery import read_cards
 from counterprobe.evidence.cards.markdown import as_markdown
 from counterprobe.evidence.data.scaling import CLIP
 from counterprobe.evidence.faithfulness import MEASURES
 from counterprobe.evidence.figures.card import card_figure
-from counterprobe.evidence.methods import methods_of
+from counterprobe.evidence.methods import compare_methods, methods_of
 from counterprobe.evidence.tables import misclassified
 from counterprobe.evidence.wording import CAVEATS
 from counterprobe.report.spreadsheet import write_csv

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from counterprobe.arrays import Bools, Integers
+from counterprobe.evidence.correlation import spearman
 from counterprobe.evidence.findings.draws import Tester
-from counterprobe.evidence.windows import spearman
 from counterprobe.report import number, percent
 from counterprobe.runs import Finding
 from counterprobe.stats import random_stream

@@ -4,13 +4,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
 from counterprobe.errors import InputError
+from counterprobe.evidence.choices import Model
 from counterprobe.evidence.coalitions import all_coalitions, coalition_name
 from counterprobe.evidence.data.binning import BINS, require_bins
 from counterprobe.evidence.data.reader import data_digest, read_dataset
@@ -37,7 +38,7 @@ def train(
     data: str | Path,
     out: str | Path,
     *,
-    model: Literal["early-concat", "mofe"],
+    model: Model,
     modalities: Sequence[str] | None = None,
     train_split: str = "train",
     bins: int = BINS,
