@@ -25,12 +25,14 @@ def checkpoints(planted):
 
 @pytest.fixture(scope="session")
 def runs(planted, checkpoints):
-    return {
-        model: counterprobe.run(
-            Evidence(planted, checkpoint, split="test"), planted.parent / f"run-{model}"
-        )
-        for model, checkpoint in checkpoints.items()
-    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(counterprobe.Run, "report", lambda self: None)
+        return {
+            model: counterprobe.run(
+                Evidence(planted, checkpoint, split="test"), planted.parent / f"run-{model}"
+            )
+            for model, checkpoint in checkpoints.items()
+        }
 
 
 @pytest.fixture

@@ -116,3 +116,19 @@ def test_agreement_needs_more_than_naming_the_commonest_modality(router, verdict
     assert (findings["router_over_commonest"].verdict == "above") == (verdict == "above")
     sentence = router_sentence(findings | {"router_deletion_auc": Finding(verdict, 0, 0, 0, 0, "")})
     assert ("not shown" in sentence) == (verdict == "unclear")
+
+
+def test_the_commonest_modality_is_not_credited_with_the_luck_that_picked_it():
+    dominant, named = np.repeat([0, 1, 2], [18, 14, 8]), np.full(40, 2)
+    keys = pd.DataFrame({"sample": np.arange(40).repeat(3), "modality": list("tav") * 40})
+    shares, exposure = np.eye(3)[dominant], np.eye(3)[named]
+    tester = draws.Tester(pd.Series(range(40)), 0)
+    alone = tester.compare(pd.RangeIndex(40), shares[:, 2:], shares[:, None, :1]).result
+    finding = agreement_findings(
+        keys.assign(share=shares.ravel(), present=True),
+        keys.assign(exposure=exposure.ravel()),
+        tester,
+    )[0]["router_over_commonest"]
+    assert finding.effect == pytest.approx(alone.effect[0])
+    assert finding.p > 1.3 * alone.p[0]
+    assert finding.high > alone.high[0]

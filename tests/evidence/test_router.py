@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from markupsafe import escape
 
 import counterprobe
 from counterprobe import InputError
@@ -10,7 +11,7 @@ from counterprobe.evidence import Evidence
 from counterprobe.evidence.findings.agreement import router_sentence
 from counterprobe.evidence.gaps import Gap, draw_router
 from counterprobe.evidence.methods import compare_methods
-from tests.evidence.cases import save
+from tests.evidence.cases import additive, save
 
 
 @pytest.mark.usefixtures("without_report")
@@ -26,6 +27,23 @@ def test_a_router_is_called_faithful_only_when_it_is(tmp_path, honest):
     run = counterprobe.run(Evidence(data, predict), tmp_path / "run")
     assert (run.findings["router_deletion_auc"].verdict == "above") == honest
     assert ("by these tests" if honest else "not shown to be") in router_sentence(run.findings)
+
+
+@pytest.mark.usefixtures("without_report")
+def test_a_routers_weight_on_padding_is_no_exposure(tmp_path):
+    def predict(features, visible):
+        return additive(features, visible) | {"router": torch.ones(len(visible["audio"]), 12, 3)}
+
+    data = save(tmp_path / "d.npz", 2, text=None, audio_lengths=[4, 0])
+    run = counterprobe.run(Evidence(data, predict), tmp_path / "run")
+    assert run.table("router").exposure.tolist() == [0.25, 0.75, 0, 1]
+
+
+def test_the_report_has_every_figure_and_the_sentence_on_the_router(runs):
+    run = runs["mofe"]
+    assert escape(router_sentence(run.findings)) in run.report().read_text()
+    drawn = {path.stem for path in (run.path / "figures").glob("*.pdf")}
+    assert drawn == {"shares", "deletion", "known_spans", "typical_card"}
 
 
 def test_the_three_methods_are_compared(runs, tmp_path):

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import spearmanr
 
 import counterprobe
-from counterprobe import InputError
-from counterprobe.evidence import Evidence, explain
+from counterprobe import InputError, RunError
+from counterprobe.evidence import Evidence, explain, train
 from counterprobe.runs.journal import Journal
 from tests.evidence.cases import additive, network, noise, save
 
@@ -166,6 +167,78 @@ def test_bad_samples_are_listed_and_cost_only_themselves(tmp_path):
 
 
 @quick
+def test_a_sample_that_does_not_fit_in_memory_is_tried_again_or_skipped(tmp_path):
+    room = {"masks": 1000, "rows": 12}
+
+    def predict(features, visible):
+        if len(visible["audio"]) > room["masks"] or visible["audio"].sum(1).max() > room["rows"]:
+            raise torch.OutOfMemoryError
+        return additive(features, visible)
+
+    data = save(tmp_path / "d.npz", 3, text=None, vision=None, audio_lengths=[5, 12, 4])
+    study = Evidence(data, predict, controls=2)
+    roomy = counterprobe.run(study, tmp_path / "roomy")
+    room.update(masks=2, rows=4)
+    with pytest.raises(RunError, match=r"first sample .* does not fit in memory"):
+        counterprobe.run(study, tmp_path / "run")
+    room.update(rows=5)
+    with pytest.raises(RunError, match="1 of 3 samples could not be computed"):
+        counterprobe.run(study, tmp_path / "run")
+    assert counterprobe.Run(tmp_path / "run").table("predictions")["sample"].tolist() == [0, 2]
+    accepted = counterprobe.run(study, tmp_path / "accepted", keep_going=True)
+    assert accepted.summary["counts"]["skipped"] == {"out_of_memory": 1}
+    room.update(rows=12)
+    assert_same_tables(roomy, counterprobe.run(study, tmp_path / "run"), check_exact=True)
+
+
+@quick
+def test_a_twin_that_fails_on_a_sample_costs_only_its_own_check(tmp_path):
+    def twin(features, visible):
+        if visible["audio"][0].sum() == 5:
+            raise ValueError("five rows")
+        return additive({"audio": features["audio"][..., 1:]}, visible)
+
+    data = save(tmp_path / "d.npz", 2, text=None, vision=None, audio_lengths=[12, 5])
+    with pytest.raises(InputError, match=r"--untrained: .* with other values"):
+        counterprobe.run(Evidence(data, additive, untrained=additive), tmp_path / "run")
+    run = counterprobe.run(Evidence(data, additive, untrained=twin), tmp_path / "run")
+    assert run.summary["counts"]["done"] == 2
+    assert run.summary["counts"]["partly_skipped"] == {"untrained_failed": 1}
+    assert set(run.table("untrained")["sample"]) == {0}
+
+
+@quick
+def test_windows_clipped_at_the_edges_do_not_make_unrelated_maps_alike(tmp_path):
+    def twin(features, visible):
+        return additive({"audio": features["audio"][..., 1:]}, visible)
+
+    audio = np.random.default_rng(0).normal(1, 0.05, size=(3, 10, 2))
+    data = save(tmp_path / "d.npz", text=None, vision=None, audio=audio)
+    run = counterprobe.run(Evidence(data, additive, untrained=twin), tmp_path / "run")
+    own = [spearmanr(rows).statistic for rows in audio]
+    np.testing.assert_allclose(run.table("untrained").query("draw == 0").similarity, own)
+
+
+@quick
+def test_training_samples_are_called_out_though_the_file_names_no_split(tmp_path, runs):
+    data = save(tmp_path / "d.npz", classification_labels=np.arange(8) % 2)
+    checkpoint = train(data, tmp_path / "out", model="mofe", bins=4, epochs=1, progress=False)
+    run = counterprobe.run(Evidence(data, checkpoint, limit=2), tmp_path / "run")
+    assert "2 of these samples are from the training data" in " ".join(run.summary["warnings"])
+    assert "training data" not in " ".join(runs["mofe"].summary["warnings"])
+    with pytest.raises(InputError, match="knows only 0, 1"):
+        Evidence(save(data, labels=["up", "down"] * 4), checkpoint).prepare()
+
+
+@quick
+@pytest.mark.parametrize("names", [None, ["up", "down"]])
+def test_a_guessed_order_of_the_classes_is_called_out(tmp_path, names):
+    data = save(tmp_path / "d.npz", 2, labels=["up", "down"], class_names=names)
+    run = counterprobe.run(Evidence(data, additive, limit=1), tmp_path / "run")
+    assert ("down, up, in sorted order" in " ".join(run.summary["warnings"])) == (names is None)
+
+
+@quick
 def test_real_non_finite_features_are_counted_and_give_finite_results(tmp_path, real_data):
     def predict(features, visible):
         return {"intensity": (features["audio"].sum(dim=(1, 2)) + features["text"].sum(dim=(1, 2)))}
@@ -225,12 +298,8 @@ def test_a_faulty_file_is_named(tmp_path, source, message):
 def test_data_that_does_not_fit_is_refused(tmp_path, checkpoints):
     with pytest.raises(InputError, match=r"text has 5 features a row, but .* trained on 16"):
         Evidence(save(tmp_path / "d.npz"), checkpoints["mofe"]).prepare()
-    with pytest.raises(InputError, match="3,000 rows a sample, past the limit of 2,048"):
-        Evidence(save(tmp_path / "d.npz", 1, rows=3000), additive).prepare()
     with pytest.raises(InputError, match="Pass the checkpoint itself"):
         Evidence(tmp_path / "d.npz", checkpoints["mofe"].predictor).prepare()
-    with pytest.raises(InputError, match="from 1 to 1,000"):
-        Evidence(tmp_path / "d.npz", additive, controls=10**9)
 
 
 @quick

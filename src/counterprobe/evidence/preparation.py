@@ -152,10 +152,11 @@ def _in_classes_of(checkpoint: Checkpoint, data: Dataset) -> Dataset:
     known: Sequence[str] = checkpoint.class_names
     used = {sample.label for sample in data.samples if sample.label is not None} if known else set()
     names = {label: data.class_names[label] if data.class_names else str(label) for label in used}
-    unnamed = not data.class_names or list(known) == [str(n) for n in range(len(known))]
+    numbered = list(known) == [str(n) for n in range(len(known))]
+    by_place = not data.class_names or (numbered and not data.classes_sorted)
     if all(name in known for name in names.values()):
         numbers = {label: known.index(name) for label, name in names.items()}
-    elif unnamed and max(used) < len(known):
+    elif by_place and max(used) < len(known):
         numbers = {label: label for label in used}
     else:
         raise InputError(
