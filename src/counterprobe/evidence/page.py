@@ -75,7 +75,7 @@ def _overview(run: StoredRun) -> list[Block]:
             "deletion",
             deletion_figure(run.table("curves"), run.settings["value"]),
             "Deleting the top-ranked bins, and random spans with the same modalities and lengths. "
-            "The band is the 95 % interval of their difference, drawn from the control.",
+            "The band is the 95 % interval of their difference, added to the random spans' curve.",
         ),
         Table(run.table("tests"), "The deletion and keep tests in figures", folded=True),
     ]
@@ -95,8 +95,9 @@ def _learnt(run: StoredRun) -> list[Block]:
     if (similarity := run.metrics.get("untrained_similarity")) is not None:
         blocks.append(
             Text(
-                f"The maps' rank correlation with those of fresh weights is {number(similarity)}. "
-                "Near 0, they owe their shape to training; near 1, they would be the same without."
+                "The rank correlation of the width-1 maps with those of fresh weights is "
+                f"{number(similarity)}. Near 0, they owe their shape to training; near 1, they "
+                "would be the same without."
             )
         )
     widths = run.table("stability").groupby(["output", "first_width", "second_width"], sort=False)

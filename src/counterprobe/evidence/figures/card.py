@@ -31,7 +31,8 @@ def card_figure(card: Card, folder: Path | None) -> Figure:
     title = f"{shortened(card.prediction['id'], 30)}: {card.headline}"
     axes.set_title(textwrap.fill(title, 92), fontsize=9)
     scale = ScalarMappable(Normalize(-card.largest, card.largest), EVIDENCE)
-    parts[0].colorbar(scale, ax=axes, pad=0.02, aspect=12, label="opposing   supporting")
+    bar = parts[0].colorbar(scale, ax=axes, pad=0.02, aspect=12)
+    bar.set_label("occlusion score\n(above 0 supports)", fontsize=8)
     if frames:
         _draw_frames(parts[1], frames)
     return figure

@@ -6,11 +6,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import FuncFormatter
 
+from counterprobe.report import percent
 from counterprobe.report.style import CONTROL, NEUTRAL, TARGET
 
 _MOST_DOTS = 400
+
+
+def _in_percent(axes: Axes, label: str) -> None:
+    axes.set(xlim=(0, 1), xlabel=f"{label} (%)")
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.0f}"))
 
 
 def deletion_figure(curves: pd.DataFrame, value: str) -> Figure:
@@ -24,7 +30,9 @@ def deletion_figure(curves: pd.DataFrame, value: str) -> Figure:
         if method == "router":
             axes.sharey(panels[0])
             axes.autoscale()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, columnspacing=1
+    )
     return figure
 
 
@@ -32,10 +40,11 @@ def _draw_curve(axes: Axes, rows: pd.DataFrame) -> None:
     """The band is the difference's interval: where it clears the control, the two differ."""
     columns = ("percent", "top", "random", "low", "high")
     percents, top, random, low, high = (np.r_[0, rows[column]] for column in columns)
-    if np.isfinite(low).all():
-        axes.fill_between(percents, random + low, random + high, color=TARGET, alpha=0.2, lw=0)
     axes.plot(percents, top, "o-", color=TARGET, ms=3, label="top-ranked bins")
     axes.plot(percents, random, "s--", color=CONTROL, ms=3, label="matched random spans")
+    if np.isfinite(low).all():
+        band, label = (random + low, random + high), "95 % interval"
+        axes.fill_between(percents, *band, color=TARGET, alpha=0.2, lw=0, label=label)
     axes.axhline(0, color=NEUTRAL, lw=0.5)
     axes.set_xlabel("bins deleted (%)")
 
@@ -56,9 +65,8 @@ def shares_figure(shares: pd.DataFrame, shapley: pd.DataFrame) -> Figure:
             axes.scatter(dots, place + spread, s=7, color=NEUTRAL, alpha=0.45, lw=0, clip_on=False)
             axes.plot([row.low, row.high], [place, place], color=TARGET, lw=2)
             axes.plot(row.mean, place, "o", color=TARGET, ms=5, clip_on=False)
-        axes.set(xlim=(0, 1), xlabel="share of the absolute Shapley values")
+        _in_percent(axes, "share of the absolute Shapley values")
         axes.set_title(output.capitalize())
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
     panels[0].set_yticks(range(len(names)), names)
     panels[0].set_ylim(len(names) - 0.5, -0.5)
     return figure
@@ -68,7 +76,7 @@ def known_spans_figure(
     rates: Mapping[str, Mapping[str, float]], bounds: Mapping[str, tuple[float, float]]
 ) -> Figure:
     """`bounds` are the intervals of the difference from chance."""
-    figure = Figure(figsize=(5.4, 1.2 + 0.6 * len(rates)))
+    figure = Figure(figsize=(6.4, 1.2 + 0.6 * len(rates)))
     axes = figure.subplots()
     bars = (
         ("trained", "top bin", TARGET),
@@ -79,14 +87,19 @@ def known_spans_figure(
     step = 0.8 / len(shown)
     for order, (key, label, colour) in enumerate(shown):
         widths = [rate[key] for rate in rates.values()]
-        axes.barh(np.arange(len(rates)) + order * step, widths, step, color=colour, label=label)
-    for place, (name, rate) in enumerate(rates.items()):
-        if np.isfinite(bounds[name]).all():
-            ends = np.clip(rate["chance"] + np.array(bounds[name]), 0, 1)
-            axes.plot(ends, [place, place], color="black", lw=1)
+        places = np.arange(len(rates)) + order * step
+        drawn = axes.barh(places, widths, step, color=colour, label=label)
+        if key != "trained":
+            # A rate of 0 has no bar, and would look like a missing control.
+            axes.bar_label(drawn, [percent(width) for width in widths], padding=3, fontsize=7.5)
+    ends = np.array([rate["chance"] + np.array(bounds[name]) for name, rate in rates.items()])
+    bounded = np.isfinite(ends).all(axis=1)
+    if len(tested := np.flatnonzero(bounded)):
+        axes.hlines(tested, *ends[tested].T, color="black", lw=1, label="95 % interval")
+    for place in np.flatnonzero(~bounded):
+        axes.text(0.01, place, "not tested, so no interval", fontsize=7.5, va="center")
     axes.set_yticks(np.arange(len(rates)) + 0.4 - step / 2, list(rates))
     axes.invert_yaxis()
-    axes.set(xlim=(0, 1), xlabel="samples in which the bin lies in a known span")
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(loc="outside lower center", ncols=3)
+    _in_percent(axes, "samples in which the bin lies in a known span")
+    figure.legend(loc="outside lower center", ncols=4, columnspacing=1.2)
     return figure

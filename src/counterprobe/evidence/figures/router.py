@@ -20,8 +20,9 @@ from counterprobe.evidence.wording import shortened
 from counterprobe.report import number, percent
 from counterprobe.report.style import TARGET
 
-_PANEL, _LABELS, _LANES, _SHARES = 5.3, 0.78, 3.5, 0.8
-_TITLE, _LANE, _AXIS, _EXPERT, _FOOT = 0.5, 0.46, 0.42, 0.62, 0.55
+# Two panels make the width of a page, so that the type is printed at its own size.
+_LABELS, _PANEL, _LANES, _SHARES = 0.8, 3.4, 2.62, 0.52
+_TITLE, _LANE, _AXIS, _EXPERT, _FOOT = 0.62, 0.54, 0.36, 0.62, 0.55
 _EXPERTS_IN_A_ROW = 8
 _NORM = PowerNorm(0.5, 0, 1)
 _SHADES = colormaps["Blues"]
@@ -52,14 +53,16 @@ def router_figure(rows: Sequence[tuple[Scene, Sequence[Routing]]]) -> Figure:
     first = rows[0][1][0]
     expert_rows = -(-first.weights.shape[1] // _EXPERTS_IN_A_ROW)
     height = _TITLE + _LANE * len(first.visible) + _AXIS + _EXPERT * expert_rows
-    figure = Figure(figsize=(2 * _PANEL, height * len(rows) + _FOOT))
+    figure = Figure(figsize=(_LABELS + 2 * _PANEL, height * len(rows) + _FOOT))
     figure.set_layout_engine("none")
     for down, (scene, routings) in enumerate(rows):
+        top, experts_top = down * height, (down + 1) * height - _EXPERT * expert_rows
+        _draw_labels(figure, scene, top + _TITLE, experts_top)
         for across, routing in enumerate(routings):
-            left, top = across * _PANEL, down * height
+            left = _LABELS + across * _PANEL
             _draw_title(figure, routing, chr(ord("a") + 2 * down + across), left, top)
-            _draw_inputs(figure, scene, routing, left + _LABELS, top + _TITLE)
-            _draw_experts(figure, routing, left + _LABELS, top + height - _EXPERT * expert_rows)
+            _draw_inputs(figure, scene, routing, left, top + _TITLE)
+            _draw_experts(figure, routing, left, experts_top)
     _draw_key(figure, height * len(rows))
     return figure
 
@@ -82,10 +85,22 @@ def _draw_title(figure: Figure, routing: Routing, letter: str, left: float, top:
     parts = [f"intensity {number(float(said['intensity']))}"] if "intensity" in said else []
     if "predicted" in said:
         sure = percent(float(said["confidence"]))
-        parts.insert(0, f"predicted {shortened(str(said['predicted']), 24)} ({sure})")
-    title = shortened(f"({letter}) Sample {shortened(routing.id, 20)}: {routing.condition}", 68)
-    _write(figure, left + 0.1, top + 0.17, title, 9.5, "left")
-    _write(figure, left + _LABELS, top + 0.38, ", ".join(parts), 7.5, "left")
+        parts.insert(0, f"predicted {shortened(str(said['predicted']), 18)} ({sure})")
+    _write(figure, left, top + 0.17, f"({letter}) Sample {shortened(routing.id, 30)}", 9, "left")
+    _write(figure, left, top + 0.35, shortened(routing.condition, 56), 7.5, "left")
+    _write(figure, left, top + 0.5, ", ".join(parts), 7.5, "left")
+
+
+def _draw_labels(figure: Figure, scene: Scene, top: float, experts_top: float) -> None:
+    """Once for both panels. A modality's initial is the name of its own expert."""
+    right, experts = _LABELS - 0.05, expert_names(list(scene.lanes))
+    for place, (name, lane) in enumerate(scene.lanes.items()):
+        middle = top + (place + 0.45) * _LANE
+        label = name if experts[place] == name else f"{shortened(name, 8)} ({experts[place]})"
+        _write(figure, right, middle - 0.07, shortened(label, 12), 8, "right")
+        _write(figure, right, middle + 0.08, lane.kind, 7, "right")
+    _write(figure, right, experts_top + 0.16, "expert and\nmean weight", 7, "right")
+    _write(figure, right, experts_top + 0.44, "weight by bin", 7, "right")
 
 
 def _draw_inputs(figure: Figure, scene: Scene, routing: Routing, left: float, top: float) -> None:
@@ -99,47 +114,39 @@ def _draw_inputs(figure: Figure, scene: Scene, routing: Routing, left: float, to
             axes.axvspan(start, stop, color=HIDDEN, alpha=0.75, lw=0, zorder=2)
         for start, stop in runs_of(gap) / bins:
             axes.axvspan(start, stop, fc=(1, 1, 1, 0.55), ec=TARGET, hatch="////", lw=0.8, zorder=2)
-        middle = top + place * _LANE + height / 2
-        _write(figure, left - 0.05, middle - 0.06, shortened(name, 11), 8, "right")
-        _write(figure, left - 0.05, middle + 0.08, lane.kind, 6.5, "right")
     ticks = np.unique(np.linspace(0, bins, 6).round())
     axes.set_xticks(ticks / bins, [f"{tick:.0f}" for tick in ticks])
     axes.set_xlabel("bin", fontsize=7.5, labelpad=0)
 
     shares, count = routing.exposure, len(scene.lanes)
-    axes = _axes(figure, left + _LANES + 0.12, top, _SHARES, count * _LANE - 0.05)
-    axes.barh(range(count), shares, 0.45, color=_SHADES(0.75))
+    axes = _axes(figure, left + _LANES + 0.1, top, _SHARES, count * _LANE - 0.05)
+    axes.barh(range(count), shares, 0.22, color=_SHADES(0.75))
     for place, share in enumerate(shares):
-        inside = share > 0.55
-        style = {"ha": "right", "color": "white"} if inside else {"ha": "left"}
-        at = share + (-0.04 if inside else 0.04)
-        axes.text(at, place, percent(share), fontsize=7, va="center", fontdict=style)
-    axes.set(xlim=(0, 1), ylim=(count - 0.55, -0.45), xticks=[0, 1], yticks=[])
+        axes.text(0.06, place - 0.15, percent(share), fontsize=7, va="bottom")
+    axes.set(xlim=(0, 1), ylim=(count - 0.55, -0.45), xticks=[], yticks=[])
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("exposure share", fontsize=7.5, labelpad=0)
+    axes.set_xlabel("exposure\nshare", fontsize=7.5, labelpad=2)
 
 
 def _draw_experts(figure: Figure, routing: Routing, left: float, top: float) -> None:
     names = expert_names(list(routing.visible))
     columns = min(len(names), _EXPERTS_IN_A_ROW)
-    step = (_LANES + 0.12 + _SHARES + 0.07) / columns
-    _write(figure, left - 0.05, top + 0.16, "expert and\nmean weight", 7, "right")
-    _write(figure, left - 0.05, top + 0.44, "by bin", 7, "right")
+    step = (_LANES + 0.1 + _SHARES + 0.04) / columns
     for place, (name, mean) in enumerate(zip(names, routing.mean_weights, strict=True)):
         x, y = left + place % columns * step, top + place // columns * _EXPERT
-        box = _axes(figure, x, y, step - 0.07, 0.32)
+        box = _axes(figure, x, y, step - 0.04, 0.32)
         box.set(facecolor=_SHADES(_NORM(mean)), xticks=[], yticks=[])
         ink, size = "white" if mean > 0.4 else "black", min(7.5, 105 * step / len(name))
         box.text(0.5, 0.7, name, color=ink, fontsize=size, ha="center", va="center")
         box.text(0.5, 0.27, f"{mean:.2f}", color=ink, fontsize=7.5, ha="center", va="center")
-        strip = _axes(figure, x, y + 0.35, step - 0.07, 0.18)
+        strip = _axes(figure, x, y + 0.35, step - 0.04, 0.18)
         weights = routing.weights[None, :, place]
         strip.imshow(weights, cmap=_SHADES, norm=_NORM, aspect="auto", interpolation="none")
         strip.set(xticks=[], yticks=[])
 
 
 def _draw_key(figure: Figure, top: float) -> None:
-    bar = _axes(figure, _LABELS, top + 0.08, 2.6, 0.1)
+    bar = _axes(figure, _LABELS, top + 0.08, 2.0, 0.1)
     scale = figure.colorbar(ScalarMappable(_NORM, _SHADES), cax=bar, orientation="horizontal")
     scale.set_ticks([0, 0.05, 0.25, 0.5, 1], labels=["0", "0.05", "0.25", "0.5", "1"])
     scale.set_label("router weight (square-root scale)", fontsize=7.5, labelpad=1)
@@ -148,13 +155,13 @@ def _draw_key(figure: Figure, top: float) -> None:
         Patch(fc=HIDDEN, label="not observed"),
     ]
     wide, high = figure.get_size_inches()
-    place = (3.7 / wide, 1 - (top + 0.2) / high)
+    place = (2.9 / wide, 1 - (top + 0.2) / high)
     figure.legend(handles=marks, loc="center left", bbox_to_anchor=place, ncols=2, fontsize=7.5)
     _write(
         figure,
-        wide - 0.1,
+        wide - 0.16,
         top + 0.2,
-        "Router weights describe routing, not contribution.",
+        "Router weights describe\nrouting, not contribution.",
         7.5,
         "right",
     )

@@ -18,10 +18,10 @@ from counterprobe.evidence.video import PICTURE_MODALITIES, SOUND_MODALITIES, Vi
 from counterprobe.evidence.words import Transcript
 from counterprobe.report.style import NEUTRAL
 
-_FRAMES = 7
+_FRAMES = 5
 _WAVE_POINTS = 400
 _WORD_SIZE = 6.5
-_WORD_LINES = 3
+_WORD_LINES = 4
 # Keeps a word legible over the hatching.
 _BACKING = {"facecolor": "white", "linewidth": 0, "pad": 0.3}
 
@@ -54,7 +54,7 @@ class Lane:
             axes.fill_between(along, 0.5 - reach, 0.5 + reach, color=NEUTRAL, lw=0)
         elif self.size is not None:
             steps = 0.9 * self.size / (self.size.max() or 1)
-            axes.stairs(steps, np.linspace(0, 1, len(steps) + 1), fill=True, color="#BBBBBB")
+            axes.stairs(steps, np.linspace(0, 1, len(steps) + 1), fill=True, color=NEUTRAL)
         axes.set(xlim=(0, 1), ylim=(0, 1), xticks=[], yticks=[])
 
 
@@ -121,7 +121,7 @@ def _draw_words(axes: Axes, words: Sequence[tuple[float, str]], points: float) -
             axes.plot(middle, 0.04, ".", color=NEUTRAL, ms=1.5)
     lines = np.count_nonzero(taken)
     for middle, line, word in placed:
-        height = 0.5 + ((lines - 1) / 2 - line) * 0.29
+        height = 0.5 + ((lines - 1) / 2 - line) * 0.92 / _WORD_LINES
         axes.text(
             middle,
             height,

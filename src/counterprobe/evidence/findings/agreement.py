@@ -9,7 +9,7 @@ import pandas as pd
 from counterprobe.arrays import Bools, Integers
 from counterprobe.evidence.correlation import spearman
 from counterprobe.evidence.findings.draws import Tester
-from counterprobe.report import number, percent
+from counterprobe.report import counted, number, percent
 from counterprobe.runs import Finding
 from counterprobe.stats import random_stream
 
@@ -48,7 +48,7 @@ def agreement_findings(
 
     named = (
         "The router names the modality with the largest Shapley share in "
-        f"{percent(permuted.target[1])} of the samples"
+        f"{percent(permuted.target[1])} of {counted(len(samples), 'sample')}"
     )
     texts = (
         f"The rank correlation of a sample's exposure shares with its Shapley shares is "

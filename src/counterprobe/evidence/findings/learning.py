@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.stats import binomtest
 
 from counterprobe.evidence.findings.draws import Compared, Tester
-from counterprobe.report import number, percent
+from counterprobe.report import counted, number, percent
 from counterprobe.runs import Finding
 from counterprobe.stats.contrasts import ALPHA
 
@@ -52,7 +52,8 @@ def span_findings(
         compared = _with_binomial_bounds(compared, len(own))
         text = (
             f"The top {name} bin lies in a known span in {percent(rates['trained'])} of the "
-            f"samples, and a random bin in {percent(rates['chance'])} ({compared.figures()})."
+            f"{counted(len(own), 'sample')} with one, and a random bin in "
+            f"{percent(rates['chance'])} ({compared.figures()})."
         )
         if "untrained" in rates:
             text += f" With fresh weights, the top bin does in {percent(rates['untrained'])}."
