@@ -13,6 +13,7 @@ from counterprobe.evidence.figures.overview import (
 )
 from counterprobe.evidence.findings.agreement import router_sentence
 from counterprobe.evidence.metrics import performance_table
+from counterprobe.evidence.tables import first_output
 from counterprobe.evidence.wording import CAVEATS, value_name
 from counterprobe.report import Page, Plot, Section, Table, Text, counted, number
 from counterprobe.report.page import Block
@@ -74,7 +75,7 @@ def _overview(run: StoredRun) -> list[Block]:
             "deletion",
             deletion_figure(run.table("curves"), run.settings["value"]),
             "Deleting the top-ranked bins, and random spans with the same modalities and lengths. "
-            "The band is the 95 % interval of their difference, drawn from the control.",
+            "The band is the 95 % interval of their difference, added to the random spans' curve.",
         ),
         Table(run.table("tests"), "The deletion and keep tests in figures", folded=True),
     ]
@@ -94,8 +95,9 @@ def _learnt(run: StoredRun) -> list[Block]:
     if (similarity := run.metrics.get("untrained_similarity")) is not None:
         blocks.append(
             Text(
-                f"The maps' rank correlation with those of fresh weights is {number(similarity)}. "
-                "Near 0, they owe their shape to training; near 1, they would be the same without."
+                "The rank correlation of the width-1 maps with those of fresh weights is "
+                f"{number(similarity)}. Near 0, they owe their shape to training; near 1, they "
+                "would be the same without."
             )
         )
     widths = run.table("stability").groupby(["output", "first_width", "second_width"], sort=False)
@@ -110,9 +112,8 @@ def _learnt(run: StoredRun) -> list[Block]:
 def _router(run: StoredRun) -> list[Block]:
     if not run.recorded["has_router"]:
         return []
-    shares = run.table("shares")
+    shares = first_output(run.table("shares"))
     exposure = run.table("router").groupby("modality").exposure.mean()
-    shares = shares[shares.output == shares.output.iloc[0]]
     columns = {"Shapley share": shares["mean"], "exposure share": shares.modality.map(exposure)}
     table = pd.DataFrame({"modality": shares.modality} | columns)
     return [Text(router_sentence(run.findings)), Table(table, "Means over the samples")]

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from counterprobe.arrays import Bools, Integers
+from counterprobe.evidence.correlation import spearman
 from counterprobe.evidence.findings.draws import Tester
-from counterprobe.evidence.windows import spearman
-from counterprobe.report import number, percent
+from counterprobe.report import counted, number, percent
 from counterprobe.runs import Finding
 from counterprobe.stats import random_stream
 
@@ -42,12 +42,13 @@ def agreement_findings(
     agrees = exposure.argmax(axis=1)[partners] == dominant[:, None]
     both = np.stack([correlation, agrees], axis=2)
     permuted = tester.compare(samples, both[:, 0], both[:, 1:])
-    commonest = np.bincount(dominant).argmax()
-    guessed = tester.compare(samples, both[:, 0, 1:], 1.0 * (dominant == commonest)[:, None, None])
+    # The commonest is picked by these same samples, so every guess is tested and corrected for.
+    commonest, guesses = int(np.bincount(dominant).argmax()), np.eye(len(names))[dominant]
+    guessed = tester.compare(samples, both[:, 0, 1:].repeat(len(names), axis=1), guesses[:, None])
 
     named = (
         "The router names the modality with the largest Shapley share in "
-        f"{percent(permuted.target[1])} of the samples"
+        f"{percent(permuted.target[1])} of {counted(len(samples), 'sample')}"
     )
     texts = (
         f"The rank correlation of a sample's exposure shares with its Shapley shares is "
@@ -55,13 +56,13 @@ def agreement_findings(
         f"permuted ({permuted.figures(0)}).",
         f"{named}, against {percent(permuted.control[1])} with the samples permuted "
         f"({permuted.figures(1)}).",
-        f"{named}; always naming {names[commonest]} is right in {percent(guessed.control[0])} "
-        f"({guessed.figures()}).",
+        f"{named}; always naming {names[commonest]} is right in "
+        f"{percent(guessed.control[commonest])} ({guessed.figures(commonest)}).",
     )
     findings = {
         "router_correlation": Finding.of(permuted.result, 0, texts[0]),
         "router_agreement": Finding.of(permuted.result, 1, texts[1]),
-        "router_over_commonest": Finding.of(guessed.result, 0, texts[2]),
+        "router_over_commonest": Finding.of(guessed.result, commonest, texts[2]),
     }
     metrics = {
         "samples": len(samples),
