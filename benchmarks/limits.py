@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import limits_codes, limits_evidence
 from tests.grounding.scenes import picture, write_lines
 from tests.runs import kills, preloaded  # noqa: F401
 
@@ -93,7 +94,8 @@ def cases(at):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for name, command in cases(Path(folder)).items():
+        sources = (cases, limits_codes.cases, limits_evidence.cases)
+        for name, command in (case for source in sources for case in source(Path(folder)).items()):
             with ProcessPoolExecutor(1, get_context("fork")) as pool:
                 pending = pool.submit(capped, [*command, "--out", Path(folder, "out", name)])
                 status, message, seconds = pending.result()

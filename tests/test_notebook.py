@@ -28,3 +28,12 @@ def test_a_plain_function_shows_its_findings_too():
     sequences = ["".join("ACGU"[letter] for letter in row) for row in letters]
     found = counterprobe.codes.transfer(list(letters), sequences, k=2, explain=False)
     assert found.findings["transfer"].text in found._repr_html_()
+
+
+def test_an_explanation_shows_its_shares_and_segments():
+    def predictor(features, visible):
+        return {"intensity": 3 * features["<a>"].sum((1, 2)) + features["b"].sum((1, 2))}
+
+    features = dict.fromkeys(["<a>", "b"], np.ones((10, 1)))
+    shown = counterprobe.evidence.explain(predictor, features)._repr_html_()
+    assert all(text in shown for text in ("0.750", "0.250", "supporting", "&lt;a&gt;"))

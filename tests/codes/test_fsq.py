@@ -14,7 +14,7 @@ from counterprobe.codes.fsq import quantise
 from counterprobe.codes.training import levels_for
 from tests.codes import generated
 
-STORED = Path(__file__).parent / "format1"
+STORED = Path(__file__).parents[1] / "released" / "tokenizer-format-1"
 SMALL = Training((3, 2, 2), hidden=8, steps=20, batch_rows=32)
 
 

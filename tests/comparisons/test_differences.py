@@ -85,7 +85,7 @@ def test_runs_on_other_scales_get_no_figure_for_their_difference():
     found = outcome.findings["words:b"]
     assert found.verdict == "unclear"
     assert np.isnan(found.effect)
-    assert found.text.endswith("are not tested, since units differ.")
+    assert found.text.endswith("are not tested (units differ).")
 
 
 def test_overlaps_with_nothing_in_common_are_refused():

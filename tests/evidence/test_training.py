@@ -18,7 +18,7 @@ from counterprobe.evidence.metrics import majority_baseline, performance
 from counterprobe.evidence.training.splits import split_for_training
 from tests.evidence.cases import SIZES, save
 
-STORED = Path(__file__).parent / "checkpoint-format-1"
+STORED = Path(__file__).parents[1] / "released" / "checkpoint-format-1"
 QUICK = {"bins": 6, "epochs": 2, "progress": False}
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -55,6 +55,7 @@ class Codes(Study):
     encoder: str | Path | None = field(default=None, metadata=no_difference())
     embeddings: str | Path | None = field(default=None, metadata=no_difference())
     codes: str | Path | None = field(default=None, metadata=no_difference())
+    _: KW_ONLY
     alphabet: str = "auto"
     special_row: str | None = None
     labels: Sequence[str] = ()

@@ -28,7 +28,7 @@ def findings_of(
     for row in rows.itertuples():
         claim = f"{scores.title}, {row.column.replace('_auc', ' AUC')}:"
         text = (
-            f"{claim} {name} and {first} are not tested, since {_plainly(row.untested)}."
+            f"{claim} {name} and {first} are not tested ({row.untested})."
             if row.untested
             else f"{claim} it is {_SIZES[row.verdict]} in {name} than in {first} (difference "
             f"{number(row.effect)}, 95 % interval {interval(row.low, row.high)}; {basis})."
@@ -42,9 +42,7 @@ def _over_depth(rows: pd.DataFrame, title: str, name: str, first: str, basis: st
     size = np.abs(np.log(rows["effect"])).where(rows["verdict"] != "unclear", 0)
     row = next(rows.assign(order=-size).sort_values(["untested", "order", "p"]).itertuples())
     if row.untested:
-        return _finding(
-            row, f"{title}: {name} and {first} are not tested, since {_plainly(row.untested)}."
-        )
+        return _finding(row, f"{title}: {name} and {first} are not tested ({row.untested}).")
 
     def depth(index: int) -> str:
         return f"{100 * rows['depth'][index]:.0f}"
@@ -65,7 +63,3 @@ def _over_depth(rows: pd.DataFrame, title: str, name: str, first: str, basis: st
 
 def _finding(row: Any, text: str) -> Finding:
     return Finding(row.verdict, row.effect, row.low, row.high, row.p, text)
-
-
-def _plainly(reason: str) -> str:
-    return reason.replace("too few", "there are too few")

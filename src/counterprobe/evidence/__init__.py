@@ -1,46 +1,6 @@
 """Which modality, and which moment, drove a prediction, and is that explanation faithful?"""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from counterprobe.evidence.coalitions import Shapley, shapley
-    from counterprobe.evidence.data.reader import read_dataset
-    from counterprobe.evidence.explanation import Explanation, explain, occlusion
-    from counterprobe.evidence.predictors.checkpoint import Checkpoint, load_checkpoint
-    from counterprobe.evidence.study import Evidence
-    from counterprobe.evidence.training.train import train
-
-__all__ = [
-    "Checkpoint",
-    "Evidence",
-    "Explanation",
-    "Shapley",
-    "explain",
-    "load_checkpoint",
-    "occlusion",
-    "read_dataset",
-    "shapley",
-    "train",
-]
-
-_HOMES = {
-    "coalitions": ("Shapley", "shapley"),
-    "data.reader": ("read_dataset",),
-    "explanation": ("Explanation", "explain", "occlusion"),
-    "predictors.checkpoint": ("Checkpoint", "load_checkpoint"),
-    "study": ("Evidence",),
-    "training.train": ("train",),
-}
-
-
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that neither --help nor writing a report needs torch.
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+# The public names are in __init__.pyi. Each is imported on first use, so reports need no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -14,7 +14,7 @@ from counterprobe.evidence.findings.draws import Tester
 from counterprobe.evidence.findings.learning import span_findings, untrained_findings
 from counterprobe.evidence.metrics import performance_by_input
 from counterprobe.evidence.tables import first_output, misclassified
-from counterprobe.report import counted, number, percent
+from counterprobe.report import counted, listed, number, percent
 from counterprobe.runs import Finding, Outcome, StoredRun
 
 _ALARMING_SIMILARITY = 0.5
@@ -72,8 +72,8 @@ def _leader(shares: pd.DataFrame) -> str:
     own = first_output(shares).sort_values("mean", ascending=False)
     if len(own) < 2:
         return ""
-    listed = [f"{row.modality} {percent(row.mean)}" for row in own.itertuples()]
-    return f"The mean Shapley shares are {', '.join(listed[:-1])} and {listed[-1]}. "
+    each = [f"{row.modality} {percent(row.mean)}" for row in own.itertuples()]
+    return f"The mean Shapley shares are {listed(each)}. "
 
 
 def _performance(run: StoredRun, predictions: pd.DataFrame) -> dict[str, dict[str, float]]:

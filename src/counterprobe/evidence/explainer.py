@@ -28,9 +28,9 @@ from counterprobe.evidence.tables import SampleTables
 from counterprobe.evidence.timeline import timelines
 from counterprobe.evidence.tracing import add_bins, take_frames, trace_segments
 from counterprobe.evidence.video import Video
-from counterprobe.evidence.wording import shortened
 from counterprobe.evidence.words import read_transcript, tokenizer_for
 from counterprobe.models.devices import is_out_of_memory, resolve_device
+from counterprobe.report import shortened
 from counterprobe.runs import Result, Skip
 from counterprobe.stats import random_stream
 

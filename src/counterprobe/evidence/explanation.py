@@ -1,7 +1,7 @@
 """Explaining one sample, from its modalities down to its bins."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
 import numpy as np
@@ -13,13 +13,19 @@ from counterprobe.errors import InputError
 from counterprobe.evidence.choices import Engine, Rank, Value
 from counterprobe.evidence.coalitions import Shapley, shapley
 from counterprobe.evidence.data.binning import require_bins
-from counterprobe.evidence.faithfulness import Faithfulness, deletion_tests, require_controls
+from counterprobe.evidence.faithfulness import (
+    MEASURES,
+    Faithfulness,
+    deletion_tests,
+    require_controls,
+)
 from counterprobe.evidence.game import Game
 from counterprobe.evidence.limits import MOST_MODALITIES
 from counterprobe.evidence.predictors.interface import Predictor, device_of
 from counterprobe.evidence.predictors.vetting import vet
 from counterprobe.evidence.segments import Segment, find_segments
 from counterprobe.evidence.windows import WIDTHS, occlude
+from counterprobe.report.notebook import tables_html
 from counterprobe.stats import random_stream
 
 
@@ -38,6 +44,20 @@ class Explanation:
     """By output."""
     faithfulness: Mapping[str, Faithfulness]
     """By output."""
+
+    def _repr_html_(self) -> str:
+        output, players = self.outputs[0], self.shapley.players
+        shares = {"modality": players, "value": self.shapley.values[:, 0]}
+        segments = [asdict(one) | {"direction": one.direction} for one in self.segments[output]]
+        drops = np.array([getattr(self.faithfulness[output], measure) for measure in MEASURES])
+        tests = {"test": MEASURES, "top bins": drops[:, 0], "random": drops[:, 1:].mean(axis=1)}
+        return tables_html(
+            {
+                f"Shapley values of the {output}": shares | {"share": self.shapley.shares[:, 0]},
+                "Segments": segments,
+                "Drop in its value": tests,
+            }
+        )
 
 
 def explain(

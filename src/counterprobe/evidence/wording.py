@@ -12,9 +12,3 @@ CAVEATS = (
 
 def value_name(output: str, value: str) -> str:
     return f"predicted class's {value}" if output == "class" else "intensity"
-
-
-def shortened(text: str, longest: int) -> str:
-    """On one line, for a figure."""
-    line = " ".join(text.split())
-    return line if len(line) <= longest else f"{line[: longest - 1]}…"

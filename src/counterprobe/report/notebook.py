@@ -2,15 +2,27 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from markupsafe import escape
 
 from counterprobe.report.html import CAPTIONS
-from counterprobe.report.phrases import tally
+from counterprobe.report.phrases import number, tally
 from counterprobe.report.templates import render
 from counterprobe.runs import Finding, StoredRun
 
 
 def findings_html(findings: Mapping[str, Finding], warnings: Sequence[str]) -> str:
     return render(__package__, "notebook.html.j2", findings=findings, warnings=warnings, run=None)
+
+
+def tables_html(tables: Mapping[str, Any]) -> str:
+    """Small tables by caption, each as anything that a DataFrame is made from."""
+    return "".join(
+        f"<p>{escape(caption)}</p>{pd.DataFrame(rows).to_html(index=False, float_format=number)}"
+        for caption, rows in tables.items()
+    )
 
 
 def run_html(run: StoredRun) -> str:

@@ -12,8 +12,7 @@ from PIL import Image
 
 from counterprobe.evidence.cards.card import Card
 from counterprobe.evidence.cards.heat_map import EVIDENCE, HIDDEN
-from counterprobe.evidence.wording import shortened
-from counterprobe.report import percent
+from counterprobe.report import percent, shortened
 
 _WIDTH = 7.2
 

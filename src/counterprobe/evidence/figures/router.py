@@ -16,8 +16,7 @@ from counterprobe.evidence.cards.heat_map import HIDDEN
 from counterprobe.evidence.figures.scene import Scene
 from counterprobe.evidence.routing import expert_names, exposure_shares, router_utility
 from counterprobe.evidence.segments import runs_of
-from counterprobe.evidence.wording import shortened
-from counterprobe.report import number, percent
+from counterprobe.report import number, percent, shortened
 from counterprobe.report.style import TARGET
 
 # Two panels make the width of a page, so that the type is printed at its own size.

@@ -23,7 +23,7 @@ class Compared:
         """The difference and its interval, or why there is none, to stand in brackets."""
         result = self.result
         if reason := result.reason[column]:
-            return f"not tested, since {reason.replace('too few', 'there are too few')}"
+            return f"no test: {reason}"
         bounds = interval(result.low[column], result.high[column])
         return f"difference {number(result.effect[column])}, 95 % interval {bounds}"
 

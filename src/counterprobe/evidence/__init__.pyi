@@ -1,0 +1,10 @@
+from .coalitions import Shapley as Shapley
+from .coalitions import shapley as shapley
+from .data.reader import read_dataset as read_dataset
+from .explanation import Explanation as Explanation
+from .explanation import explain as explain
+from .explanation import occlusion as occlusion
+from .predictors.checkpoint import Checkpoint as Checkpoint
+from .predictors.checkpoint import load_checkpoint as load_checkpoint
+from .study import Evidence as Evidence
+from .training.train import train as train
