@@ -90,5 +90,5 @@ def scores(run: StoredRun) -> dict[str, Scores]:
 def _identities(run: StoredRun, predictions: pd.DataFrame) -> pd.Index:
     """Clips with ids are the same in any file of features. Numbered ones are not."""
     rows = predictions.set_index("sample")[["id", "video", "split"]]
-    numbered = rows["id"].str.fullmatch(r"(?:(?:train|valid|test)-)?\d+") & (rows["video"] == "")
+    numbered = rows["id"].str.fullmatch(r"(?:(?:train|valid|test)-)?\d+")
     return identities(rows.assign(data=np.where(numbered, run.manifest["inputs"]["data"], "")))
