@@ -80,7 +80,7 @@ def test_a_layer_at_its_noise_floor_in_either_run_has_no_verdict():
 
 
 def test_runs_on_other_scales_get_no_figure_for_their_difference():
-    other = replace(run(range(20), [9], 2)["words"], scale="other", other_scale="units differ")
+    other = replace(run(range(20), [9], 2)["words"], scales={"other"}, other_scale="units differ")
     outcome = compare_scores({"a": run(range(20), [1], 1), "b": {"words": other}}, 0).outcome
     found = outcome.findings["words:b"]
     assert found.verdict == "unclear"

@@ -127,3 +127,22 @@ def test_predictors_differ_in_what_they_use_but_not_in_the_scale_of_their_logits
     always = counterprobe.Run(tmp_path / "out").table("effects").query("measure == 'wins'").iloc[2]
     assert (always.effect, always.high, always.verdict) == (pytest.approx(1), 1, "above")
     assert 0 < always.low < 0.6
+
+
+def test_one_file_with_other_weights_and_one_id_for_other_clips_are_told_apart(quietly, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from pathlib import Path\n"
+        "def load():\n"
+        "    weight = float(Path(__file__).with_name('weight').read_text())\n"
+        "    return lambda features, _: {'intensity': weight * features['audio'].sum((1, 2))}\n"
+    )
+    runs = []
+    for weight in (1, 8):
+        audio = np.random.default_rng(weight).random((8, 10, 2))
+        np.savez(tmp_path / f"{weight}.npz", audio=audio, id=[f"clip_{i}" for i in range(8)])
+        (tmp_path / "weight").write_text(str(weight))
+        study = Evidence(tmp_path / f"{weight}.npz", f"{tmp_path / 'mine.py'}:load")
+        runs.append(quietly(study, tmp_path / f"run-{weight}"))
+    rows = counterprobe.compare(runs, tmp_path / "out").table("differences")
+    assert not rows["paired"].any()
+    assert rows.query("measure == 'drop'")["untested"].str.contains("own scale").all()

@@ -16,6 +16,15 @@ def test_without_clusters_the_statistic_is_scipys_welch_t():
     np.testing.assert_allclose([found.low, found.high], expected)
 
 
+def test_a_small_side_with_little_spread_gets_scipys_pooled_test():
+    rng = np.random.default_rng(0)
+    a, b = np.ones((8, 1)), 1.0 - (rng.random((200, 1)) < 0.1)
+    found = unpaired(a, range(8), b, range(200))
+    assert found.verdict == ("unclear",)
+    pooled = stats.ttest_ind_from_stats(1, 0, 8, b.mean(), b.std(ddof=1), 200)
+    np.testing.assert_allclose(found.p, pooled.pvalue)
+
+
 def test_copies_of_a_sample_in_its_cluster_add_nothing():
     rng = np.random.default_rng(1)
     a, b = rng.normal(size=(2, 8, 3))

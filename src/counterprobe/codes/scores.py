@@ -40,8 +40,9 @@ def scores(run: StoredRun) -> dict[str, Scores]:
         effects=target - controls.mean(axis=1),
         test=test,
         columns=["accuracy"],
-        scale=f"{k} {'amino acids' if run.recorded['alphabet'] == 'protein' else 'bases'}",
+        scales={f"{k} {'amino acids' if run.recorded['alphabet'] == 'protein' else 'bases'}"},
         other_scale="their k or their alphabets differ",
+        overlap_advice=" Each seed holds out other groups, unless the runs use --folds 4.",
         luck=controls,
     )
     return {"transfer": transfer}

@@ -52,7 +52,7 @@ def difference(run: Matched, first: Matched, noisy: pd.DataFrame, seed: int) -> 
             "unclear",
             "a run is at its noise floor",
         )
-    if run.scores.scale != first.scores.scale:
+    if run.scores.scales.isdisjoint(first.scores.scales):
         rows[[*FIGURES, "p"]] = np.nan, -np.inf, np.inf, 1.0
         rows[["verdict", "untested"]] = "unclear", run.scores.other_scale
     return rows

@@ -1,5 +1,6 @@
 """Each run's effect, beside its difference from the first run."""
 
+import textwrap
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -37,8 +38,7 @@ def depth_figure(
         axes.set(xlabel="relative depth (layer ÷ layers)", xlim=(0, 1.02))
         axes.xaxis.set_major_formatter(PercentFormatter(1, symbol=" %"))
     own.set(title=title, ylabel=axis)
-    first = shortened(runs[0], _LONGEST_NAME)
-    between.set(title=f"Against {first}", ylabel="effect ÷ the first run's effect")
+    between.set(title=_against(runs[0]), ylabel="effect ÷ the first run's effect")
     _legend(figure, runs, effects, controlled=True)
     return figure
 
@@ -72,9 +72,13 @@ def columns_figure(
         [shortened(name, _LONGEST_NAME).replace("_auc", " AUC") for name in columns],
     )
     own.set(title=title, xlabel=axis, ylim=(len(columns) - 0.5, -0.5))
-    between.set(title=f"Against {shortened(runs[0], _LONGEST_NAME)}", xlabel="difference")
+    between.set(title=_against(runs[0]), xlabel="difference")
     _legend(figure, runs, effects, controlled=bool(controlled))
     return figure
+
+
+def _against(first: str) -> str:
+    return f"Against {first if len(first) <= _LONGEST_NAME else 'the first run'}"
 
 
 def _mark(axes: Axes, x: Any, y: Any, verdicts: pd.Series, look: Any, size: float) -> None:
@@ -88,7 +92,10 @@ def _legend(
 ) -> None:
     sizes = effects.groupby("run", sort=False)["samples"].first()
     entries: list[tuple[str, Any]] = [
-        (f"{shortened(name, _LONGEST_NAME)} (n = {size:,})", _LOOKS[runs.index(name)])
+        (
+            textwrap.fill(f"{shortened(name, 200)} (n\xa0=\xa0{size:,})", _LONGEST_NAME),
+            _LOOKS[runs.index(name)],
+        )
         for name, size in sizes.items()
     ]
     if controlled:

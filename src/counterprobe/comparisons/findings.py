@@ -56,7 +56,7 @@ def _over_depth(rows: pd.DataFrame, title: str, name: str, first: str, basis: st
     return _finding(
         row,
         f"{title}: against {first}, the effect in {name} is {claim}. The "
-        f"{'largest difference' if sides else 'closest'} is {number(row.effect)}× at "
+        f"{'largest clear difference' if sides else 'closest'} is {number(row.effect)}× at "
         f"{depth(row.Index)} % (95 % interval {interval(row.low, row.high)}; {basis}).",
     )
 

@@ -45,6 +45,7 @@ def compare_scores(runs: Mapping[str, Mapping[str, Scores]], seed: int) -> Compa
             raise InputError(
                 f"Some of {listed(disjoint)} share samples, but no {having[first].noun} has a "
                 f"{measure} result in all of them. Compare fewer at a time."
+                + having[first].overlap_advice
             )
         measures[measure] = {"title": having[first].title, "axis": having[first].axis}
         warnings += _loss_warnings(measure, matched)
@@ -90,7 +91,7 @@ def _counts(samples: pd.DataFrame) -> dict[str, Any]:
 def _loss_warnings(measure: str, matched: Mapping[str, Matched]) -> list[str]:
     return [
         f"For {measure}, only {len(run.common):,} of the {counted(len(run.kept), run.scores.noun)} "
-        f"in {name} are in every run on its data. The others are left out."
+        f"in {name} are in every run on its data, and so compared.{run.scores.overlap_advice}"
         for name, run in matched.items()
         if run.kept.mean() < 0.8
     ]

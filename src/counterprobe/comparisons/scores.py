@@ -1,6 +1,6 @@
 """What a study hands over so that its runs can be compared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,10 +26,12 @@ class Scores:
     """The study's own test of the chosen samples: `effect`, `low`, `high`, `p`, `verdict`."""
     columns: Sequence[str] | None = None
     """Without names the columns are layers, and the effects are ratios."""
-    scale: str = ""
-    """A difference is tested only between runs on one scale."""
+    scales: Set[str] = frozenset({""})
+    """Names for the effects' scale. A difference is tested only between runs that share one."""
     other_scale: str = ""
     """Why a run on another scale cannot be compared."""
+    overlap_advice: str = ""
+    """How to make runs share more samples."""
     luck: Floats | None = None
     """Samples × draws × columns of controls, where one fit's luck moves all samples at once."""
 

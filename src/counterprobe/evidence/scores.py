@@ -52,11 +52,13 @@ def scores(run: StoredRun) -> dict[str, Scores]:
             .assign(p=np.nan, verdict=None)
         )
 
-    about = tester.clusters.rename("cluster").reset_index().set_axis(_identities(run, predictions))
+    # Two files may well use the same ids for other clips.
+    clips = predictions.set_index("sample")[["id", "split"]].assign(
+        data=run.manifest["inputs"]["data"]
+    )
+    about = tester.clusters.rename("cluster").reset_index().set_axis(identities(clips))
     measure = partial(Scores, noun="sample", samples=about)
     explained = value_name(output, value)
-    # A probability, or an intensity, means the same in any predictor. A logit does not.
-    own_units = output == "class" and value != "probability"
     return {
         "wins": measure(
             title="Wins over random spans",
@@ -71,9 +73,9 @@ def scores(run: StoredRun) -> dict[str, Scores]:
             effects=drops[:, 0] - drops[:, 1:].mean(axis=1),
             test=partial(against, drops[:, 0], drops[:, 1:]),
             columns=MEASURES,
-            scale=explained + (run.manifest["inputs"]["predictor"] if own_units else ""),
-            other_scale="each predictor's logits have their own scale, or --value differs; "
-            "--value probability in both runs would give them one",
+            scales=_scales(run, output),
+            other_scale="each predictor's logits have their own scale, as have each data set's "
+            "intensities; --value probability in both runs gives classes a common one",
         ),
         "share": measure(
             title="Shapley share",
@@ -81,14 +83,22 @@ def scores(run: StoredRun) -> dict[str, Scores]:
             effects=shares.to_numpy(float),
             test=mean_shares,
             columns=list(shares.columns),
-            scale=f"{explained} {sorted(shares.columns)}",
+            scales={f"{explained} {sorted(shares.columns)}"},
             other_scale="their modalities or the values that they explain differ",
         ),
     }
 
 
-def _identities(run: StoredRun, predictions: pd.DataFrame) -> pd.Index:
-    """Clips with ids are the same in any file of features. Numbered ones are not."""
-    rows = predictions.set_index("sample")[["id", "video", "split"]]
-    numbered = rows["id"].str.fullmatch(r"(?:(?:train|valid|test)-)?\d+")
-    return identities(rows.assign(data=np.where(numbered, run.manifest["inputs"]["data"], "")))
+def _scales(run: StoredRun, output: str) -> set[str]:
+    """A probability means the same anywhere, an intensity on one data set, and a logit only in
+    one predictor."""
+    value, inputs = run.settings["value"], run.manifest["inputs"]
+    scales = {inputs["predictor"]}
+    if run.recorded["model"] == "own":
+        # The digest of a user's file does not cover the weights that it loads.
+        scales = {" ".join(f"{v:.4g}" for v in np.ravel(run.recorded["first_outputs"]))}
+    if output == "intensity":
+        scales.add(inputs["data"])
+    elif value == "probability":
+        scales.add("")
+    return {f"{value_name(output, value)} {scale}" for scale in scales}

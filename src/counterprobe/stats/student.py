@@ -40,17 +40,20 @@ def no_surer_than(found: Contrast, luck: Floats, draws: int) -> Contrast:
 def unpaired(values: Floats, clusters: ArrayLike, others: Floats, their: ArrayLike) -> Contrast:
     """The mean of `values` less that of `others`, each samples × columns with its own clusters.
 
-    This is Welch's statistic on cluster-robust errors, with the smaller side's degrees of freedom.
-    Satterthwaite's are too bold when one side is small and skewed.
+    Both tests of two means must agree, on cluster-robust errors. Welch's allows for a small side
+    that varies more, and takes that side's degrees of freedom, since Satterthwaite's are too bold
+    under skew. The pooled one allows for a small side that by chance varies little or not at all.
     """
-    (variance, count), (other_variance, other_count) = (
-        _variance(values, clusters),
-        _variance(others, their),
-    )
+    variance, count = _variance(values, clusters)
+    other_variance, other_count = _variance(others, their)
     effect, total = values.mean(axis=0) - others.mean(axis=0), variance + other_variance
     reasons = tuple(why_untestable(min(count, other_count), not value) for value in total)
     tested = np.array([reason is None for reason in reasons])
-    reach, p = _test(effect, np.sqrt(total), min(count, other_count) - 1)
+    freedom = max(count + other_count - 2, 1)
+    squares = variance * count * (count - 1) + other_variance * other_count * (other_count - 1)
+    welch = _test(effect, np.sqrt(total), min(count, other_count) - 1)
+    pooled = _test(effect, np.sqrt(squares / freedom * (1 / count + 1 / other_count)), freedom)
+    reach, p = np.maximum(welch, pooled)
     reach, p = np.where(tested, reach, np.inf), np.where(tested, p, 1.0)
     sizes = len(values) + len(others), count + other_count
     return Contrast(
