@@ -38,10 +38,10 @@ def cost_of(*command, **environment):
     return Cost(cpu, usage.ru_maxrss * 1024 / 1e9)
 
 
-def generated_questions(scratch, count, name):
+def generated_questions(scratch, count, name, per_image=QUESTIONS_PER_IMAGE):
     records = []
     for index in range(count):
-        image = f"{index // QUESTIONS_PER_IMAGE}.png"
+        image = f"{index // per_image}.png"
         if not (scratch / image).exists():
             picture((48, 48), index).save(scratch / image)
         label = LABELS[index % len(LABELS)]

@@ -1,9 +1,9 @@
 """Two single-thread Dask workers against one, and what the driver spends on each sample.
 
-    python -m benchmarks.workers QUESTIONS IMAGES --model HuggingFaceTB/SmolVLM-256M-Instruct
+    python -m benchmarks.workers [--images 100]
 
-The scheduler shares the driver's process, as it does under --workers, so its time counts as the
-driver's. Run this on an otherwise idle machine.
+The job is the words probe on generated images, through --workers. The scheduler shares the driver's
+process, so its time counts as the driver's. Run this on an otherwise idle machine.
 """
 
 import argparse
@@ -12,8 +12,6 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
-import dask
-import distributed
 import pandas as pd
 
 import counterprobe
@@ -23,7 +21,6 @@ from counterprobe.runs import Work
 from tests.grounding import tiny_models
 
 TINY_RECORDS = 3_000
-ONE_THREAD = {f"distributed.nanny.pre-spawn-environ.{n}_NUM_THREADS": 1 for n in ("OMP", "MKL")}
 
 
 def timed(study, out, workers):
@@ -35,43 +32,35 @@ def timed(study, out, workers):
         original(*arguments, **options)
         spent.extend([time.perf_counter() - clock, time.process_time() - cpu])
 
-    options = {"threads_per_worker": 1, "memory_limit": 0, "dashboard_address": None}
-    with (
-        dask.config.set(ONE_THREAD),
-        distributed.LocalCluster(n_workers=workers, host="127.0.0.1", **options) as cluster,
-        distributed.Client(cluster) as client,
-        patch.object(Work, "map", stopwatch),
-    ):
-        run = counterprobe.run(study, out, scheduler=client, progress=False)
+    # Workers share the cores evenly, so with as many cores as workers each has one thread.
+    with patch("dask.system.CPU_COUNT", workers), patch.object(Work, "map", stopwatch):
+        run = counterprobe.run(study, out, workers=workers, progress=False)
     return run, *spent
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("questions")
-    parser.add_argument("images")
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--out", type=Path, help="keep the runs in this new folder")
+    parser.add_argument("--images", type=int, default=100)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        out = arguments.out or Path(folder)
-        probes = ("words", "regions")
-        study = Grounding(arguments.questions, arguments.model, arguments.images, probes=probes)
+        out = Path(folder)
+        study = Grounding(generated_questions(out, arguments.images, "real", 1), arguments.model)
         one, alone, _ = timed(study, out / "one", 1)
         two, together, driver = timed(study, out / "two", 2)
         for name in one.tables:
             pd.testing.assert_frame_equal(one.table(name), two.table(name), check_exact=True)
         done = two.summary["counts"]["done"]
         print(
-            f"{done} samples, loading and the self-check included: one worker {alone:.0f} s, two "
+            f"{done} samples, all start-up included: one worker {alone:.0f} s, two "
             f"{together:.0f} s, {alone / together:.2f} times as fast; the tables are equal. "
             f"A worker needs {alone / done:.2f} s a sample, and the driver, idle heartbeats "
             f"included, {1000 * driver / done:.0f} ms.",
             flush=True,
         )
-        tiny_models.smolvlm(Path(folder, "model"))
-        questions = generated_questions(Path(folder), TINY_RECORDS, "tiny")
-        _, _, driver = timed(Grounding(questions, Path(folder, "model")), out / "tiny", 2)
+        tiny_models.smolvlm(out / "model")
+        questions = generated_questions(out, TINY_RECORDS, "tiny")
+        _, _, driver = timed(Grounding(questions, out / "model"), out / "tiny", 2)
         each = driver / TINY_RECORDS
         print(
             f"Kept busy by a tiny model, the driver needs {1000 * each:.2f} ms of CPU a sample: "

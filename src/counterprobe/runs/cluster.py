@@ -17,6 +17,8 @@ from counterprobe.runs.work import Executor, Worker, in_this_process
 # Enough to keep a worker busy while the driver stores its last result.
 _TASKS_PER_WORKER = 3
 _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+# With no dashboard to read them, these samplers only take CPU time from the workers.
+_QUIET = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"}
 
 _started: dict[str, Worker] = {}
 # A model with hooks on it cannot serve two threads of one worker.
@@ -88,7 +90,7 @@ def _local_cluster(workers: int) -> Iterator[Any]:
     # Dask passes thread counts on through this process's own environment, and leaves them there.
     with (
         patch.dict(os.environ),
-        dask.config.set(threads),
+        dask.config.set(threads | _QUIET),
         distributed.SpecCluster(
             scheduler={"cls": distributed.Scheduler, "options": _LOOPBACK | {"port": 0}},
             workers={str(index): worker(index) for index in range(workers)},
