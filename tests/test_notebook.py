@@ -21,6 +21,7 @@ def test_the_grounding_example_runs_and_its_run_shows_in_a_notebook(
     assert "9 of 9 samples done" in shown
     assert shown.count("data:image/png") == 1
     assert "<b>" not in shown
+    assert type(shown) is str
 
 
 def test_a_plain_function_shows_its_findings_too():

@@ -11,12 +11,14 @@ from counterprobe.cli.options import Seed
 def compare(
     runs: Annotated[
         list[Path],
-        Argument(metavar="RUN RUN...", help="Runs of one study. Each is held against the first."),
+        Argument(
+            metavar="RUN", help="Two or more runs of one study. Each is held against the first."
+        ),
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the comparison.")],
     name: Annotated[
         list[str] | None,
-        Option(help="A run's name in the report. Give one for each. [default: its folder's]"),
+        Option("--name", metavar="NAME", help="Repeat it for each run. [default: its folder's]"),
     ] = None,
     seed: Seed = 0,
 ) -> None:

@@ -14,7 +14,7 @@ from counterprobe.runs import Finding, StoredRun
 
 
 def findings_html(findings: Mapping[str, Finding], warnings: Sequence[str]) -> str:
-    return render(__package__, "notebook.html.j2", findings=findings, warnings=warnings, run=None)
+    return _view(findings=findings, warnings=warnings, run=None)
 
 
 def tables_html(tables: Mapping[str, Any]) -> str:
@@ -36,12 +36,15 @@ def run_html(run: StoredRun) -> str:
         and (path := index.with_name(f"{figure['name']}.png")).is_file()
     ]
     summary = run.summary
-    return render(
-        __package__,
-        "notebook.html.j2",
+    return _view(
         findings=run.findings,
         warnings=summary["warnings"],
         run=run,
         tally=tally(summary),
         figures=figures,
     )
+
+
+def _view(**values: Any) -> str:
+    # Left as Markup, it would escape whatever a user joins to it.
+    return str(render(__package__, "notebook.html.j2", **values))

@@ -72,4 +72,4 @@ def ratio_axis(axes: Axes, ratios: Floats) -> None:
     axes.set(yscale="log", ylim=(low, high))
     log_axis(axes.yaxis, base=2 if high / low < 300 else 10, suffix="×")
     if high / low < 4:
-        axes.yaxis.set_major_locator(MaxNLocator(5))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))

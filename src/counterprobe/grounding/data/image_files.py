@@ -24,7 +24,9 @@ class ImageFolder:
                 for spelling in _spellings(name):
                     if found := self._resolve(Path(folder, spelling)):
                         return found
-        raise Unusable("image_missing", f"{names[0]!r} is not in {self.root}. Check --images.")
+        raise Unusable(
+            "image_missing", f"{names[0]!r} is not in {self.root.resolve()}. Check --images."
+        )
 
     def _resolve(self, relative: Path) -> Path | None:
         try:
