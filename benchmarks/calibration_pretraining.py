@@ -112,7 +112,7 @@ def verdicts(groups, controls, seed):
     yield contrast(target, one, scale="linear", seed=seed).verdict[0]
     for twins in TWINS:
         # Lifted, to show why the study refuses a verdict on fewer.
-        with patch("counterprobe.codes.comparison.FEWEST_DRAWS", min(TWINS)):
+        with patch("counterprobe.stats.student.FEWEST_DRAWS", min(TWINS)):
             found = findings_of(
                 groups, controls[controls["draw"] < twins], k=K, unit="family", seed=seed
             )
