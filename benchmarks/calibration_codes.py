@@ -87,8 +87,9 @@ def draw(case, by_family, seed):
     return transfer(codes, texts, families=family, **settings), len(rows)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def arguments_and_families(description):
+    """The command line, and the sequences of its records by family."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("records")
     parser.add_argument("--draws", type=int, default=1000)
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
@@ -96,6 +97,11 @@ def main():
     by_family = defaultdict(list)
     for entry in read_sequences(arguments.records).entries:
         by_family[entry.family].append(entry.text)
+    return arguments, by_family
+
+
+def main():
+    arguments, by_family = arguments_and_families(__doc__)
     families = list(by_family.values())
 
     print(f"Per cent of {arguments.draws} draws. Verdicts are above / below.\n")

@@ -8,11 +8,10 @@ and its twins from the pools, and goes through the study's own scoring and findi
 target comes from its twins' pool, any verdict is a false positive.
 """
 
-import argparse
 import functools
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from unittest.mock import patch
@@ -20,7 +19,8 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 
-from counterprobe.codes import Training, fit_tokenizer, read_sequences
+from benchmarks.calibration_codes import arguments_and_families
+from counterprobe.codes import Training, fit_tokenizer
 from counterprobe.codes.encoder import Encoder, plan_encoder
 from counterprobe.codes.findings import accuracies, findings_of
 from counterprobe.codes.scoring import Fold, trial_of
@@ -120,14 +120,7 @@ def verdicts(groups, controls, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("records")
-    parser.add_argument("--draws", type=int, default=1000)
-    parser.add_argument("--only", default="", help="run the cases whose name holds this text")
-    arguments = parser.parse_args()
-    by_family = defaultdict(list)
-    for entry in read_sequences(arguments.records).entries:
-        by_family[entry.family].append(entry.text)
+    arguments, by_family = arguments_and_families(__doc__)
     chosen = [(text, name) for name, own in by_family.items() for text in own[:PER_FAMILY]]
     texts, family = zip(*chosen, strict=True)
 

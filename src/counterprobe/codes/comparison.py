@@ -1,7 +1,5 @@
 """Held-out groups against their controls, allowing for the table that they all share."""
 
-from typing import Any
-
 import numpy as np
 
 from counterprobe.arrays import Floats
@@ -18,8 +16,3 @@ def compare(target: Floats, controls: Floats, seed: int, *, least_spread: float 
     """
     found = contrast(target, controls, scale="linear", seed=seed)
     return no_surer_than(found, np.maximum(spread(controls), least_spread), controls.shape[1])
-
-
-def columns_of(result: Contrast) -> dict[str, Any]:
-    """A comparison as the columns of a table, with a row for each of its own columns."""
-    return {name: getattr(result, name) for name in ("effect", "low", "high", "p", "verdict")}

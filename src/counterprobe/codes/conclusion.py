@@ -9,10 +9,11 @@ import pandas as pd
 
 from counterprobe.codes.analysis import Frames, joined, summarise
 from counterprobe.codes.codebook import usage
-from counterprobe.codes.comparison import columns_of, compare
+from counterprobe.codes.comparison import compare
 from counterprobe.codes.findings import accuracies
 from counterprobe.codes.stages import FOLDS, SWEEP, twin_stage
 from counterprobe.runs import Outcome, Result, StoredRun
+from counterprobe.stats.contrasts import columns_of
 
 _COLLAPSED = 0.01
 

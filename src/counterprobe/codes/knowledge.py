@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 
 from counterprobe.arrays import Floats, Integers
-from counterprobe.codes.comparison import columns_of, compare
+from counterprobe.codes.comparison import compare
 from counterprobe.codes.limits import MOST_LABEL_CLASSES
 from counterprobe.codes.scoring import Fold, Trial, compact
 from counterprobe.codes.sequences import Sequences
 from counterprobe.errors import InputError
 from counterprobe.stats import random_stream
+from counterprobe.stats.contrasts import columns_of
 
 LETTER = ""
 """Stands for the input's own letters where a label's name could stand."""

@@ -3,10 +3,11 @@
 import pandas as pd
 
 from counterprobe.arrays import Bools
-from counterprobe.codes.comparison import columns_of, compare
+from counterprobe.codes.comparison import compare
 from counterprobe.codes.findings import accuracies
 from counterprobe.comparisons import Scores, identities
 from counterprobe.runs import StoredRun
+from counterprobe.stats.contrasts import columns_of
 
 
 def scores(run: StoredRun) -> dict[str, Scores]:

@@ -8,6 +8,7 @@ import pandas as pd
 from counterprobe.arrays import Floats
 from counterprobe.comparisons.matching import Matched
 from counterprobe.stats import Contrast, contrast
+from counterprobe.stats.contrasts import columns_of
 from counterprobe.stats.student import no_surer_than, spread, unpaired
 
 FIGURES = ["effect", "low", "high"]
@@ -38,9 +39,7 @@ def difference(run: Matched, first: Matched, noisy: pd.DataFrame, seed: int) -> 
         places = {"column": np.array(names)}
         weights = [np.equal.outer(side.scores.columns or (), names) * 1.0 for side in (run, first)]
     result = _test(run, first, *weights, seed=seed)
-    rows = pd.DataFrame(
-        places | {name: getattr(result, name) for name in (*FIGURES, "p", "verdict")}
-    )
+    rows = pd.DataFrame(places | columns_of(result))
     rows = rows.assign(
         paired=run.data_set == first.data_set, untested=[r or "" for r in result.reason]
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
 import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
@@ -37,7 +38,7 @@ def match(runs: Mapping[str, Scores]) -> dict[str, Matched]:
     """Runs that share any sample are on one data set, and keep only what they all have."""
     known = [scores.samples.index for scores in runs.values()]
     linked = [[first.isin(second).any() for second in known] for first in known]
-    count, data_sets = connected_components(pd.DataFrame(linked).to_numpy())
+    count, data_sets = connected_components(np.array(linked))
     common = [
         reduce(
             pd.Index.intersection, (k for k, n in zip(known, data_sets, strict=True) if n == number)

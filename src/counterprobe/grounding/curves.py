@@ -12,6 +12,7 @@ from counterprobe.arrays import Bools, Floats
 from counterprobe.grounding.measures import NOISE_FLOOR
 from counterprobe.runs import StoredRun
 from counterprobe.stats import Contrast, contrast
+from counterprobe.stats.contrasts import columns_of
 
 DISTANCES = ("clean_vs_target", "clean_vs_control", "target_vs_control", "control_vs_control")
 OVER_FLOOR = "target_vs_control_where_floor_exists"
@@ -116,11 +117,10 @@ def curve(values: Measurements, seed: int) -> Curve:
         min(np.median(values.target[:, i]), np.nanmedian(values.controls[:, :, i])) for i in layers
     ]
     at_floor = np.array(typical) < _NOISE_MARGIN * values.noise
-    figures = {name: getattr(result, name) for name in ("effect", "low", "high", "p")}
     table = pd.DataFrame(
         {
             "layer": np.array(layers) + 1,
-            **figures,
+            **columns_of(result),
             "verdict": np.where(at_floor, "unclear", result.verdict),
             "at_noise_floor": at_floor,
             "samples": result.samples,

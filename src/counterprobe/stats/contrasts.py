@@ -1,7 +1,7 @@
 """Does the target differ from its own matched controls?"""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -178,6 +178,11 @@ def _swapped_differences(values: Floats) -> Floats:
     stand_in = ((np.arange(slots) + 0.5) * count / slots).astype(int)
     swapped = np.take_along_axis(_differences(values), stand_in[:, :, None], axis=1)
     return swapped - swapped.mean(axis=1, keepdims=True)
+
+
+def columns_of(result: Contrast) -> dict[str, Any]:
+    """A comparison as the columns of a table, with a row for each of its own columns."""
+    return {name: getattr(result, name) for name in ("effect", "low", "high", "p", "verdict")}
 
 
 def verdicts_of(difference: Floats, p: Floats) -> tuple[Verdict, ...]:

@@ -9,6 +9,7 @@ import pandas as pd
 from counterprobe.arrays import Floats
 from counterprobe.report import interval, number
 from counterprobe.stats import Contrast, contrast
+from counterprobe.stats.contrasts import columns_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +29,7 @@ class Compared:
         return f"difference {number(result.effect[column])}, 95 % interval {bounds}"
 
     def rows(self, **labels: object) -> pd.DataFrame:
-        names = ("effect", "low", "high", "p", "verdict")
-        tested = {name: getattr(self.result, name) for name in names}
+        tested = columns_of(self.result)
         return pd.DataFrame(labels | {"top": self.target, "random": self.control} | tested)
 
 
