@@ -56,16 +56,17 @@ class Ablate:
 class Knockout:
     """Keep the `destination` tokens from attending to the `source` tokens in these layers.
 
-    Without a `destination` or `layers`, all are meant. This is attention knockout (Geva et al.
-    2023).
+    Without a `destination`, `layers` or `heads`, all are meant. Heads are the query heads of each
+    of those layers, numbered from 0. This is attention knockout (Geva et al. 2023).
     """
 
     source: Sequence[int]
     destination: Sequence[int] | None = None
     layers: Sequence[int] | None = None
+    heads: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        _tidy(self, "source", "destination", "layers")
+        _tidy(self, "source", "destination", "layers", "heads")
 
 
 @dataclass(frozen=True)
