@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint docs gpu-check
 
 demo: .venv/installed
 	$(BIN)/counterprobe demo
@@ -18,6 +18,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	rm -rf build/pages && mkdir -p build/pages
+	tar cf - README.md CHANGELOG.md LICENSE docs examples/*.py src/counterprobe/*/*/CREDITS.md | tar xf - -C build/pages
+	$(BIN)/python -m mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
