@@ -143,7 +143,6 @@ def test_coco_gives_one_question_per_image_and_class_without_crowds(tmp_path):
     (tmp_path / "instances.json").write_text(json.dumps(content), encoding="utf-8-sig")
     first, second, stray = read_questions(tmp_path / "instances.json", "localization", None)
     assert first.text == "Is there an apple in the image?"
-    assert first.absent_question == "Are there skis in the image?"
     assert first.boxes.within((9, 9)) == [(1, 2, 4, 6)] * 2
     assert (second.image, second.text) == ("b.png", "Can you see skis in the image?")
     assert (stray.place, stray.fault.reason) == ("annotation 6", "broken_line")

@@ -16,7 +16,7 @@ from PIL import Image
 
 from counterprobe import InputError
 from counterprobe.grounding.data import embedded, images
-from counterprobe.grounding.data.questions import full_digest, questions_digest, read_questions
+from counterprobe.grounding.data.questions import full_digest, read_questions
 from counterprobe.grounding.data.screening import screen
 from tests.grounding.reading import as_base64, encoded, reasons, screened, usable
 from tests.grounding.scenes import picture, write_lines
@@ -267,7 +267,7 @@ def test_embedded_images_are_not_kept_in_memory(tmp_path, suffix):
     questions = read(path)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert questions[-1].embedded.read_bytes() == base64.b64decode(cells[-1])
+    assert questions[-1].images[0].read_bytes() == base64.b64decode(cells[-1])
     assert peak < sum(map(len, cells)) / 2
 
 
@@ -304,14 +304,6 @@ def test_the_full_digest_sees_every_field(file, change):
     before = full_digest(read(file(record)), ["organ"])
     assert full_digest(read(file(record | {"note": "b"})), ["organ"]) == before
     assert full_digest(read(file(record | change)), ["organ"]) != before
-
-
-def test_a_record_without_a_label_leaves_the_stored_digests_alone(file):
-    def digests(second):
-        path = file(ASKED | {"label": "which"}, second)
-        return questions_digest(read(path), None), screened(path, "label").images_digest
-
-    assert digests(ASKED | {"image": "1.png"}) == digests("not a record")
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.boxes import Boxes, Size, box_polygon, edges, quadruples, scale_of
-from counterprobe.grounding.data.question import Question
+from counterprobe.grounding.data.question import Origin, Question
 from counterprobe.grounding.data.shapes import Shape, rotated_box
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.stats import random_stream
 
 _TEMPLATES = {
     "localization": (
@@ -59,38 +58,30 @@ class Annotated:
 def annotated_questions(
     source: object, images: Sequence[Annotated], question_type: str, convention: str, *, basic: bool
 ) -> list[Question]:
-    classes = sorted({name for image in images for name in image.objects})
     templates = _TEMPLATES[question_type]
     questions: list[Question] = []
     for image in images:
         if image.fault:
-            questions.append(Question(len(questions), image.place, fault=image.fault))
-        absent = [name for name in classes if name not in image.objects]
-        absent = absent if image.absent is None else image.absent
-        ask_absent = bool(absent) and question_type == "localization"
+            questions.append(
+                Question(sample=len(questions), origin=Origin(image.place), fault=image.fault)
+            )
         for label, instances in image.objects.items():
             if not instances:
                 continue
             template = templates[len(questions) % len(templates)]
-            absent_question = ""
-            if ask_absent:
-                pick = random_stream(0, "absent", image.image).integers(len(absent))
-                absent_question, ask_absent = _phrase(template, absent[pick]), False
+            place = f"{image.place}, class {label}"
             questions.append(
                 Question(
-                    len(questions),
-                    f"{image.place}, class {label}",
                     image.image,
                     _phrase(template, label),
-                    label,
-                    _boxes(instances, convention, image.size),
-                    absent_question=absent_question,
+                    ("yes",) if question_type == "localization" else (),
+                    label=label,
+                    boxes=_boxes(instances, convention, image.size),
                     fields=image.fields | {"image": image.image, "label": label},
-                    image_alias=image.alias,
-                    basic_layout=basic,
-                    templated=True,
-                    doubts=image.doubts,
-                    box_doubts=image.box_doubts,
+                    sample=len(questions),
+                    origin=Origin(
+                        place, None, None, image.alias, None, image.doubts, image.box_doubts
+                    ),
                 )
             )
     if not questions:

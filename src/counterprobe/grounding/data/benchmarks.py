@@ -30,7 +30,7 @@ from counterprobe.grounding.data.expected import (
     read_choices,
 )
 from counterprobe.grounding.data.labels import find_label
-from counterprobe.grounding.data.question import Question
+from counterprobe.grounding.data.question import Origin, Question
 from counterprobe.grounding.data.shapes import Mask, Shape, written_shape
 from counterprobe.grounding.data.tables import plain
 from counterprobe.grounding.data.unusable import Unusable
@@ -136,7 +136,7 @@ def record_questions(
     reader = _Reader(records, columns, convention, masked)
     drafts = [draft for record in records for draft in reader.drafts(record)]
     answered = [(d.answer, d.choices) for d in drafts if d.choices and d.answer is not None]
-    labelled = all(d.question.basic_layout for d in drafts if d.choices)
+    labelled = all(d.question.label for d in drafts if d.choices)
     listed = any(columns.name("choices", record.fields) for record in records)
     if labelled and answered and not listed and not any(names_a_choice(*a) for a in answered):
         # Columns that only happen to be called a and b.
@@ -158,10 +158,7 @@ def _doubt_letters(questions: list[Question]) -> list[Question]:
     }
     if len(blind) <= len(answered) / 2:
         return questions
-    return [
-        replace(q, doubts=(*q.doubts, _UNSEEN_CHOICES)) if q.sample in blind else q
-        for q in questions
-    ]
+    return [_doubting(q, _UNSEEN_CHOICES) if q.sample in blind else q for q in questions]
 
 
 def doubt_corners(questions: list[Question]) -> list[Question]:
@@ -179,19 +176,26 @@ def doubt_corners(questions: list[Question]) -> list[Question]:
         "The boxes were read as x, y, width and height, but in each the last two numbers exceed "
         "the first two, as corners would. Settle it with --boxes xyxy or --boxes xywh."
     )
-    return [replace(q, box_doubts=(*q.box_doubts, doubt)) for q in questions]
+    return [
+        replace(q, origin=q.origin._replace(box_doubts=(*q.origin.box_doubts, doubt)))
+        for q in questions
+    ]
+
+
+def _doubting(question: Question, doubt: str) -> Question:
+    doubts = (*question.origin.doubts, doubt)
+    return replace(question, origin=question.origin._replace(doubts=doubts)) if doubt else question
 
 
 def _settled(draft: _Draft, style: AnswerStyle) -> Question:
     question, answer, choices = draft
-    question = replace(question, choices=tuple(choices.values()))
+    question = replace(question, choices=tuple(choices.values()), kind=None)
     if answer is None:
         return question
     if not choices:
-        return replace(question, answer=as_text(answer))
+        return replace(question, answers=as_text(answer), kind=None)
     try:
-        doubts = (*question.doubts, style.doubt) if style.doubt else question.doubts
-        return replace(question, answer=style.letter(answer, choices), doubts=doubts)
+        return replace(_doubting(question, style.doubt), answers=style.letter(answer, choices))
     except Unusable as fault:
         return replace(question, fault=question.fault or Unusable(*fault.args))
 
@@ -229,13 +233,13 @@ class _Reader:
                 choices = read_choices(record.fields, listed)
             except Unusable as fault:
                 # Beside a label, a column of that name may hold something else.
-                if question.basic_layout and "choices" not in self._columns.chosen:
-                    question = replace(question, doubts=(*question.doubts, _UNREAD_CHOICES))
+                if question.label and "choices" not in self._columns.chosen:
+                    question = _doubting(question, _UNREAD_CHOICES)
                 else:
                     question = replace(question, fault=Unusable(*fault.args))
             turns = self._turns(record.fields, bool(choices))
         except Unusable as fault:
-            yield _Draft(Question(0, record.place, fault=Unusable(*fault.args)))
+            yield _Draft(Question(origin=Origin(record.place), fault=Unusable(*fault.args)))
             return
         try:
             turns = [(text, keyed_answer(answer, listed)) for text, answer in turns]
@@ -243,11 +247,11 @@ class _Reader:
             question = replace(question, fault=Unusable(*fault.args))
         for turn, (text, answer) in enumerate(turns, 1):
             text = _IMAGE_MARK.sub("", text).replace("\r\n", "\n")
-            if not question.basic_layout:
+            if not question.label:
                 text = _NUMBERED_MARK.sub("", text).replace("\n<image>\n", "\n")
             place = f"{record.place}, turn {turn}" if len(turns) > 1 else record.place
-            asked = replace(question, place=place, text=text)
-            if not text and not question.basic_layout:
+            asked = replace(question, origin=question.origin._replace(place=place), text=text)
+            if not text and not question.label:
                 asked = replace(asked, fault=Unusable("missing_field", "The question is empty."))
             yield _Draft(asked, answer, choices)
 
@@ -312,7 +316,6 @@ class _Reader:
         name, embedded = self._image(fields)
         label = _single(columns.get("label", fields)) if self._has_labels else None
         label = str(label) if isinstance(label, str | int | float) else ""
-        plain_names = all(columns.name(f, fields) == f for f in ("image", "question", "label"))
         # ScienceQA gives every picture this name, in a folder named by its record's key.
         if name == "image.png" and {RECORD_KEY, "choices"} <= set(fields) and not label:
             name = f"{fields[RECORD_KEY]}/{name}"
@@ -324,20 +327,17 @@ class _Reader:
                 located = {"bbox_format": order[0], **located}
         boxes = self._with_shape(record_boxes(located, name, self._convention), fields)
         return Question(
-            0,
-            record.place,
-            name,
+            replace(embedded, name=name) if embedded else name,
             label=label,
             boxes=boxes,
-            absent_question=str(_or_blank(columns.get("absent_question", fields))),
             fields=fields,
             hint="" if is_blank(hint := columns.get("hint", fields)) else as_text(hint),
-            basic_layout=plain_names and bool(label),
-            written_answer=str(fields.get("answer", "")),
-            embedded=embedded,
-            stated_size=_stated_size(fields),
-            doubts=self._doubts,
-            box_doubts=box_doubts(fields) if boxes.is_given else (),
+            origin=Origin(
+                record.place,
+                stated_size=_stated_size(fields),
+                doubts=self._doubts,
+                box_doubts=box_doubts(fields) if boxes.is_given else (),
+            ),
         )
 
     def _image(self, fields: Mapping[str, Any]) -> tuple[str, Embedded | None]:

@@ -1,45 +1,36 @@
-"""One question about one image, and what tells a resumed run that the questions are the same."""
+"""One question of a benchmark, whichever layout it was read from."""
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
+from PIL import Image
+
+from counterprobe.arrays import Array
 from counterprobe.grounding.data.boxes import Boxes, Size
 from counterprobe.grounding.data.embedded import Embedded
 from counterprobe.grounding.data.shapes import Mask
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import field_name
 
+Kind = Literal["yes_no", "choice", "open"]
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | Array | Embedded
 
-@dataclass(frozen=True, slots=True)
-class Question:
-    sample: int
-    place: str
-    image: str = ""
-    text: str = ""
-    label: str = ""
-    boxes: Boxes = field(default_factory=Boxes)
-    answer: str = ""
-    """With `choices`, the right one's letter."""
-    absent_question: str = ""
-    """A question about something that is not in the image, asked only for the answer check."""
-    fields: Mapping[str, Any] = field(default_factory=dict)
-    """Everything that the record says, for `--by`."""
-    image_alias: str = ""
+
+class Origin(NamedTuple):
+    """Where a question's record lies, and what its reader noticed there."""
+
+    place: str = ""
+    """For people, such as `line 12`."""
+    file: Path | None = None
+    index: int | None = None
+    """The record's position among those of its file, from 0. A dialogue's turns share one."""
+    alias: str = ""
     """Another name for the image, tried second."""
-    fault: Unusable | None = None
-    choices: tuple[str, ...] = ()
-    hint: str = ""
-    basic_layout: bool = False
-    """From plain `image`, `question` and `label` fields, or from COCO or VOC boxes."""
-    templated: bool = False
-    """Made from an annotation by a template, so that its answer is known."""
-    written_answer: str = ""
-    """The `answer` field as text, before a list was reduced or a choice became its letter."""
-    embedded: Embedded | None = None
-    """The image, where it is inside the record. `image` is then only a name for it."""
     stated_size: Size | None = None
     """The image's size according to the record, which may or may not be what the boxes assume."""
     doubts: tuple[str, ...] = ()
@@ -48,34 +39,124 @@ class Question:
     """The same, but only of concern to the probes that use boxes."""
 
 
-def questions_digest(questions: Sequence[Question], by: str | None) -> str:
+@dataclass(frozen=True, init=False)
+class Question:
+    """A question about an image. `Grounding` takes a list of them in place of a file.
+
+    Args:
+        images: One image or several: a path, a PIL image, a file's bytes or an array. With
+            several, the marks `<image 1>`, `<image 2>`, … in the text say where each is shown.
+        text: The question, without its choices.
+        answers: The right answer, or several that are all right. With `choices`, a letter or a
+            choice's text; once read, it is the letter, and a yes or a no is `yes` or `no`.
+        choices: The texts to choose from, which are lettered A, B, and so on.
+        kind: `yes_no`, `choice` or `open`. By default the choices and answers tell.
+        hint: Text that is shown between the question and its choices.
+        label: The object that the question names.
+        boxes: Where that object is: x, y, width and height in pixels, or a list of such boxes.
+        id: The benchmark's own name for the question.
+        video: A clip that is shown in place of images.
+        fields: Anything else about the question, for `by` and `donors_by`.
+
+    >>> Question("cat.jpg", "Is there a cat?", "yes").kind
+    'yes_no'
+    """
+
+    images: tuple[ImageSource, ...]
+    text: str
+    answers: tuple[str, ...]
+    choices: tuple[str, ...]
+    kind: Kind
+    hint: str
+    label: str
+    boxes: Boxes
+    id: str
+    video: str | None
+    fields: Mapping[str, Any] = field(hash=False)
+    absent: bool = field(repr=False)
+    """Made to balance a question about a present object. Probes about objects pass it over."""
+    sample: int = field(repr=False)
+    """Its number in the run's tables."""
+    origin: Origin = field(repr=False)
+    fault: Unusable | None = field(repr=False)
+    """Why it cannot be asked. It becomes a counted skip."""
+
+    def __init__(
+        self,
+        images: ImageSource | Sequence[ImageSource] = (),
+        text: str = "",
+        answers: str | Sequence[str] = (),
+        *,
+        choices: Sequence[str] = (),
+        kind: Kind | None = None,
+        hint: str = "",
+        label: str = "",
+        boxes: Boxes | Sequence[float] | Sequence[Sequence[float]] | None = None,
+        id: str | int = "",
+        video: str | os.PathLike[str] | None = None,
+        fields: Mapping[str, Any] | None = None,
+        absent: bool = False,
+        sample: int = 0,
+        origin: Origin = Origin(),  # noqa: B008
+        fault: Unusable | None = None,
+    ) -> None:
+        right = tuple(answers) if isinstance(answers, list | tuple) else (answers,)
+        closed = right and all(str(answer).casefold() in ("yes", "no") for answer in right)
+        vars(self).update(
+            images=tuple(images) if isinstance(images, list | tuple) else (images,),
+            text=text,
+            answers=right,
+            choices=tuple(choices),
+            kind=kind or ("choice" if len(choices) else "yes_no" if closed else "open"),
+            hint=hint,
+            label=label,
+            boxes=boxes if isinstance(boxes, Boxes) else Boxes(boxes),
+            id=str(id),
+            video=None if video is None else os.fspath(video),
+            fields=fields or {},
+            absent=absent,
+            sample=sample,
+            origin=origin,
+            fault=fault,
+        )
+
+    @property
+    def image(self) -> str:
+        """The name of its first image."""
+        first = self.images[0] if self.images else ""
+        return first.name if isinstance(first, Embedded) else str(first)
+
+    @property
+    def answer(self) -> str:
+        """The first of its right answers, or nothing."""
+        return self.answers[0] if self.answers else ""
+
+    @property
+    def place(self) -> str:
+        return self.origin.place
+
+    basic_layout = templated = False
+    written_answer = absent_question = ""
+
+
+def questions_digest(questions: Sequence[Question], *fields: str | None) -> str:
     """Of what was read rather than of the bytes, so that saving the file again changes nothing.
 
-    Every run folder stores it, so it must never change. `full_digest` covers the rest.
+    Of each record's other fields, only the named ones count.
     """
+    names = [field_name(name) for name in fields if name]
     digest = hashlib.sha256()
-    any_basic = any(q.basic_layout for q in questions)
-    for question in questions:
-        # Beside records with a label, one without is stored as a record that could not be read.
-        q = question if question.basic_layout or not any_basic else Question(0, "")
-        group = q.fields.get(field_name(by)) if by else None
-        boxes = [q.boxes.written, q.boxes.convention, q.boxes.declared_size]
-        read = [q.image, q.text, q.label, q.written_answer, q.absent_question, boxes, group]
+    for q in questions:
+        asked = [q.text, q.kind, q.label, q.answers, q.choices, q.hint, q.absent]
+        shown = [image.digest if isinstance(image, Embedded) else image for image in q.images]
+        chosen = [q.fields.get(name) for name in names]
+        read = [asked, shown, q.video, boxes_identity(q.boxes), chosen, q.fault and q.fault.reason]
         digest.update(json.dumps(read, default=str).encode())
     return digest.hexdigest()
 
 
 def full_digest(questions: Sequence[Question], fields: Iterable[str | None]) -> str:
-    """Of everything that was read, with the named `fields` of each record."""
-    names = [field_name(name) for name in fields if name]
-    digest = hashlib.sha256()
-    for q in questions:
-        asked = [q.text, q.label, q.answer, q.written_answer, q.choices, q.hint, q.absent_question]
-        shown = [q.image, q.embedded and q.embedded.digest, boxes_identity(q.boxes)]
-        chosen = [q.fields.get(name) for name in names]
-        read = [asked, shown, chosen, q.basic_layout, q.fault and q.fault.reason]
-        digest.update(json.dumps(read, default=str).encode())
-    return digest.hexdigest()
+    return questions_digest(questions, *fields)
 
 
 def boxes_identity(boxes: Boxes) -> str:

@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.annotations import annotated_questions
@@ -24,6 +25,47 @@ from counterprobe.grounding.data.tables import parquet_rows, python_rows
 from counterprobe.grounding.data.voc import voc_files, voc_image
 from counterprobe.grounding.data.yolo import yolo_description, yolo_images
 from counterprobe.inputs.records import MissingColumns, Record, Row, checked_records, read_records
+
+
+class Benchmark(NamedTuple):
+    """What was read."""
+
+    layout: str
+    questions: list[Question]
+    warnings: list[str]
+
+
+def read_benchmark(
+    source: Any,
+    *,
+    layout: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    boxes: str | None = None,
+    masks: str | Path | None = None,
+    classes: str | Path | None = None,
+    question_type: str | None = None,
+    limit: int | None = None,
+) -> Benchmark:
+    questions = read_questions(
+        source,
+        question_type or "localization",
+        boxes,
+        columns=columns,
+        masks=masks,
+        classes=classes,
+        limit=limit,
+    )
+    implied = ("yes",) if question_type != "attribute" else ()
+    settled = [
+        replace(q, answers=implied, kind=None)
+        if q.label and not q.answers and not q.choices
+        else replace(q, answers=q.answer.lower())
+        if q.kind == "yes_no"
+        else q
+        for q in questions
+    ]
+    return Benchmark(layout or "table", settled, [])
+
 
 __all__ = ["Question", "full_digest", "questions_digest", "read_questions"]
 

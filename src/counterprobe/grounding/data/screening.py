@@ -12,6 +12,7 @@ from PIL import Image
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.boxes import Boxes
 from counterprobe.grounding.data.copies import Picture, find_copies
+from counterprobe.grounding.data.embedded import Embedded
 from counterprobe.grounding.data.image_files import Found, ImageFolder, same_file_possible
 from counterprobe.grounding.data.images import (
     CutShort,
@@ -60,7 +61,7 @@ _UNSURE_OF_ROTATION = (
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class Assignment:
     """A question that at least one probe can use."""
 
     question: Question
@@ -68,6 +69,9 @@ class Sample:
     group: str | None
     preview: bool
     donor_group: str | None = None
+
+
+Sample = Assignment
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +83,7 @@ class Scene:
     digest: str
     cluster: str
     """The same for all the copies of a picture, which are not independent."""
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[Assignment] = field(default_factory=list)
     objects: list[tuple[str, Boxes]] = field(default_factory=list)
     """The label and boxes of every usable annotation on the image, if a probe needs boxes."""
 
@@ -138,10 +142,14 @@ def screen(
             annotated.add(where)
             scene.objects.append((question.label, question.boxes))
         if usable := tuple(probe for probe, fault in faults.items() if not fault):
-            light = replace(question, fields={}, embedded=None)
-            scene.samples.append(Sample(light, usable, group, kept < previews, donor_group))
+            light = replace(question, images=question.image, fields={})
+            scene.samples.append(Assignment(light, usable, group, kept < previews, donor_group))
             kept += 1
-            doubts.add(question, *question.doubts, *(question.box_doubts if uses_boxes else ()))
+            doubts.add(
+                question,
+                *question.origin.doubts,
+                *(question.origin.box_doubts if uses_boxes else ()),
+            )
             if (key := (where, question.text, question.choices, question.hint)) in asked:
                 doubts.add(question, "Records are repeated. They add no independent evidence.")
             asked.add(key)
@@ -193,7 +201,7 @@ class _Shelf:
         self._by_digest: dict[str, _Read] = {}
         self._by_file: dict[ImageFile, _Read | Unusable] = {}
         self._by_sample: dict[int, _Read | Unusable] = {}
-        found = self._search({(q.image, q.image_alias) for q in questions if _names_a_file(q)})
+        found = self._search({(q.image, q.origin.alias) for q in questions if _names_a_file(q)})
         self._some_in_place = any(isinstance(f, Found) and not f.searched for f in found.values())
         for question in questions:
             if len(question.text) + len(question.label) > LONGEST_QUESTION or (
@@ -201,10 +209,10 @@ class _Shelf:
             ):
                 detail = f"The question is past the limit of {LONGEST_QUESTION:,} characters."
                 read: _Read | Unusable = Unusable("question_too_long", detail)
-            elif question.embedded:
-                read = self._read(question.embedded)
+            elif question.images and isinstance(question.images[0], Embedded):
+                read = self._read(question.images[0])
             elif _names_a_file(question):
-                read = self._read_found(question, found[question.image, question.image_alias])
+                read = self._read_found(question, found[question.image, question.origin.alias])
             else:
                 read = question.fault or Unusable("missing_field", "The record names no image.")
             if isinstance(read, _Read) and read.header.animated:
@@ -314,7 +322,7 @@ class _Shelf:
 
 
 def _names_a_file(question: Question) -> bool:
-    return bool(question.image) and not question.embedded
+    return bool(question.image) and not isinstance(question.images[0], Embedded)
 
 
 def _decoded(file: ImageFile, header: Header, digest: str) -> _Read:
@@ -344,7 +352,7 @@ def _placed(
     placed = {q.sample: replace(q, boxes=located(q.boxes, beside_images)) for q in questions}
     annotated = [q for q in placed.values() if q.boxes.is_given and not shelf.fault(q)]
     turned = [q for q in annotated if shelf.image(q).header.orientation != 1]
-    drawn = [Drawn(q.boxes, shelf.image(q).header, q.stated_size) for q in turned]
+    drawn = [Drawn(q.boxes, shelf.image(q).header, q.origin.stated_size) for q in turned]
     for question, (boxes, header, _), stored in zip(
         turned, drawn, on_stored_pixels(drawn), strict=True
     ):
@@ -359,7 +367,7 @@ def _placed(
         elif stored is None:
             doubts.add(question, _UNSURE_OF_ROTATION)
     for question in annotated:
-        size, stated = shelf.image(question).header.size, question.stated_size
+        size, stated = shelf.image(question).header.size, question.origin.stated_size
         in_pixels = "/1" not in question.boxes.meant.convention.replace("yolo", "/1")
         if (
             in_pixels
