@@ -74,7 +74,7 @@ def study(case, draw):
     samples = list(generate(case, random_stream(0, "reliance", repr(case), draw)))
     settings = Evidence("generated", predictor(case), seed=draw)
     worker = Worker(Plan(settings, samples[0], None, {}, (), 2, None))
-    clusters = pd.Series([sample.video for sample in samples])
+    clusters = pd.Series([sample.cluster for sample in samples])
     results = [
         r for mix in deal_mixes(settings, samples, clusters, case.output) for r in worker(mix)
     ]

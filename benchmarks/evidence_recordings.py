@@ -22,8 +22,8 @@ import torch
 
 import counterprobe
 from counterprobe.evidence import Evidence, Features, extract_features, read_dataset
-from counterprobe.evidence.data.video import Video
 from counterprobe.evidence.features.worker import Worker
+from counterprobe.inputs.video import Video
 
 RATE = 16_000
 COUNTS = (10, 100)

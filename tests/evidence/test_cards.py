@@ -11,7 +11,7 @@ from benchmarks.evidence_contest import write_video
 from counterprobe.evidence import Evidence
 from counterprobe.evidence.data.samples import Sample, Stream
 from counterprobe.evidence.data.transcript import read_transcript
-from counterprobe.evidence.data.video import Video
+from counterprobe.evidence.data.video import video_of
 from counterprobe.evidence.model.text_features import load_tokenizer
 from counterprobe.evidence.report import gallery
 from counterprobe.evidence.settings import TOKENIZER
@@ -115,12 +115,12 @@ def test_a_pooled_modality_is_not_passed_off_as_a_moment(tmp_path):
 
 
 def test_a_video_with_many_streams_and_one_outside_the_folder(real_data):
-    video = Video.of(real_data / "clips", "nasa_13013")
+    video = video_of(real_data / "clips", "nasa_13013")
     assert video.frame(6.5) is not None
     assert video.picture_length == pytest.approx(13, abs=0.1)
     assert np.nanmax(video.sound()) > 0
     assert "2 video streams" in video.notes[0]
-    assert Video.of(real_data / "grid", "../clips/nasa_13013").path is None
+    assert video_of(real_data / "grid", "../clips/nasa_13013").path is None
 
 
 def test_tokens_mark_whole_words_but_only_with_the_right_tokenizer():

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from counterprobe.inputs.cluster import Video
 from transformers import audio_utils
 
 from counterprobe import InputError, RunError
 from counterprobe.evidence import Features, extract_features, read_dataset
 from counterprobe.evidence.data.transcript import read_transcript
-from counterprobe.evidence.data.video import Video, find_video
+from counterprobe.evidence.data.video import find_video
 from counterprobe.evidence.features import encoders as rows
 from counterprobe.evidence.features import speech, worker
 from counterprobe.inputs.audio import read_sound
@@ -143,7 +144,7 @@ def test_labels_as_a_spreadsheet_saves_them(folder):
         "c.wav;Sad;Test;x\r\nA;glad;train;y\r\n\r\nclips/b;;train;y\r\nd;Sad;val;z\r\n"
     )
     data = read_dataset(extract(folder, labels=labels).path)
-    found = [(s.id, s.label, s.split, s.video) for s in data.samples]
+    found = [(s.id, s.label, s.split, s.cluster) for s in data.samples]
     assert found == [
         ("c.wav", 0, "test", "x"),
         ("a", 1, "train", "y"),
@@ -153,7 +154,7 @@ def test_labels_as_a_spreadsheet_saves_them(folder):
     assert all(find_video(folder / "clips", sample.id) for sample in data.samples)
     assert (data.class_names, data.classes_sorted, data.notes) == (("Sad", "glad"), True, [])
     data = read_dataset(extract(folder, labels="id;label;speaker\na;0,5;x\nb;-2;x").path)
-    assert [(s.intensity, s.video) for s in data.samples] == [(0.5, ""), (-2, "")]
+    assert [(s.intensity, s.cluster) for s in data.samples] == [(0.5, ""), (-2, "")]
 
 
 def test_what_cannot_be_used_is_listed_and_the_rest_go_on(folder):

@@ -321,9 +321,9 @@ def test_other_formats_are_named_whatever_their_suffix(tmp_path, message):
 
 def test_ids_that_name_their_video():
     ids = ["a[0]", "a[12]", "b$_$1", "c_1"]
-    assert column(read_dataset({"audio": rows(), "id": ids}), "video") == ["a", "a", "b", ""]
+    assert column(read_dataset({"audio": rows(), "id": ids}), "cluster") == ["a", "a", "b", ""]
     data = read_dataset({"audio": rows(), "video": ["a", "nan", "", "a "]})
-    assert column(data, "video") == ["a", "", "", "a"]
+    assert column(data, "cluster") == ["a", "", "", "a"]
 
 
 def test_copies_are_held_out_together():

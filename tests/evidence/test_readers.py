@@ -52,7 +52,7 @@ def test_mmsa_traps(tmp_path, protocol):
     assert np.isnan(first.streams["audio"].values()[:6]).sum() == 2
     assert data.irregularities()["non_finite_values"] == {"audio": 2}
     assert data.irregularities()["short_lengths"] == {"vision": 1}
-    assert (first.video, first.transcript, second.label, second.intensity) == ("film", "好", 2, 2)
+    assert (first.cluster, first.transcript, second.label, second.intensity) == ("film", "好", 2, 2)
     assert data.class_names == ("negative", "neutral", "positive")
 
 
@@ -71,7 +71,7 @@ def test_multibench_is_padded_on_the_left_and_stays_aligned(tmp_path):
     assert observed(sample, "text") == [3, 4, 5, 6, 7]
     assert observed(sample, "audio") == [5, 6, 7]
     assert sample.streams["audio"].start == 3
-    assert (sample.video, sample.intensity, sample.label) == ("film", -0.4, None)
+    assert (sample.cluster, sample.intensity, sample.label) == ("film", -0.4, None)
 
 
 def test_a_folder_is_read_in_numeric_order_with_absent_modalities(tmp_path):

@@ -91,7 +91,7 @@ def test_whole_videos_are_held_out(tmp_path):
     data = read_dataset(labelled(tmp_path / "d.npz", video_id=np.arange(40) % 10))
     parts, _ = split_for_training(data, "train", 0)
     assert len(parts["valid"]) == 4
-    assert not {s.video for s in parts["valid"]} & {s.video for s in parts["train"]}
+    assert not {s.cluster for s in parts["valid"]} & {s.cluster for s in parts["train"]}
 
 
 def test_a_killed_training_resumes_to_the_same_weights(tmp_path):

@@ -17,7 +17,7 @@ from counterprobe.evidence.data.binning import bin_sample
 from counterprobe.evidence.data.reader import read_dataset
 from counterprobe.evidence.data.samples import Dataset, Sample, as_float32
 from counterprobe.evidence.data.transcript import read_transcript
-from counterprobe.evidence.data.video import Video, video_folder
+from counterprobe.evidence.data.video import video_folder, video_of
 from counterprobe.evidence.method.coalitions import Shapley, shapley
 from counterprobe.evidence.method.faithfulness import (
     Faithfulness,
@@ -276,7 +276,7 @@ def draw_router(
     folder, rows, notes = video_folder(videos, dataset.path), [], []
     for gap in gaps:
         sample = _find(dataset, gap.sample)
-        tracks, video = bin_sample(sample, checkpoint.bins), Video.of(folder, sample.id)
+        tracks, video = bin_sample(sample, checkpoint.bins), video_of(folder, sample.id)
         needed = tokenizer_for(tokenizer) if sample.token_ids is not None else None
         transcript = read_transcript(sample, needed)
         scene = Scene.of(sample, tracks, checkpoint.scaled(tracks), transcript, video)

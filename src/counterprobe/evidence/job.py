@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -142,8 +143,9 @@ class _Start:
 
 def _read(study: Evidence, names: Sequence[str] | None) -> tuple[Dataset, Sequence[Sample]]:
     """The split to explain, and the samples of all splits."""
+    read = partial(read_dataset, modalities=names, columns=study.columns, layout=study.layout)
     try:
-        whole = read_dataset(study.data, modalities=names)
+        whole = read(study.data)
     except InputError:
         # A fault in another split need not stop this one.
         if study.split is None or study.scale:
@@ -152,7 +154,7 @@ def _read(study: Evidence, names: Sequence[str] | None) -> tuple[Dataset, Sequen
         wanted = None if study.split is None else split_name(study.split)
         if chosen := [sample for sample in whole.samples if wanted in (None, sample.split)]:
             return replace(whole, samples=chosen), whole.samples
-    data = read_dataset(study.data, split=study.split, modalities=names)
+    data = read(study.data, split=study.split)
     return data, data.samples
 
 
@@ -210,7 +212,7 @@ def _explanations(
     tasks = [Explain(index, sample) for index, sample in enumerate(samples) if not sample.is_empty]
     if study.fill != "donor" or pool is None:
         return tasks
-    videos = pd.Series({n: sample.video for n, sample in enumerate(pool) if not sample.is_empty})
+    videos = pd.Series({n: sample.cluster for n, sample in enumerate(pool) if not sample.is_empty})
     clusters = clusters_of(videos, find_copies(pool))
     if clusters.nunique() < 2:
         raise InputError(

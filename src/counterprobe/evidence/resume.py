@@ -50,7 +50,7 @@ def require_same_reading(
         if row["sample"] not in by_index:
             raise misread(run.path, f"the sample {row['id']!r} has no data")
         sample = by_index[row["sample"]].sample
-        now = {"video": sample.video, "true_intensity": sample.intensity}
+        now = {"video": sample.cluster, "true_intensity": sample.intensity}
         now["label"] = sample.label if worker.labels_fit and pd.notna(row["predicted"]) else None
         for column, value in now.items():
             if (None if pd.isna(row[column]) else row[column]) != value:

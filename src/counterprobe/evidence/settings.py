@@ -54,6 +54,29 @@ Modalities = Annotated[
         parse=between_commas,
     ),
 ]
+Layout = Literal["arrays", "mmsa", "multibench", "table", "mmsa-table", "meld"]
+ChosenLayout = Annotated[
+    Layout | None, Option("How the data is laid out.", default_is="the one that is recognised")
+]
+
+
+def named_columns(pairs: Mapping[str, str] | Sequence[str] | None) -> dict[str, str]:
+    if pairs is None or isinstance(pairs, Mapping):
+        return dict(pairs or {})
+    if wrong := [pair for pair in pairs if not all(pair.partition("="))]:
+        raise InputError(f"--column takes FIELD=NAME, as in label=Emotion, not {wrong[0]!r}.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+Columns = Annotated[
+    Mapping[str, str] | Sequence[str] | None,
+    Option(
+        "Read a field, such as label or cluster, from this column or key. Repeat it for several.",
+        "FIELD=NAME",
+        "--column",
+        parse=named_columns,
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -79,6 +102,8 @@ class Evidence(Study):
     _: KW_ONLY
     split: Annotated[str | None, Option("Use only this split.", "NAME")] = None
     modalities: Modalities = None
+    columns: Columns = None
+    layout: ChosenLayout = None
     bins: Annotated[
         int | None,
         Option("Bring your predictor's input to N bins.", "N", default_is="the file's rows"),
@@ -152,6 +177,8 @@ class Training(Settings):
     model: Annotated[Model, Option("The architecture.")]
     _: KW_ONLY
     modalities: Modalities = None
+    columns: Columns = None
+    layout: ChosenLayout = None
     train_split: Annotated[str, Option("The split to learn from.", "NAME")] = "train"
     bins: Annotated[int, Option("The length to which each modality is brought.", "N")] = 50
     epochs: Annotated[int, Option("The most passes over the data.", "N", least=1)] = 60

@@ -1,5 +1,7 @@
 """Opening a recording, and its sound as samples."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,25 @@ _SHORTEST_GAP, _LONGEST_GAP = 0.01, 600
 _CANCELLED = 0.01
 
 
-def open_recording(path: Path) -> Any:
+class Undecodable(InputError):
+    """This one recording cannot be used, and the others can go on."""
+
+
+@contextmanager
+def decoding(path: Path) -> Iterator[Any]:
+    """The open recording. Whatever fails while it is decoded becomes `Undecodable`."""
     # A playlist under a recording's name could otherwise fetch from the network.
     options = {"protocol_whitelist": "file"}
-    return av.open(str(path.resolve()), options=options, metadata_errors="replace")
+    try:
+        with av.open(str(path.resolve()), options=options, metadata_errors="replace") as container:
+            yield container
+    except InputError:
+        raise
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Undecodable(
+            f"The recording {path.name} cannot be read ({cause}). Check the path and the file."
+        ) from None
 
 
 def read_sound(path: Path, rate: int) -> Float32s:
@@ -43,23 +60,16 @@ def _mixed(path: Path, rate: int, channels: slice) -> tuple[Float32s, float]:
             pieces.append(values.mean(axis=0))
             energies.append(np.vdot(values, values) / len(values))
 
-    try:
-        with open_recording(path) as container:
-            zero, stream = (
-                (container.start_time or 0) / av.time_base,
-                container.streams.best("audio"),
-            )
-            for frame in container.decode(stream) if stream else ():
-                gap = 0 if frame.time is None else frame.time - zero - end
-                if _SHORTEST_GAP < gap < _LONGEST_GAP:
-                    pieces.append(np.zeros(round(gap * rate), np.float32))
-                    end += gap
-                end += frame.samples / frame.sample_rate
-                add(frame)
-            add(None)
-    except (av.FFmpegError, OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{path} cannot be read ({cause}). Check the path and the file.") from None
+    with decoding(path) as container:
+        zero, stream = (container.start_time or 0) / av.time_base, container.streams.best("audio")
+        for frame in container.decode(stream) if stream else ():
+            gap = 0 if frame.time is None else frame.time - zero - end
+            if _SHORTEST_GAP < gap < _LONGEST_GAP:
+                pieces.append(np.zeros(round(gap * rate), np.float32))
+                end += gap
+            end += frame.samples / frame.sample_rate
+            add(frame)
+        add(None)
     if not pieces:
-        raise InputError(f"{path} has no sound. Name a recording that has.")
+        raise Undecodable(f"{path.name} has no sound. Name a recording that has.")
     return np.concatenate(pieces, dtype=np.float32), float(np.sum(energies))

@@ -14,16 +14,7 @@ from counterprobe.errors import InputError
 from counterprobe.evidence.data.npz import read_npy, read_npz, require_size
 from counterprobe.evidence.data.pickles import unpickle
 from counterprobe.inputs.text import reading
-
-VIDEO_SUFFIXES = (
-    *(".mp4", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".m4v", ".flv", ".mpeg", ".wmv", ".ogv"),
-    *(".mts", ".m2ts", ".ts", ".3gp", ".mxf"),
-)
-SOUND_SUFFIXES = (
-    *(".wav", ".flac", ".mp3", ".m4a", ".ogg", ".oga", ".opus", ".aac", ".aif", ".aiff", ".wma"),
-    *(".sph", ".au", ".caf", ".amr", ".mka"),
-)
-RECORDING_SUFFIXES = VIDEO_SUFFIXES + SOUND_SUFFIXES
+from counterprobe.inputs.video import RECORDING_SUFFIXES
 
 _PICKLES = (".pkl", ".pickle")
 _LARGEST_NUMBERED = 20

@@ -14,7 +14,7 @@ def find_copies(samples: Sequence[Sample]) -> list[tuple[int, int]]:
     pairs = set()
     for index, sample in enumerate(samples):
         if not sample.is_empty:
-            for key in (_content(sample), (sample.split, sample.video, sample.id)):
+            for key in (_content(sample), (sample.split, sample.cluster, sample.id)):
                 if (earlier := first.setdefault(key, index)) != index:
                     pairs.add((index, earlier))
     return sorted(pairs)
@@ -25,9 +25,9 @@ def leak_notes(train: Sequence[Sample], held_out: Sequence[Sample], name: str) -
     if not train or not held_out:
         return []
     notes, flatter = [], "so the metrics flatter the predictor"
-    shared = {s.video for s in train if s.video} & {s.video for s in held_out}
+    shared = {s.cluster for s in train if s.cluster} & {s.cluster for s in held_out}
     if shared:
-        count = sum(sample.video in shared for sample in held_out)
+        count = sum(sample.cluster in shared for sample in held_out)
         notes.append(
             f"{count:,} of {name} come from a video that is in the training split too (such as "
             f"{min(shared)!r}), {flatter}. Keep each video within one split."

@@ -28,7 +28,11 @@ _SIGNS = {-1: "negative", 0: "neutral", 1: "positive"}
 
 
 def read_raw(
-    source: str | Path | Mapping[str, Any], modality: str, videos: str | Path | None
+    source: str | Path | Mapping[str, Any],
+    modality: str,
+    videos: str | Path | None,
+    columns: Mapping[str, str] | Sequence[str] | None = None,
+    layout: str | None = None,
 ) -> tuple[Dataset, list[Any]]:
     """Samples without features, and each one's text or file. One that has none has a `fault`."""
     path = IN_MEMORY if isinstance(source, Mapping) else Path(source).expanduser()

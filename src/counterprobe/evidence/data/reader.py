@@ -30,7 +30,7 @@ from counterprobe.evidence.data.layouts import (
 )
 from counterprobe.evidence.data.samples import Dataset, Sample, Stream
 from counterprobe.evidence.data.streams import fault, numbers, padded_in_front, read_streams
-from counterprobe.evidence.settings import MOST_DIMENSIONS, MOST_MODALITIES
+from counterprobe.evidence.settings import MOST_DIMENSIONS, MOST_MODALITIES, Layout
 from counterprobe.inputs.digests import file_digest, object_digest
 from counterprobe.options import checked
 from counterprobe.report import counted
@@ -47,6 +47,8 @@ def read_dataset(
     *,
     split: str | None = None,
     modalities: Sequence[str] | None = None,
+    columns: Mapping[str, str] | Sequence[str] | None = None,
+    layout: Layout | None = None,
 ) -> Dataset:
     """Read an `.npz`, an MMSA or MultiBench pickle, a folder of one pickle per sample, or arrays.
 
@@ -94,7 +96,7 @@ def dataset_of(
             f"Its splits are: {offered}" if offered else "Add the key split, or leave out --split"
         )
         raise InputError(f"{path} has no split {split!r}. {remedy}.")
-    notes += labels.notes + _layout_notes(blocks, names, splits, any(s.video for s in samples))
+    notes += labels.notes + _layout_notes(blocks, names, splits, any(s.cluster for s in samples))
     dimensions = {name: stream.rows.shape[1] for name, stream in absent.items()}
     ordered = any("class_names" in block.columns for block in blocks) or labels.mmsa_sentiments
     if "made_with" in blocks[0].columns:
@@ -248,7 +250,7 @@ def _identity(block: Block, index: int) -> Mapping[str, Any]:
     duration = numbers(block, index, "duration").max() if "duration" in block.columns else 0
     return {
         "id": block.name or stated or numbered,
-        "video": _name(block, index, "video_id") or ((clip[1] or clip[2] or "") if clip else ""),
+        "cluster": _name(block, index, "video_id") or ((clip[1] or clip[2] or "") if clip else ""),
         "duration": float(duration) if duration > 0 else None,
     }
 

@@ -14,12 +14,13 @@ import numpy as np
 from counterprobe.arrays import Array
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.columns import unused_key_notes
-from counterprobe.evidence.data.formats import RECORDING_SUFFIXES, natural_order
+from counterprobe.evidence.data.formats import natural_order
 from counterprobe.evidence.data.labels import Labels, as_text, read_labels
 from counterprobe.evidence.data.layouts import Block
 from counterprobe.evidence.data.reader import CLIP_MARK
 from counterprobe.evidence.data.video import find_video
 from counterprobe.inputs.records import read_records
+from counterprobe.inputs.video import RECORDING_SUFFIXES
 from counterprobe.runs import Skip
 
 # Our name for a column, and the names that it may have. The first one that is there counts.

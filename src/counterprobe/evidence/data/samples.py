@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +57,8 @@ def as_float32(values: Array) -> Floats:
 class Sample:
     id: str
     streams: Mapping[str, Stream]
-    video: str = ""
-    """Samples that share a video are not independent."""
+    cluster: str = ""
+    """Samples that share one, such as a video or a speaker, are not independent."""
     split: str = ""
     label: int | None = None
     intensity: float | None = None
@@ -70,6 +70,8 @@ class Sample:
     duration: float | None = None
     fault: tuple[str, str] = ("empty", "No modality has an observed row.")
     """If the sample is empty, why: a short name to count by, and a sentence."""
+    fields: Mapping[str, str] = field(default_factory=dict)
+    """Its entries in the file's other columns, as text."""
 
     @property
     def split_for_training(self) -> str:
@@ -94,9 +96,28 @@ class Dataset:
     """The file gives the classes no order, so their names were sorted."""
     notes: Sequence[str] = ()
     """How the reader took whatever could be read in two ways."""
+    layout: str = "arrays"
+    clustered_by: Sequence[str] = ()
+    """The columns that the clusters come from."""
 
     def __repr__(self) -> str:
         return f"Dataset({str(self.path)!r}, {len(self.samples)} samples, {dict(self.dimensions)})"
+
+    @property
+    def reading(self) -> str:
+        """How the file was read, in a sentence."""
+        count = len({sample.cluster or n for n, sample in enumerate(self.samples)})
+        by = f", in {count:,} clusters by {' and '.join(self.clustered_by)}"
+        return f"Read in the layout {self.layout}{by if self.clustered_by else ''}."
+
+    @property
+    def held_out(self) -> list[str]:
+        """The splits to judge: `test`, or else all beside `train`. Labelled ones come first."""
+        splits = {sample.split_for_training for sample in self.samples}
+        labelled = {s.split for s in self.samples if (s.label, s.intensity) != (None, None)}
+        others = splits - {"train"} if splits & {"train", "test"} else set()
+        others = others & labelled or others
+        return ["test"] if "test" in others else sorted(others)
 
     def irregularities(self) -> dict[str, Any]:
         """What the reader had to interpret: counts by modality, and any `notes`."""

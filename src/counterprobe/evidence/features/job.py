@@ -19,7 +19,6 @@ from counterprobe.evidence.data.layouts import some
 from counterprobe.evidence.data.npz import paged_in, read_npz
 from counterprobe.evidence.data.recordings import Row, RowTable, match_recordings, read_rows
 from counterprobe.evidence.data.transcript import word_ranges
-from counterprobe.evidence.data.video import Undecodable, Video
 from counterprobe.evidence.features.encoders import MEL_BANDS, MEL_HOP
 from counterprobe.evidence.features.settings import (
     LOG_MEL,
@@ -31,7 +30,9 @@ from counterprobe.evidence.features.settings import (
 from counterprobe.evidence.features.speech import language_code
 from counterprobe.evidence.features.worker import Recording, Worker, part_name
 from counterprobe.evidence.settings import MOST_UNPACKED_BYTES
+from counterprobe.inputs.audio import Undecodable
 from counterprobe.inputs.digests import LEDGER, content_digest, object_digest
+from counterprobe.inputs.video import Video
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import ModelSource, locate_model
 from counterprobe.options import checked

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from counterprobe.errors import InputError
-from counterprobe.evidence.settings import TOKENIZER
+from counterprobe.evidence.settings import TOKENIZER, ChosenLayout, Columns
 from counterprobe.options import Device, Limit, Option, Settings
 
 NONE = "none"
@@ -30,6 +30,8 @@ class Features(Settings):
             default_is="every recording, without labels",
         ),
     ] = None
+    columns: Columns = None
+    layout: ChosenLayout = None
     speech: Annotated[
         str | Path,
         Option("The Whisper model that finds the words and their times.", "MODEL"),

@@ -12,10 +12,11 @@ import numpy as np
 from counterprobe.arrays import Floats
 from counterprobe.evidence.data.columns import USUAL_MODALITIES
 from counterprobe.evidence.data.transcript import word_ranges
-from counterprobe.evidence.data.video import Undecodable, Video
 from counterprobe.evidence.features.encoders import FrameEncoder, SoundEncoder, TextEncoder, log_mel
 from counterprobe.evidence.features.settings import LOG_MEL, NONE, SOUND_RATE, Features
 from counterprobe.evidence.features.speech import Unalignable, Whisper
+from counterprobe.inputs.audio import Undecodable
+from counterprobe.inputs.video import Video
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import ModelSource
 from counterprobe.runs import Result, Skip

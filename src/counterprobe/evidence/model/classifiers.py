@@ -72,7 +72,7 @@ def classifier_source(predictor: object) -> ModelSource | None:
 def classification(study: Evidence, source: ModelSource) -> Classification:
     kind = _kind_of(source)
     _require_settings(study, source, kind)
-    data, inputs = read_raw(study.data, kind.modality, study.videos)
+    data, inputs = read_raw(study.data, kind.modality, study.videos, study.columns, study.layout)
     data = in_classes_of_model(data, _class_names(source), source.name)
     wanted = [s for s in data.samples if study.split is None or s.split == split_name(study.split)]
     if not wanted:
@@ -106,7 +106,7 @@ def classification(study: Evidence, source: ModelSource) -> Classification:
     widths = study.widths or ((1,) if kind is TextClassifier else None)
     digests = [content.digest for content in contents.values()]
     # Not the file's bytes, since the recordings lie outside it.
-    described = [(s.id, s.video, s.split, s.label, s.intensity, s.transcript) for s in samples]
+    described = [(s.id, s.cluster, s.split, s.label, s.intensity, s.transcript) for s in samples]
     return Classification(
         replace(study, predictor=predictor, bins=None, widths=widths),
         replace(data, samples=chosen, dimensions={kind.modality: 1}, notes=notes),

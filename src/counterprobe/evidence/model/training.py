@@ -37,8 +37,10 @@ from counterprobe.evidence.model.predictor import seeded_torch
 from counterprobe.evidence.settings import (
     MOST_TRAINED_MODALITIES,
     MOST_UNPACKED_BYTES,
+    Layout,
     Model,
     Training,
+    named_columns,
 )
 from counterprobe.evidence.tables import clusters_of
 from counterprobe.models.devices import resolve_device
@@ -57,6 +59,8 @@ def train(
     *,
     model: Model,
     modalities: Sequence[str] | None = None,
+    columns: Mapping[str, str] | Sequence[str] | None = None,
+    layout: Layout | None = None,
     train_split: str = Training.train_split,
     bins: int = Training.bins,
     epochs: int = Training.epochs,
@@ -73,6 +77,8 @@ def train(
         out: the checkpoint's folder. One trained with other settings or data is refused.
         model: the architecture.
         modalities: one to five arrays of the data; by default every N × T × D array of floats.
+        columns: the key to read a field from, as in `{"label": "emotion"}`.
+        layout: the data's layout, in place of the one that is recognised.
         train_split: the split to learn from. Without a `valid` split, a tenth of it is held out.
         bins: the length to which every modality is brought.
         epochs: the most passes over the training samples.
@@ -95,7 +101,7 @@ def train(
         device=device,
     )
     target, folder = resolve_device(chosen.device), Path(out).expanduser()
-    dataset = read_dataset(data, modalities=modalities)
+    dataset = read_dataset(data, modalities=modalities, columns=columns, layout=layout)
     if len(dataset.dimensions) > MOST_TRAINED_MODALITIES:
         raise InputError(
             f"{dataset.path} gives the modalities {', '.join(dataset.dimensions)}, and {model} "
@@ -115,6 +121,8 @@ def train(
         "model": model,
         "data": data_digest(data),
         "modalities": list(dataset.dimensions),
+        "columns": named_columns(columns),
+        "layout": layout,
         "train_split": train_split,
         "bins": bins,
         "epochs": epochs,
@@ -140,6 +148,7 @@ def train(
         if interrupted := stored_progress(folder):
             _require_same(folder, interrupted["settings"], settings)
         shapes = ", ".join(f"{name} ({size})" for name, size in dataset.dimensions.items())
+        tell(dataset.reading)
         tell(f"Training {model} on {len(parts['train']):,} samples of {shapes}.")
         checkpoint = _untrained(folder, dataset, parts["train"], settings)
         network = checkpoint.predictor.to(target)
@@ -173,9 +182,11 @@ def _recognise_training(folder: Path) -> dict[Path, Certainty]:
 
 def _require_same(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     differences = [
-        "the data have changed" if name == "data" else f"{name} was {value!r}, now {now[name]!r}"
-        for name, value in before.items()
-        if value != now[name]
+        "the data have changed"
+        if name == "data"
+        else f"{name} was {before.get(name)!r}, now {value!r}"
+        for name, value in now.items()
+        if (value or None) != (before.get(name) or None)
     ]
     if differences:
         raise InputError(
@@ -261,9 +272,9 @@ def split_for_training(
     if "valid" in parts:
         valid = parts.pop("valid")
     else:
-        groups = [sample.video or f"#{index}" for index, sample in enumerate(train)]
+        groups = [sample.cluster or f"#{index}" for index, sample in enumerate(train)]
         if copies := find_copies(train):
-            groups = list(clusters_of(pd.Series([sample.video for sample in train]), copies))
+            groups = list(clusters_of(pd.Series([sample.cluster for sample in train]), copies))
         if len(set(groups)) < 2:
             raise InputError(f"{data.path} has too few videos to hold one out. Add a valid split.")
         state = int(random_stream(seed, "held out").integers(1 << 31))

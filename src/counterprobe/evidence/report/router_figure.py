@@ -23,12 +23,12 @@ from counterprobe.evidence.data.video import (
     PICTURE_MODALITIES,
     SOUND_MODALITIES,
     Timeline,
-    Video,
     timelines,
 )
 from counterprobe.evidence.method.faithfulness import runs_of
 from counterprobe.evidence.method.routing import expert_names, exposure_shares, router_utility
 from counterprobe.evidence.report.card import HIDDEN
+from counterprobe.inputs.video import Video
 from counterprobe.report import number, percent, shortened
 from counterprobe.report.style import NEUTRAL, TARGET
 

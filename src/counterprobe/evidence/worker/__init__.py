@@ -16,7 +16,7 @@ from counterprobe.errors import InputError, RunError
 from counterprobe.evidence.data.binning import Scaler, bin_sample
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.evidence.data.transcript import read_transcript
-from counterprobe.evidence.data.video import Video, timelines
+from counterprobe.evidence.data.video import timelines, video_of
 from counterprobe.evidence.functions import explain_game
 from counterprobe.evidence.method.coalitions import shapley
 from counterprobe.evidence.method.reliance import (
@@ -261,7 +261,7 @@ class Worker:
 
     def _describe(self, rows: Rows) -> Result:
         sample, tracks, tables = rows.sample, rows.tracks, rows.tables
-        stem, video = card_stem(rows.index, sample.id), Video.of(self._plan.videos, sample.id)
+        stem, video = card_stem(rows.index, sample.id), video_of(self._plan.videos, sample.id)
         transcript = read_transcript(
             sample, self._tokenizer if sample.token_ids is not None else None
         )

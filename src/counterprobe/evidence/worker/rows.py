@@ -13,7 +13,7 @@ from counterprobe.errors import InputError
 from counterprobe.evidence.data.binning import Track
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.evidence.data.transcript import Transcript
-from counterprobe.evidence.data.video import Timeline, Video, as_jpeg
+from counterprobe.evidence.data.video import Timeline, as_jpeg
 from counterprobe.evidence.functions import Explanation
 from counterprobe.evidence.method.coalitions import all_coalitions, coalition_name, shapley
 from counterprobe.evidence.method.faithfulness import (
@@ -35,6 +35,7 @@ from counterprobe.evidence.tables import (
     SampleTables,
     probability_columns,
 )
+from counterprobe.inputs.video import Video
 from counterprobe.runs import Skip
 from counterprobe.stats import random_stream
 
@@ -61,7 +62,7 @@ class Rows:
         shares = found.shapley.shares[:, 0]
         columns = {
             "id": sample.id,
-            "video": sample.video,
+            "video": sample.cluster,
             "split": sample.split,
             "intensity": found.intensity,
             "true_intensity": sample.intensity,
