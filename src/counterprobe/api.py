@@ -72,6 +72,7 @@ def run(
     scheduler: Any = None,
     progress: bool = True,
     keep_going: bool = False,
+    report: bool = True,
 ) -> Run:
     """Run `study` in the folder `out`, or resume it there, and write its report.
 
@@ -82,6 +83,7 @@ def run(
         scheduler: use an existing Dask cluster, by its address or as a `Client`.
         progress: show progress and the time left on standard error.
         keep_going: go on when most samples fail, and skip those that do not fit in memory.
+        report: with `False`, only tables and findings are stored. `Run.report()` draws the rest.
 
     Raises:
         InputError: the input, the settings or the folder cannot be used.
@@ -94,7 +96,12 @@ def run(
             manifest = begin(folder, study, job)
             if manifest["state"] != "complete":
                 work = Work(
-                    folder, manifest, executor, show_progress=progress, keep_going=keep_going
+                    folder,
+                    manifest,
+                    executor,
+                    show_progress=progress,
+                    keep_going=keep_going,
+                    job=job,
                 )
                 store_input_skips(folder, job.skips)
                 work.record(workers=workers)
@@ -108,7 +115,8 @@ def run(
                 _finish(folder, manifest)
             discard_journals(folder)
     finished = Run(folder)
-    finished.report()
+    if report:
+        finished.report()
     return finished
 
 

@@ -58,16 +58,24 @@ class Option:
     most: float | None = None
     may_change: bool = False
     """On resume. It suits what cannot change a result, and paths, whose content is digested."""
+    group: str = ""
+    """Its heading in `--help`. Options without one, those of a first run, come on top."""
 
     def __repr__(self) -> str:
         return "Option(...)"
 
 
-Seed = Annotated[int, Option("Fixes every random draw.", "N")]
-Device = Annotated[str, Option("auto, cpu, cuda, cuda:N or mps.", "DEVICE", may_change=True)]
+RUNNING = "Running"
+"""The last group of options: how the work is done, rather than what is asked."""
+
+Seed = Annotated[int, Option("Fixes every random draw.", "N", group=RUNNING)]
+Device = Annotated[
+    str, Option("auto, cpu, cuda, cuda:N or mps.", "DEVICE", may_change=True, group=RUNNING)
+]
 Limit = Annotated[int | None, Option("Use only the first N samples.", "N", least=1)]
 Engine = Annotated[
-    Literal["fast", "plain"], Option("The plain engine is the slow, simple reference.")
+    Literal["fast", "plain"],
+    Option("The plain engine is the slow, simple reference.", group=RUNNING),
 ]
 
 

@@ -11,13 +11,13 @@ import typer
 
 from counterprobe import __version__
 from counterprobe.cli import compat, evidence, grounding, shared
-from counterprobe.cli.options import study_command
+from counterprobe.cli.options import App, study_command
 from counterprobe.codes.settings import Codes
 from counterprobe.errors import InputError, RunError, say
 from counterprobe.evidence.settings import Evidence
 from counterprobe.grounding.settings import Grounding
 
-app = typer.Typer(
+app = App(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_origin
 
 import typer
+from typer.core import TyperCommand
 
 from counterprobe.errors import InputError
 from counterprobe.options import (
+    RUNNING,
     Option,
     Settings,
     Study,
@@ -22,14 +24,49 @@ from counterprobe.options import (
 )
 
 Out = Annotated[Path, Option("The run folder. Repeating a command resumes it.", "RUN")]
-Workers = Annotated[int | None, Option("Start N local Dask workers.")]
-Scheduler = Annotated[str | None, Option("Use an existing Dask cluster.", "ADDRESS")]
+Workers = Annotated[int | None, Option("Start N local Dask workers.", group=RUNNING)]
+Scheduler = Annotated[str | None, Option("Use an existing Dask cluster.", "ADDRESS", group=RUNNING)]
 KeepGoing = Annotated[
-    bool, Option("Go on when most samples fail, and skip those too large for memory.")
+    bool,
+    Option("Go on when most samples fail, and skip those too large for memory.", group=RUNNING),
 ]
 
 Command = Callable[..., None]
 _REQUIRED = inspect.Parameter.empty
+
+
+class App(typer.Typer):
+    """Its commands list their options in groups, and refuse a second value for one flag."""
+
+    def command(self, *args: Any, **options: Any) -> Any:
+        return super().command(*args, cls=_StrictCommand, **options)
+
+
+class _StrictCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given: list[Any] = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            if given.count(option) > 1 and not (option.multiple or option.is_flag):
+                raise _given_twice(option.opts[0], "and run the command again for another value")
+        return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                heading = getattr(parameter, "rich_help_panel", None)
+                groups.setdefault(heading or f"{parameter.param_type_name.title()}s", []).append(
+                    record
+                )
+        for heading in sorted(filter(groups.get, groups), key=lambda name: name == RUNNING):
+            with formatter.section(heading):
+                formatter.write_dl(groups[heading])
+
+
+def _given_twice(flag: str, remedy: str) -> InputError:
+    return InputError(
+        f"{flag} takes one value, and was given more than once. Give it once, {remedy}."
+    )
 
 
 def command(
@@ -118,6 +155,7 @@ class _Flag:
             "metavar": option.metavar or ("N" if kind is int else None),
             "show_default": not default_is,
             "case_sensitive": False,
+            "rich_help_panel": option.group or None,
         }
         info = typer.Argument(**shared) if option.positional else typer.Option(*flags, **shared)
         annotation = Annotated[kind | None if default is None else kind, info]  # type: ignore[valid-type]
@@ -131,8 +169,9 @@ class _Flag:
         if self.option.parse:
             return self.option.parse(typed)
         if self.single is None and self.item is int:
-            # Numbers come between commas, so as for any single value the last flag counts.
-            return _whole_numbers(self.flags[0], typed[-1])
+            if len(typed) > 1:
+                raise _given_twice(self.flags[0], "with all its numbers between commas")
+            return _whole_numbers(self.flags[0], typed[0])
         return typed
 
 

@@ -26,17 +26,16 @@ from counterprobe.codes.data.sequences import (
     require_as_read,
 )
 from counterprobe.codes.method.knowledge import facts_of
-from counterprobe.codes.method.scoring import Design, Fold, design_of, require_scorable
+from counterprobe.codes.method.scoring import Design, design_of, require_scorable
 from counterprobe.codes.method.splits import TooFewGroupsError
 from counterprobe.codes.settings import Codes, levels_for
 from counterprobe.codes.tables import FOLDS, SWEEP, Candidate, codebook_candidates, untrained_stage
 from counterprobe.codes.worker import Fit, GivenCodes, GivenEmbeddings, RawEmbeddings, Worker
 from counterprobe.errors import InputError, RunError
 from counterprobe.inputs.digests import file_digest, object_digest
-from counterprobe.runs import SAMPLES, Job, Result, StoredRun, Task, Work
+from counterprobe.runs import SAMPLES, Job, Result, Task, Work
 from counterprobe.runs.files import remove, replacing
 from counterprobe.runs.folder import JOURNALS
-from counterprobe.runs.released import misread
 from counterprobe.stats import random_stream
 
 if TYPE_CHECKING:
@@ -83,21 +82,10 @@ def prepare(settings: Codes) -> Job:
         **given.facts,
     }
     recorded |= {"source": given.name, "records": found.source}
-    inputs, identity = _digests(settings, given)
     compute = partial(_compute, settings, found, design, labels, source, candidates)
     files = () if isinstance(source, GivenCodes) else _files(candidates)
-    verify = partial(_require_same_split, recorded)
-    return Job(found.total, inputs, compute, found.skips, recorded, identity, files, verify)
-
-
-def _require_same_split(facts: Mapping[str, Any], run: StoredRun) -> None:
-    """For a finished run. In an unfinished one, `_forget_outdated` has the folds scored again."""
-    if run.manifest["state"] != "complete":
-        return
-    if run.recorded.get("joined_by_copies", 0) != facts["joined_by_copies"]:
-        raise misread(run.path, "copies of one sequence counted as independent")
-    if run.recorded["letters"] != facts["letters"]:
-        raise misread(run.path, f"as {run.recorded['letters']:,} letters, not {facts['letters']:,}")
+    inputs = _digests(settings, given)
+    return Job(found.total, inputs, compute, skips=found.skips, recorded=recorded, files=files)
 
 
 def _read(settings: Codes) -> tuple[Sequences, Callable[[], int]]:
@@ -195,15 +183,13 @@ def _from_recordings(settings: Codes, found: Sequences) -> _Input:
     )
 
 
-def _digests(settings: Codes, given: _Input) -> tuple[dict[str, str], dict[str, str]]:
-    """A manifest's `inputs` and its `identity`."""
+def _digests(settings: Codes, given: _Input) -> dict[str, str]:
     found, source = given.sequences, given.source
     if path := _path(settings.sequences):
         inputs = {"sequences": file_digest(path)}
     else:
         content = [(e.sample, e.id, e.text, e.family, e.labels) for e in found.entries]
         inputs = {"sequences": object_digest(repr((found.alphabet.name, content)).encode())}
-    identity = {}
     # Under timed labels, the same rows can be divided among the records in other ways.
     owners = np.array([(entry.sample, entry.length) for entry in found.entries])
     if isinstance(source, GivenCodes):
@@ -216,13 +202,12 @@ def _digests(settings: Codes, given: _Input) -> tuple[dict[str, str], dict[str, 
         )
     else:
         network = source.network
-        inputs["encoder"] = network.source.revision
-        identity["encoder"] = network.identity
+        inputs["encoder"] = network.identity
         if network.loaded is not None:
-            identity["processor"] = _processor_digest(network.processor())
+            inputs["processor"] = _processor_digest(network.processor())
         if not found.has_letters:
-            identity["recordings"] = object_digest([(e.sample, e.content) for e in found.entries])
-    return inputs, identity
+            inputs["recordings"] = object_digest([(e.sample, e.content) for e in found.entries])
+    return inputs
 
 
 def _processor_digest(processor: Any) -> str:
@@ -269,7 +254,6 @@ def _compute(
     candidates: Sequence[Candidate],
     work: Work,
 ) -> None:
-    _forget_outdated(design, settings.twins, work)
     worker = partial(Worker, design=design, samples=_samples(sequences), device=settings.device)
     folds, training = settings.folds, settings.training
 
@@ -311,19 +295,6 @@ def _compute(
         # Once they are scored, an untrained encoder's embeddings only take up the disk.
         remove(_raw_path(work, draw))
         work.forget(_encode_stage(draw))
-
-
-def _forget_outdated(design: Design, untrained: int, work: Work) -> None:
-    """Folds that an earlier release scored lack the newer measures, and are scored again."""
-    first = next(work.results(FOLDS), None)
-    if first is None or "ladder" not in first.tables:
-        return
-    fold, groups = Fold(design, first.key), first.tables["groups"].to_pydict()
-    # That release took copies for independent, and annotations for sequences.
-    if (groups["group"], groups["rows"]) != (fold.groups.tolist(), fold.rows.tolist()):
-        draws = range(untrained)
-        work.forget(SWEEP, *map(untrained_stage, draws), *map(_encode_stage, [None, *draws]))
-    work.forget(SAMPLES, FOLDS)
 
 
 def _encode_stage(untrained: int | None) -> str:

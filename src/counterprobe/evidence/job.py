@@ -30,14 +30,13 @@ from counterprobe.evidence.model.classifiers import classification, classifier_s
 from counterprobe.evidence.model.networks import Network
 from counterprobe.evidence.model.predictor import split_reference
 from counterprobe.evidence.model.text_features import tokenizer_for
-from counterprobe.evidence.resume import require_same_predictor, require_same_reading
+from counterprobe.evidence.resume import require_same_predictor
 from counterprobe.evidence.settings import MOST_BINS, Evidence
 from counterprobe.evidence.tables import RELIANCE, clusters_of, scored_by
 from counterprobe.evidence.worker import Explain, Mix, Plan, Worker
 from counterprobe.inputs.digests import file_digest, files_digest, object_digest
 from counterprobe.models.devices import resolve_device
 from counterprobe.runs import SAMPLES, Job, Skip, StoredRun, Task, Work
-from counterprobe.runs.released import is_released
 from counterprobe.stats import random_stream
 from counterprobe.stats.donors import donor_blocks
 
@@ -83,21 +82,17 @@ def prepare(study: Evidence) -> Job:
         outputs = ",".join(f"{value:.4g}" for value in start().outputs.flat)
         inputs["predictor"] = hashlib.sha256(outputs.encode()).hexdigest()
     inputs["videos"] = "given" if plan.videos else "none"
-    identity = _side_inputs(study, data, plan.videos)
+    inputs |= _side_inputs(study, data, plan.videos)
     if study.untrained is not None and start().untrained:
-        identity["untrained"] = start().untrained_digest
+        inputs["untrained"] = start().untrained_digest
 
     def compute(work: Work) -> None:
         each = [Task([task.index], task) for task in tasks]
-        # An earlier release did not score words alone, so its samples would be marked otherwise.
-        worded = any(_may_have_word_bins(sample, plan.bins) for sample in data.samples)
-        work.map(SAMPLES, each, start, label="Explaining", table="words" if worded else None)
+        work.map(SAMPLES, each, start, label="Explaining")
         mixes = _mixes(study, data.samples, copies, work)
         work.map(RELIANCE, [Task(mix.owners, mix) for mix in mixes], start, label="Swapping")
 
     def verify(earlier: StoredRun) -> None:
-        if is_released(earlier.manifest):
-            require_same_reading(earlier, start(), tasks, rerun=checkpoint is not None)
         # A checkpoint's files say all about it. Code can load weights or read anything else.
         if not checkpoint and not hub:
             require_same_predictor(earlier, start(), tasks)
@@ -123,7 +118,15 @@ def prepare(study: Evidence) -> Job:
         for index, sample in enumerate(data.samples)
         if sample.is_empty
     ]
-    return Job(len(data.samples), inputs, compute, skips, recorded, identity, FILES, verify)
+    return Job(
+        len(data.samples),
+        inputs,
+        compute,
+        skips=skips,
+        recorded=recorded,
+        files=FILES,
+        verify=verify,
+    )
 
 
 class _Start:
@@ -226,12 +229,6 @@ def _explanations(
         chosen = rng.choice(others, min(_FILL_DONORS, len(others)), replace=False)
         tasks[position] = replace(task, donors=[pool[index] for index in chosen])
     return tasks
-
-
-def _may_have_word_bins(sample: Sample, bins: int | None) -> bool:
-    text = sample.streams.get("text")
-    has_words = bool(sample.transcript) or sample.token_ids is not None
-    return text is not None and has_words and bins in (None, text.stop - text.start)
 
 
 def _mixes(

@@ -14,7 +14,6 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.questions import (
     Question,
     full_digest,
-    questions_digest,
     read_questions,
 )
 from counterprobe.grounding.data.screening import Scene, screen, skip
@@ -67,13 +66,12 @@ def prepare(settings: Grounding) -> Job:
         previews=settings.previews,
     )
     blocks, skips, notes = _blocks(settings, described, screened.scenes)
-    model, inputs, identity, facts = _model(settings)
+    model, inputs, facts = _model(settings)
     kinds = sorted({answer.kind for answer in expected})
     instructions = {kind: instruction_for(settings, kind) for kind in kinds}
-    inputs |= {"questions": questions_digest(questions, settings.by)}
-    identity |= {
-        "records": full_digest(questions, [settings.by, settings.donors_by]),
-        "pixels": screened.digest_of_all,
+    inputs |= {
+        "questions": full_digest(questions, [settings.by, settings.donors_by]),
+        "images": screened.digest_of_all,
         "instructions": object_digest(instructions),
         "probes": object_digest([_declared(probe) for probe in probes]),
     }
@@ -86,11 +84,10 @@ def prepare(settings: Grounding) -> Job:
     }
     return Job(
         len(questions),
-        inputs | {"images": screened.images_digest},
+        inputs,
         partial(_compute, settings, model, probes, blocks),
-        [*screened.skips, *skips],
-        facts,
-        identity,
+        skips=[*screened.skips, *skips],
+        recorded=facts,
         files=("previews/[0-9]*.jpg", "previews/[0-9]*.json"),
         verify=partial(_require_same_trials, settings, model, probes, blocks, facts["probe_code"]),
     )
@@ -255,7 +252,7 @@ def _blocks(
     return blocks, skips, notes
 
 
-def _model(settings: Grounding) -> tuple[Any, dict[str, str], dict[str, str], dict[str, Any]]:
+def _model(settings: Grounding) -> tuple[Any, dict[str, str], dict[str, Any]]:
     """What a worker opens, with its digests for the manifest and what the report says of it."""
     if not isinstance(settings.model, str | Path):
         from counterprobe.grounding.model.vision_language import require_support
@@ -264,14 +261,14 @@ def _model(settings: Grounding) -> tuple[Any, dict[str, str], dict[str, str], di
         require_support(settings.model, settings, (), settings.processor)
         digest = object_digest(settings.model)
         facts = {"model_name": loaded_source(settings.model).name, "model_revision": digest}
-        identity = {"model": digest, "processor": object_digest(settings.processor)}
-        return settings.model, {"model": digest}, identity, facts
+        inputs = {"model": digest, "processor": object_digest(settings.processor)}
+        return settings.model, inputs, facts
     source = locate_model(settings.model, settings.base_model)
-    inputs = {"model": source.revision}
-    if settings.base_model is not None:
-        inputs["base_model"] = locate_model(settings.base_model).revision
-    facts = {"model_name": str(settings.model), "model_revision": source.revision}
-    return source, inputs, {"model": source.identity}, facts
+    facts = {
+        "model_name": str(settings.model),
+        "model_revision": source.revision or source.identity,
+    }
+    return source, {"model": source.identity}, facts
 
 
 def _compute(
@@ -295,7 +292,7 @@ def _compute(
         Task([sample.question.sample for scene in block for sample in scene.samples], block)
         for block in blocks
     ]
-    work.map(SAMPLES, tasks, start, label="Questions", table="clean_answers")
+    work.map(SAMPLES, tasks, start, label="Questions")
     # The worker's cycles would keep the model in memory while the report is drawn.
     gc.collect()
 

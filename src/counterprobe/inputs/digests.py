@@ -1,8 +1,4 @@
-"""Fingerprints that tell a repeated command whether its files and objects are still the same.
-
-`file_digest` and `weights_digest` are what a manifest's `inputs` have always held, and must not
-change. The others are for its `identity`.
-"""
+"""Fingerprints that tell whether files and objects are still the same."""
 
 import functools
 import hashlib
@@ -25,6 +21,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from counterprobe.errors import RunError
 from counterprobe.inputs.text import reading
 
 UNKNOWN = "unknown"
@@ -32,29 +29,40 @@ UNKNOWN = "unknown"
 LEDGER = ".counterprobe-files.txt"
 """The list of what a command wrote in a folder."""
 
-_SAMPLED_BLOCKS = 256
 _BLOCK = 1 << 16
 _MOST_ITEMS_SHOWN = 1000
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
+_stamps: dict[Path, tuple[int, ...]] = {}
+"""How each file stood when its digest was last taken."""
+
+
+def require_unchanged(*paths: Path) -> None:
+    """Stop if a file was written to since its digest was taken, even if it was then restored."""
+    for path in paths:
+        for file in _files_in(path, set()) if path.is_dir() else [path]:
+            if _stamps.setdefault(file.absolute(), _stamp(file)) != _stamp(file):
+                raise RunError(
+                    f"{file} has changed during the run, and nothing computed from it since is "
+                    "stored. Restore it and repeat the command, or choose another --out. Finished "
+                    "work is kept."
+                )
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def file_digest(path: Path) -> str:
+    """The SHA-256 of a data file, by which `compare` and a checkpoint know it again."""
+    _stamps[path.absolute()] = _stamp(path)
     with reading(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def weights_digest(folder: Path) -> str:
-    """A digest of a model folder's files, from evenly spaced blocks where a file is large."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.is_file() and not path.name.startswith(".") and path.suffix != ".md":
-            size = path.stat().st_size
-            digest.update(f"{path.name}:{size}".encode())
-            with reading(path), path.open("rb") as file:
-                for start in range(0, size, max(_BLOCK, size // _SAMPLED_BLOCKS)):
-                    file.seek(start)
-                    digest.update(file.read(_BLOCK))
-    return digest.hexdigest()
 
 
 def content_digest(path: Path) -> str:
@@ -64,6 +72,7 @@ def content_digest(path: Path) -> str:
     """
     if path.is_dir():
         return files_digest({f.relative_to(path).as_posix(): f for f in _files_in(path, set())})
+    _stamps[path.absolute()] = _stamp(path)
     digest = xxhash.xxh3_128()
     with reading(path), path.open("rb", buffering=0) as file:
         while block := file.read(4 * _BLOCK):

@@ -13,7 +13,7 @@ from typing import Any
 from huggingface_hub import constants, errors, hf_hub_download
 
 from counterprobe.errors import InputError
-from counterprobe.inputs.digests import content_digest, weights_digest
+from counterprobe.inputs.digests import content_digest
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHTS = re.compile(r"(pytorch_)?model.*\.(safetensors|bin)")
@@ -26,7 +26,7 @@ class ModelSource:
     name: str
     """What `from_pretrained` takes."""
     revision: str
-    """The Hub commit, or a digest of the folder."""
+    """The Hub commit, and nothing for a folder."""
     config: dict[str, Any]
     local: bool
     adapter: bool = False
@@ -59,10 +59,7 @@ def locate_model(model: str | Path, base_model: str | Path | None = None) -> Mod
     base = None if base_model is None else _find(base_model)[0]
     if source.adapter:
         weights = (path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name))
-        if base is None and source.local and source.config and any(weights):
-            # A stored run may have left this adapter out, and must not resume with it.
-            source = replace(source, revision=f"{source.revision}+adapter")
-        elif base is None:
+        if base is None and not (source.local and source.config and any(weights)):
             base = _named_base(source.name, _config(folder / _ADAPTER_CONFIG))
         # LLaVA's original format is merged without peft.
         if "mm_vision_tower" not in source.config and not find_spec("peft"):
@@ -84,7 +81,7 @@ def _find(model: str | Path) -> tuple[ModelSource, Path]:
     if local := folder.is_dir():
         if not any((folder / file).is_file() for file in (_CONFIG, _ADAPTER_CONFIG)):
             raise InputError(f"{folder} has no config.json. Name the folder that holds the model.")
-        name, revision = str(folder.resolve()), weights_digest(folder)
+        name, revision = str(folder.resolve()), ""
     elif folder.exists() or folder.is_absolute() or name.startswith("."):
         raise InputError(f"{name} is not a folder. Give a model's folder or its Hub name.")
     else:

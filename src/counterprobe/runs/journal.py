@@ -5,7 +5,6 @@ import os
 import struct
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -34,7 +33,6 @@ class Journal:
         self._synced = time.monotonic()
         self.skips: dict[int, list[Skip]] = {}
         self.with_tables: set[int] = set()
-        self._with_table: dict[str, set[int]] = defaultdict(set)
         if path.is_file():
             with path.open("rb") as file:
                 self._scan(file)
@@ -45,11 +43,6 @@ class Journal:
             (folder / name).is_file() and (folder / name).stat().st_size == size
             for name, size in self._files.get(key, {}).items()
         )
-
-    def outdated(self, table: str) -> set[int]:
-        """The keys to compute again because an earlier release, without `table`, stored some."""
-        current = self._with_table[table]
-        return set() if self.with_tables <= current else self._offsets.keys() - current
 
     def holds_work(self) -> bool:
         """Whether there is more here than skips."""
@@ -106,8 +99,6 @@ class Journal:
         if description["files"]:
             self._files[key] = description["files"]
         self.skips.pop(key, None)
-        for table in description["tables"]:
-            self._with_table[table].add(key)
         if description["skips"]:
             self.skips[key] = [Skip(**skip) for skip in description["skips"]]
         if description["tables"]:

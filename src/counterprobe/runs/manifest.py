@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from counterprobe.errors import InputError, say
+from counterprobe.errors import InputError
 from counterprobe.inputs.digests import UNKNOWN, as_json, is_plain, object_digest
 from counterprobe.options import Study, binding_settings
 from counterprobe.runs import files
@@ -23,7 +23,7 @@ from counterprobe.runs.folder import (
     journals_in,
 )
 from counterprobe.runs.journal import Journal, require_journal
-from counterprobe.runs.released import is_manifest, is_released, misread, recognise_run
+from counterprobe.runs.released import is_manifest, recognise_run
 from counterprobe.runs.work import Job
 
 TABLES = (SUMMARY, "tables/*.parquet")
@@ -46,8 +46,8 @@ def locked(folder: Path) -> Iterator[None]:
 def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
     """The manifest of the run in `folder`, written now unless the same run is there already."""
     settings = {field.name: getattr(study, field.name) for field in fields(study)}
-    manifest = new_manifest(study.name, job.total, settings, job.inputs, job.recorded)
-    manifest["identity"] = {**_digests_of_settings(study), **job.identity}
+    inputs = {**_digests_of_settings(study), **job.inputs}
+    manifest = new_manifest(study.name, job.total, settings, inputs, job.recorded)
     files.require_ours(folder, [MANIFEST])
     earlier = StoredRun(folder).manifest if (folder / MANIFEST).exists() else None
     resumed = earlier is not None and _holds_work(folder, earlier)
@@ -55,12 +55,6 @@ def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
         _require_same_run(folder, earlier, manifest, study)
         if job.verify:
             job.verify(StoredRun(folder))
-        if job.identity and is_released(earlier):
-            say(
-                f"Note: {folder} is from an earlier release, which recorded less about the "
-                f"{', '.join(job.identity)}. After any change there, choose another --out.",
-                aside=True,
-            )
         if earlier["state"] != "running":
             return earlier
         manifest["recorded"] = earlier["recorded"] | manifest["recorded"]
@@ -140,29 +134,21 @@ def _require_same_run(
         differences = [f"the study was {earlier['study']}, now {now['study']}"]
     else:
         differences = list(_changed_settings(earlier["settings"], now["settings"], study)) or [
-            f"the input {name!r} has changed from {earlier['inputs'].get(name)}"
-            + (", or is read more correctly than it was then" if is_released(earlier) else "")
+            f"the input {name!r} has changed"
             for name in _differing(earlier["inputs"], now["inputs"])
         ]
-    opaque = [name for name, digest in now["identity"].items() if digest == UNKNOWN]
+    opaque = [name for name, digest in now["inputs"].items() if digest == UNKNOWN]
     if not differences and opaque:
         raise InputError(
             f"{folder} holds an earlier run, and whether {opaque[0]!r} is still the same cannot be "
             "told, since a part of it cannot be inspected. Choose another --out. To open the "
             "earlier run, use counterprobe.Run or `counterprobe report`."
         )
-    if not differences and not is_released(earlier):
-        # A setting that is newer than the folder has been compared with its default.
-        newer = now["settings"].keys() - earlier["settings"].keys()
-        changed = set(_differing(earlier["identity"], now["identity"])) - newer
-        differences = [f"the input {name!r} has changed" for name in sorted(changed)]
     if differences:
         raise InputError(
             f"{folder} holds another run: {'; '.join(differences)}. Repeat the first command to "
             "resume it, or choose another --out."
         )
-    if earlier["total"] != now["total"]:
-        raise misread(folder, f"as {earlier['total']:,} samples, not {now['total']:,}")
 
 
 def _changed_settings(before: dict[str, Any], now: dict[str, Any], study: Study) -> Iterator[str]:

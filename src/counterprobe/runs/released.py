@@ -37,7 +37,7 @@ _SECONDS_TO_EXPORT = 300
 
 
 def is_released(manifest: Mapping[str, Any]) -> bool:
-    return "identity" not in manifest
+    return manifest["format"] == 1
 
 
 def misread(folder: Path, difference: str) -> InputError:

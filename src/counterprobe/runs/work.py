@@ -1,8 +1,8 @@
 """Doing a study's tasks: each once, stored as it finishes, with a progress bar."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -10,9 +10,9 @@ from rich import progress
 from rich.console import Console
 
 from counterprobe.errors import RunError, printable, say
-from counterprobe.inputs.digests import as_json
+from counterprobe.inputs.digests import as_json, require_unchanged
 from counterprobe.runs.files import write_bytes, write_json
-from counterprobe.runs.folder import INPUT, MANIFEST, SAMPLES, StoredRun, journal_path
+from counterprobe.runs.folder import MANIFEST, SAMPLES, StoredRun, journal_path
 from counterprobe.runs.journal import Journal, require_journal
 from counterprobe.runs.results import Result, Skip
 
@@ -34,6 +34,8 @@ class Task(Generic[P]):
 
     keys: Sequence[int]
     payload: P
+    reads: Sequence[Path] = ()
+    """The files that only this task reads. They are watched as `Job.reads` are."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,20 @@ class Job:
 
     total: int
     inputs: Mapping[str, str]
-    """A digest or revision for each input, as released folders have it. Another is refused."""
+    """A digest of each thing but the settings that can change a result, by a name for messages.
+
+    With another digest, or an `UNKNOWN` one, no run is resumed.
+    """
     compute: Callable[["Work"], None]
+    _: KW_ONLY
     skips: Sequence[Skip] = ()
     recorded: Mapping[str, Any] = field(default_factory=dict)
     """Facts for the manifest, where the conclusion and the report can read them."""
-    identity: Mapping[str, str] = field(default_factory=dict)
-    """A digest of all else that can change a result. With an `UNKNOWN` one, no run is resumed."""
+    reads: Sequence[Path] = ()
+    """Files and folders that any task may read. Once one has changed since its digest was taken,
+    no further result is stored."""
+    by_design: Collection[str] = ()
+    """Reasons among `skips` that are no failure, such as a row that is meant to have no picture."""
     files: Sequence[str] = ()
     """A pattern for each name in `Result.files`, such as `cards/*.md`."""
     verify: Callable[[StoredRun], None] | None = None
@@ -72,12 +81,14 @@ class Work:
         *,
         show_progress: bool,
         keep_going: bool,
+        job: Job | None = None,
     ) -> None:
         self.folder = folder
         self._manifest = manifest
         self._executor = executor
         self._show_progress = show_progress
         self._keep_going = keep_going
+        self._job = job or Job(0, {}, lambda _: None)
 
     @property
     def recorded(self) -> dict[str, Any]:
@@ -106,9 +117,8 @@ class Work:
         start: Callable[[], Callable[[P], Iterable[Result]]],
         *,
         label: str,
-        table: str | None = None,
     ) -> None:
-        """Run the tasks that are not yet stored, or were stored before results had this `table`.
+        """Run the tasks that are not yet stored.
 
         `start` is called once in each process, only if there is work, and returns the function
         that does one task. On a cluster it and the payloads are pickled, and workers must not
@@ -117,22 +127,24 @@ class Work:
         require_journal(path := journal_path(self.folder, stage))
         journal = Journal(path)
         wanted = {key for task in tasks for key in task.keys if not journal.has(key, self.folder)}
-        if table and (outdated := journal.outdated(table)):
-            wanted |= {key for task in tasks for key in task.keys if key in outdated}
         payloads = [task.payload for task in tasks if not wanted.isdisjoint(task.keys)]
         if not payloads:
             return
         total = sum(len(task.keys) for task in tasks)
         if stage == SAMPLES and not self._keep_going:
-            checked = self._manifest["total"]
-            found = (skip for result in self.results(INPUT) for skip in result.skips)
-            _keep_error_budget(checked - total, checked, found)
+            job = self._job
+            apart = {skip.sample for skip in job.skips if skip.reason in job.by_design}
+            checked = job.total - len(apart.difference(*(task.keys for task in tasks)))
+            faults = (skip for skip in job.skips if skip.reason not in job.by_design)
+            _keep_error_budget(checked - total, checked, faults)
         put_off: list[Skip] = []
+        reads = {key: task.reads for task in tasks for key in task.keys}
         with self._progress() as bar:
             row = bar.add_task(printable(label), total=total, completed=total - len(wanted))
             for result in self._executor(start, payloads):
                 if result.key not in wanted:
                     continue
+                require_unchanged(*self._job.reads, *reads[result.key])
                 if result.provisional and not self._keep_going:
                     put_off += result.skips
                     continue

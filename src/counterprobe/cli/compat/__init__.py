@@ -1,10 +1,9 @@
 """Commands that take other projects' flags and write their file names."""
 
-import typer
-
 from counterprobe.cli.compat import code_transfer, huawei_cup, vgmed
+from counterprobe.cli.options import App
 
-app = typer.Typer(
+app = App(
     no_args_is_help=True,
     rich_markup_mode=None,
     help="Run a study with the flags and output files of existing scripts.",
