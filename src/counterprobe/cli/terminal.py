@@ -13,7 +13,12 @@ from counterprobe.errors import printable
 from counterprobe.report import interval, number, p_value
 from counterprobe.report.phrases import tally
 
-_COLOURS = {"above": "bold dark_orange3", "below": "bold blue", "unclear": "dim"}
+_COLOURS = {
+    "above": "bold dark_orange3",
+    "below": "bold blue",
+    "negligible": "bold green",
+    "unclear": "dim",
+}
 
 
 class _PlainConsole(Console):

@@ -31,6 +31,7 @@ from counterprobe.report.phrases import (
 from counterprobe.report.spreadsheet import write_csv
 from counterprobe.report.style import save_figure
 from counterprobe.report.templates import render
+from counterprobe.report.wording import bound, grounds, stated, to_settle
 
 __all__ = [
     "Block",
@@ -48,8 +49,10 @@ __all__ = [
     "Table",
     "Text",
     "amount",
+    "bound",
     "counted",
     "findings_html",
+    "grounds",
     "interval",
     "listed",
     "number",
@@ -59,6 +62,8 @@ __all__ = [
     "render",
     "save_figure",
     "shortened",
+    "stated",
     "tables_html",
+    "to_settle",
     "write_csv",
 ]

@@ -142,6 +142,7 @@ class Reading:
             return self.news
         if verdict == self.good:
             return "good"
+        # Whoever hopes for an effect is also let down by a negligible one.
         return "unsettled" if verdict == "unclear" else "bad" if self.good else "neutral"
 
 

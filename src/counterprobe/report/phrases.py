@@ -1,6 +1,7 @@
 """How numbers and lists are written, in reports and in the terminal alike."""
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from typing import Any
@@ -46,8 +47,9 @@ def p_value(p: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 image`, `1,200 images`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """`1 image`, `1,200 images`, `3 families`."""
+    plural = re.sub("(?<=[^aeiou])y$", "ie", noun) + "s"
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def percent(share: float, *, precise: bool = False) -> str:

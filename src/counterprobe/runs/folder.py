@@ -1,7 +1,6 @@
 """The layout of a run folder: reading one, and gathering its journals into tables."""
 
 import json
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -66,11 +65,7 @@ class StoredRun:
 
     @property
     def findings(self) -> dict[str, Finding]:
-        unknown: dict[str, Any] = {"effect": math.nan, "low": -math.inf, "high": math.inf}
-        return {
-            name: Finding(**{k: unknown[k] if v is None else v for k, v in stored.items()})
-            for name, stored in self.summary["findings"].items()
-        }
+        return {name: Finding.from_json(own) for name, own in self.summary["findings"].items()}
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What a study hands to the run folder."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -49,14 +50,42 @@ class Finding:
     low: float
     high: float
     p: float
-    text: str
+    text: str = ""
+    """Made from the other fields, by `report.stated`."""
+    _: KW_ONLY
+    unit: str = ""
+    """Such as `nats`. `points` marks a difference of shares, and `×` a ratio."""
+    target: str = ""
+    control: str = ""
+    """What was compared with what, in words."""
+    where: str = ""
+    """The column that the figures are of, where there were several: `layer 12`."""
+    good: Verdict | None = None
+    """The verdict that is good news, if any is."""
+    margin: float | None = None
+    """An effect is `negligible` when its whole interval lies within this of none."""
+    clusters: int | None = None
+    noun: str = "sample"
+    """What one independent cluster is, such as `image`."""
+    untested: str | None = None
+    """Why no test was possible."""
+    more: int | None = None
+    """How many more clusters would probably settle an `unclear` verdict."""
 
     @classmethod
-    def of(cls, result: Contrast, column: int, text: str) -> "Finding":
-        """The finding in one column of a contrast."""
+    def of(cls, result: Contrast, column: int, text: str = "", **fields: Any) -> "Finding":
+        """The finding in one column of a contrast, with any further `fields`."""
         figures = (result.effect, result.low, result.high, result.p)
         effect, low, high, p = (float(values[column]) for values in figures)
-        return cls(result.verdict[column], effect, low, high, p, text)
+        known = {"margin": result.margin, "clusters": result.clusters}
+        fields = known | {"untested": result.reason[column], "more": result.more[column]} | fields
+        return cls(result.verdict[column], effect, low, high, p, text, **fields)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Finding":
+        """JSON holds null for a number that is not finite."""
+        unknown: dict[str, Any] = {"effect": math.nan, "low": -math.inf, "high": math.inf}
+        return cls(**{k: unknown.get(k) if v is None else v for k, v in stored.items()})
 
 
 @dataclass(frozen=True)

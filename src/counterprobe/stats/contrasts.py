@@ -1,7 +1,7 @@
 """Does the target differ from its own matched controls?"""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,38 +11,24 @@ from counterprobe.arrays import Bools, Floats, Integers, as_array, as_floats
 from counterprobe.errors import InputError
 from counterprobe.options import checked
 from counterprobe.stats.seeds import random_stream
+from counterprobe.stats.verdicts import (
+    ALPHA,
+    FEWEST_CLUSTERS,
+    Clusters,
+    Contrast,
+    columns_of,
+    judged,
+    why_untestable,
+)
 
-Verdict = Literal["above", "below", "unclear"]
+__all__ = ["ALPHA", "FEWEST_CLUSTERS", "columns_of", "contrast", "why_untestable"]
 
-ALPHA = 0.05
-# With five clusters, even unanimous signs have p = 1/16.
-FEWEST_CLUSTERS = 6
 # Past this many, clusters are pooled for resampling: the reference no longer changes.
 _MOST_RESAMPLED_CLUSTERS = 1024
 _SAMPLES_AT_ONCE = 2048
 # Stands in for an infinite t, so that products with a zero standard error stay finite.
 _LARGEST_T = 1e6
 _CHOICES_AT_ONCE = 1 << 20
-
-
-@dataclass(frozen=True, eq=False)
-class Contrast:
-    """A comparison with one entry per column in every array and tuple.
-
-    `low` and `high` bound a 95 % interval that holds for all columns at once, and `p` is
-    two-sided and corrected across columns, so the two agree. Where the data cannot support a
-    test, `reason` says why, `p` is 1 and the interval is unbounded.
-    """
-
-    effect: Floats
-    low: Floats
-    high: Floats
-    p: Floats
-    verdict: tuple[Verdict, ...]
-    reason: tuple[str | None, ...]
-    samples: int
-    clusters: int
-    without_controls: int
 
 
 @checked
@@ -56,6 +42,8 @@ def contrast(
     floor: float = 1e-12,
     resamples: int = 9999,
     alpha: float = ALPHA,
+    margin: float | None = None,
+    largest: float = 1.0,
 ) -> Contrast:
     """Compare each sample's target with that sample's controls.
 
@@ -70,6 +58,10 @@ def contrast(
         floor: on the log scale, smaller values are raised to this noise floor.
         resamples: the size of each reference distribution.
         alpha: the chance of a false verdict that is allowed. The interval covers 1 − `alpha`.
+        margin: an effect whose whole interval lies within this of none is `negligible`. On the
+            log scale 0.1 means from 1 / 1.1 to 1.1. Without one there are three verdicts.
+        largest: with a margin, how large an effect a rare cluster might have, which the interval
+            allows for even if none was seen. 1 suits shares. On the log scale it is a log ratio.
 
     The largest t over columns is held against two references, and must beat both. Flipping the
     signs of whole clusters allows for effects that a cluster shares. Swapping the target with
@@ -77,6 +69,8 @@ def contrast(
     """
     if not floor > 0 or resamples < 99 or not 0 < alpha < 1:
         raise InputError("floor must be above 0, resamples at least 99, and alpha from 0 to 1.")
+    if not largest > 0 or (margin is not None and not margin > 0):
+        raise InputError("margin and largest must be above 0.")
     targets, draws = _as_arrays(target, controls)
     present = _present_draws(targets, draws, scale)
     kept = np.flatnonzero(present.any(axis=1))
@@ -105,10 +99,15 @@ def contrast(
         varies |= (np.abs(values[:, 1:] - first[0, 1]) > 0).any(axis=(0, 1))
     effect = sums.sum(axis=0) / len(kept)
 
-    reasons = [why_untestable(len(sizes), constant) for constant in ~varies | ~sums.any(axis=0)]
-    tested = np.array([reason is None for reason in reasons])
-    low, high = np.full_like(effect, -np.inf), np.full_like(effect, np.inf)
-    p = np.ones_like(effect)
+    constant = ~varies | ~sums.any(axis=0)
+    reasons = [why_untestable(len(sizes), each and margin is None) for each in constant]
+    tested, data = ~constant & (len(sizes) >= FEWEST_CLUSTERS), Clusters(sums, sizes)
+    # Of constant data, only the signs can be tested.
+    below = above = (
+        2 * np.abs(effect) * Clusters(sums, sizes**0).unseen_share(alpha / 2 / len(effect))
+    )
+    below, above = below.copy(), above.copy()
+    p = np.where(effect, min(2 * len(effect) * 0.5 ** len(sizes), 1), 1.0)
     if tested.any():
         swaps = np.zeros((pool_of.max() + 1, draws.shape[1] + 1, len(effect)))
         for chunk in chunks:
@@ -116,19 +115,19 @@ def contrast(
             # Without its effect, the target may stand in for a control.
             values[:, 0] -= effect
             np.add.at(swaps, pool_of[cluster_of[chunk]], _swapped_differences(values))
-        below, above, p[tested] = _test(
+        below[tested], above[tested], p[tested] = _test(
             sums[:, tested], sizes, swaps[..., tested], pool_of, resamples, alpha, rng
         )
-        low[tested], high[tested] = effect[tested] - below, effect[tested] + above
 
-    verdicts = verdicts_of(effect, p, alpha)
+    within = np.log1p(margin) if margin and scale == "log" else margin
+    found = judged(effect, below, above, p, reasons, data, within, largest, alpha)
     if scale == "log":
         with np.errstate(over="ignore"):
-            effect, low, high = np.exp(effect), np.exp(low), np.exp(high)
-    for array in (effect, low, high, p):
+            effect, low, high = np.exp([found.effect, found.low, found.high])
+        found = replace(found, effect=effect, low=low, high=high)
+    for array in (found.effect, found.low, found.high, found.p):
         array.flags.writeable = False
-    left_out = len(targets) - len(kept)
-    return Contrast(effect, low, high, p, verdicts, tuple(reasons), len(kept), len(sizes), left_out)
+    return replace(found, without_controls=len(targets) - len(kept), margin=margin)
 
 
 def _test(
@@ -237,24 +236,6 @@ def _swapped_differences(values: Floats) -> Floats:
     stand_in = ((np.arange(slots) + 0.5) * count / slots).astype(int)
     swapped = np.take_along_axis(_differences(values), stand_in[:, :, None], axis=1)
     return swapped - swapped.mean(axis=1, keepdims=True)
-
-
-def columns_of(result: Contrast) -> dict[str, Any]:
-    """A comparison as the columns of a table, with a row for each of its own columns."""
-    return {name: getattr(result, name) for name in ("effect", "low", "high", "p", "verdict")}
-
-
-def verdicts_of(difference: Floats, p: Floats, alpha: float = ALPHA) -> tuple[Verdict, ...]:
-    return tuple(
-        "unclear" if chance > alpha else "above" if size > 0 else "below"
-        for size, chance in zip(difference, p, strict=True)
-    )
-
-
-def why_untestable(clusters: int, constant: bool) -> str | None:
-    if clusters < FEWEST_CLUSTERS:
-        return f"too few independent clusters: {clusters}, where a test needs {FEWEST_CLUSTERS}"
-    return "the data are constant" if constant else None
 
 
 def _as_arrays(target: ArrayLike, controls: ArrayLike) -> tuple[Floats, Floats]:

@@ -9,6 +9,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -17,8 +18,8 @@ from scipy import special
 
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
-from counterprobe.stats.contrasts import ALPHA, Contrast, verdicts_of, why_untestable
 from counterprobe.stats.seeds import random_stream
+from counterprobe.stats.verdicts import ALPHA, Clusters, Contrast, judged, why_untestable
 
 
 def donor_blocks(groups: Mapping[str, Hashable], donors: int, seed: int) -> list[list[str]]:
@@ -39,7 +40,14 @@ def donor_blocks(groups: Mapping[str, Hashable], donors: int, seed: int) -> list
 
 
 def donor_contrast(
-    scores: ArrayLike, shown: ArrayLike, *, seed: int = 0, resamples: int = 9999
+    scores: ArrayLike,
+    shown: ArrayLike,
+    *,
+    seed: int = 0,
+    resamples: int = 9999,
+    alpha: float = ALPHA,
+    margin: float | None = None,
+    largest: float = 1.0,
 ) -> Contrast:
     """The mean of each sample's own score less the mean of its donors', in one column.
 
@@ -48,6 +56,7 @@ def donor_contrast(
         shown: the same shape: the cluster whose input gave each score.
         seed: fixes the permutations, where there are too many to try them all.
         resamples: the most permutations.
+        alpha, margin, largest: as in `contrast`, on the linear scale.
 
     The interval holds every constant effect that the test would not reject. It is widened where
     the effect differs between clusters, but never across zero, so it agrees with `p`.
@@ -55,12 +64,12 @@ def donor_contrast(
     values, labels = np.asarray(scores, dtype=float), np.asarray(shown, dtype=str)
     effect = float(np.mean(values[:, 0] - np.nanmean(values[:, 1:], axis=1)))
     blocks = _blocks(values, labels)
-    clusters = len(set(labels[:, 0]))
+    data = _own_effects(blocks, effect)
     # Where every sample of a block asks the same, no pairing differs but by rounding.
     constant = max(np.abs(block[0]).max() for block in blocks) <= 1e-5 * np.nanmax(np.abs(values))
-    reason = why_untestable(clusters, constant)
-    low, high, p = -math.inf, math.inf, 1.0
-    if reason is None:
+    reason = why_untestable(len(data.sizes), constant and margin is None)
+    low, high, p = min(effect, 0), max(effect, 0), 1.0
+    if reason is None and not constant:
         lost, unpaired = _permuted(blocks, resamples, random_stream(seed, "donor test"))
         moved = unpaired > 1e-9
         # The effect at which each other pairing would do as well as the true one.
@@ -68,17 +77,20 @@ def donor_contrast(
         # Rounding must not break a tie.
         ties[np.abs(ties) < 1e-9 * np.abs(ties).max(initial=0)] = 0
         unmoved = len(moved) - len(ties)
-        spare = int(ALPHA / 2 * len(moved) + 1e-9) - unmoved
+        spare = int(alpha / 2 * len(moved) + 1e-9) - unmoved
         if spare < 0:
             reason = "too few ways to permute the donors; use more of them, or more clusters"
         else:
             p = min(1.0, 2 * (unmoved + min((ties <= 0).sum(), (ties >= 0).sum())) / len(moved))
-            reach = _reach(blocks, effect, clusters) / len(values)
+            reach = _reach(data, effect, alpha)
             low = _widened(ties[spare], effect - reach)
             high = -_widened(-ties[-1 - spare], -effect - reach)
     effects, lows, highs, ps = (np.array([figure]) for figure in (effect, low, high, p))
-    verdicts = verdicts_of(effects, ps)
-    return Contrast(effects, lows, highs, ps, verdicts, (reason,), len(values), clusters, 0)
+    reaches = effects - lows, highs - effects
+    found = judged(effects, *reaches, ps, (reason,), data, margin, largest, alpha)
+    # A bound just beside zero does not survive the subtraction.
+    low, high = (low if low > 0 else found.low[0]), (high if high < 0 else found.high[0])
+    return replace(found, low=np.array([low]), high=np.array([high]), samples=len(values))
 
 
 def _blocks(values: Floats, labels: ArrayLike) -> list[Floats]:
@@ -120,16 +132,24 @@ def _permuted(blocks: list[Floats], resamples: int, rng: np.random.Generator) ->
     return lost
 
 
-def _reach(blocks: list[Floats], effect: float, clusters: int) -> float:
-    """Half of Student's interval for the total, from how the clusters' own effects vary."""
-    variance = 0.0
+def _own_effects(blocks: list[Floats], effect: float) -> Clusters:
+    """Each cluster's own effect, without the level of its input."""
+    residuals, sizes = [], []
     for effects, shifts in blocks:
         size = len(effects)
-        # Taking out each input's level has also taken out this share of that variation.
+        # Taking out each input's level has also taken out this share of their variation.
         kept = ((size - 1) ** 2 + 1 / (size - 1)) / size**2
-        variance += (np.diag(effects - effect * shifts) ** 2).sum() / kept
-    quantile = special.stdtrit(clusters - 1, 1 - ALPHA / 2)
-    return quantile * math.sqrt(variance * clusters / (clusters - 1))
+        residuals.append(np.diag(effects - effect * shifts) / math.sqrt(kept))
+        sizes.append(np.diag(shifts))
+    counts = np.concatenate(sizes)
+    return Clusters((np.concatenate(residuals) + effect * counts)[:, None], counts)
+
+
+def _reach(data: Clusters, effect: float, alpha: float) -> float:
+    """Half of Student's interval, from how the clusters' own effects vary."""
+    count = len(data.sizes)
+    variance = ((data.sums[:, 0] - effect * data.sizes) ** 2).sum() * count / (count - 1)
+    return special.stdtrit(count - 1, 1 - alpha / 2) * math.sqrt(variance) / data.sizes.sum()
 
 
 def _widened(exact: float, student: float) -> float:

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from counterprobe.stats.contrasts import ALPHA
 from counterprobe.stats.student import variance_of_mean
+from counterprobe.stats.verdicts import ALPHA
 
 
 def mean_interval(values: pd.Series, clusters: pd.Series) -> tuple[float, float, float]:

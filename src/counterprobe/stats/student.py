@@ -1,5 +1,6 @@
 """Student's t across columns, for the comparisons that cannot be made by resampling."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,15 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from counterprobe.arrays import Floats
-from counterprobe.stats.contrasts import ALPHA, Contrast, verdicts_of, why_untestable
+from counterprobe.stats.verdicts import (
+    ALPHA,
+    Clusters,
+    Contrast,
+    growth_to_show,
+    judged,
+    verdicts_of,
+    why_untestable,
+)
 
 # A fit that ends in a local optimum now and then fools the t test when no control does the same.
 # At worst that is one time in 8 with three draws, and one in 15 with five.
@@ -34,31 +43,50 @@ def no_surer_than(found: Contrast, luck: Floats, draws: int) -> Contrast:
         np.minimum(found.low, found.effect - reach),
         np.maximum(found.high, found.effect + reach),
     )
-    return replace(found, low=low, high=high, p=p, verdict=verdicts_of(found.effect, p))
+    verdicts = verdicts_of(found.effect, low, high, p, found.margin)
+    # Most of the luck is that of a mean over these clusters, so it shrinks as they grow.
+    needed = found.clusters * growth_to_show(found.effect, reach)
+    more = tuple(
+        max(own or 1, math.ceil(total - found.clusters))
+        if verdict == "unclear" and draws >= FEWEST_DRAWS
+        else None
+        for own, total, verdict in zip(found.more, needed, verdicts, strict=True)
+    )
+    return replace(found, low=low, high=high, p=p, verdict=verdicts, more=more)
 
 
-def unpaired(values: Floats, clusters: ArrayLike, others: Floats, their: ArrayLike) -> Contrast:
+def unpaired(
+    values: Floats,
+    clusters: ArrayLike,
+    others: Floats,
+    their: ArrayLike,
+    *,
+    margin: float | None = None,
+    largest: float = 1.0,
+) -> Contrast:
     """The mean of `values` less that of `others`, each samples × columns with its own clusters.
 
     Both tests of two means must agree, on cluster-robust errors. Welch's allows for a small side
     that varies more, and takes that side's degrees of freedom, since Satterthwaite's are too bold
     under skew. The pooled one allows for a small side that by chance varies little or not at all.
+    `margin` and `largest` are as in `contrast`, and `more` is for the smaller side.
     """
     variance, count = variance_of_mean(values, clusters)
     other_variance, other_count = variance_of_mean(others, their)
     effect, total = values.mean(axis=0) - others.mean(axis=0), variance + other_variance
-    reasons = tuple(why_untestable(min(count, other_count), not value) for value in total)
-    tested = np.array([reason is None for reason in reasons])
+    fewer = min(count, other_count)
+    reasons = [why_untestable(fewer, not value and margin is None) for value in total]
     freedom = max(count + other_count - 2, 1)
     squares = variance * count * (count - 1) + other_variance * other_count * (other_count - 1)
     welch = _test(effect, np.sqrt(total), min(count, other_count) - 1)
     pooled = _test(effect, np.sqrt(squares / freedom * (1 / count + 1 / other_count)), freedom)
     reach, p = np.maximum(welch, pooled)
-    reach, p = np.where(tested, reach, np.inf), np.where(tested, p, 1.0)
-    sizes = len(values) + len(others), count + other_count
-    return Contrast(
-        effect, effect - reach, effect + reach, p, verdicts_of(effect, p), reasons, *sizes, 0
-    )
+    # Of constant data, only the signs can be tested.
+    signs = Clusters(np.tile(effect, (fewer, 1)), np.ones(fewer))
+    reach = np.where(total, reach, 2 * np.abs(effect) * signs.unseen_share(ALPHA / 2 / len(p)))
+    p = np.where(total, p, np.where(effect, min(2 * len(p) * 0.5**fewer, 1), 1))
+    found = judged(effect, reach, reach, p, reasons, signs, margin, largest)
+    return replace(found, samples=len(values) + len(others), clusters=count + other_count)
 
 
 def variance_of_mean(values: Floats, clusters: ArrayLike) -> tuple[Floats, int]:

@@ -1,0 +1,155 @@
+"""From an effect, its interval and its p to a verdict, and to the data that would settle it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from scipy import special
+
+from counterprobe.arrays import Floats
+
+Verdict = Literal["above", "below", "negligible", "unclear"]
+
+ALPHA = 0.05
+# With five clusters, even unanimous signs have p = 1/16.
+FEWEST_CLUSTERS = 6
+# A study succeeds four times in five when the effect is this many times its interval's reach.
+_LIKELY = 2.8 / 1.96
+
+
+@dataclass(frozen=True, eq=False)
+class Contrast:
+    """A comparison with one entry per column in every array and tuple.
+
+    `low` and `high` bound a 95 % interval that holds for all columns at once, and `p` is
+    two-sided and corrected across columns, so the two agree. Where the data cannot support a
+    test, `reason` says why, `p` is 1 and the interval is unbounded.
+    """
+
+    effect: Floats
+    low: Floats
+    high: Floats
+    p: Floats
+    verdict: tuple[Verdict, ...]
+    reason: tuple[str | None, ...]
+    samples: int
+    clusters: int
+    without_controls: int = 0
+    margin: float | None = None
+    more: tuple[int | None, ...] = ()
+    """Where the verdict is `unclear`: how many more clusters would probably settle it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Clusters:
+    """The differences that were tested, summed within each cluster."""
+
+    sums: Floats
+    """Clusters × columns."""
+    sizes: Floats
+
+    def unseen_share(self, tail: float) -> float:
+        """The exact bound on the share of clusters of a kind that none of these is."""
+        return float(1 - tail ** (self.sizes @ self.sizes / self.sizes.sum() ** 2))
+
+    def reach(self, side: int, largest: float, tail: float) -> Floats:
+        """How far to one side the mean may lie, if a cluster's effect can be `largest` that way.
+
+        Gaffke's bound: the clusters, and one more at that extreme, get random weights. On right
+        and wrong answers it is Clopper and Pearson's. Three moments give its quantile.
+        """
+        sums, total = side * self.sums, self.sizes.sum()
+        mean, size = sums.sum(axis=0) / total, self.sizes @ self.sizes / total
+        extreme = np.maximum(largest, np.abs(sums / self.sizes[:, None]).max(axis=0))
+        shift = (extreme - mean) * size / (total + size)
+        sums, sizes = np.vstack([sums, size * extreme]), np.r_[self.sizes, size]
+        parts, count = sums - np.outer(sizes, mean + shift), total / size + 1
+        parts /= sizes.sum()
+        variance = np.maximum((parts**2).sum(axis=0) * count / (count + 1), 1e-100)
+        third = 2 * (parts**3).sum(axis=0) * count**2 / ((count + 1) * (count + 2))
+        skew = np.maximum(third / variance**1.5, 1e-3)
+        quantile = (special.gammainccinv(4 / skew**2, tail) - 4 / skew**2) * skew / 2
+        exact = (extreme - mean) * self.unseen_share(tail)
+        is_constant = np.ptp(self.sums / self.sizes[:, None], axis=0) <= 1e-9 * extreme
+        return np.where(is_constant, exact, shift + quantile * np.sqrt(variance))
+
+
+def judged(
+    effect: Floats,
+    below: Floats,
+    above: Floats,
+    p: Floats,
+    reasons: Sequence[str | None],
+    data: Clusters,
+    margin: float | None = None,
+    largest: float = 1.0,
+    alpha: float = ALPHA,
+) -> Contrast:
+    """The verdicts of a test whose interval reaches `below` and `above` each effect.
+
+    With a margin, the interval also allows for rare effects of size `largest` that these clusters
+    happen to lack. An end that shows the effect's sign stays, so the interval still agrees with p.
+    """
+    tested = np.array([reason is None for reason in reasons])
+    below, above = np.where(tested, below, np.inf), np.where(tested, above, np.inf)
+    p, count, size = np.where(tested, p, 1.0), len(data.sizes), np.abs(effect)
+    growth = growth_to_show(effect, np.where(effect > 0, below, above))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if margin is not None:
+            tail = alpha / 2 / len(effect)
+            down, up = (data.reach(side, largest, tail) for side in (-1, 1))
+            below = np.where((p <= alpha) & (effect > 0), below, np.maximum(below, down))
+            above = np.where((p <= alpha) & (effect < 0), above, np.maximum(above, up))
+            # What is unseen shrinks with the count, and the rest with its root.
+            unseen, room = -largest * np.log1p(-data.unseen_share(tail)), margin - size
+            seen = _LIKELY * np.maximum(np.where(effect > 0, above, below) - unseen, 0)
+            root = (seen + np.sqrt(seen**2 + 4 * unseen * room)) / (2 * room)
+            growth = np.fmin(growth, np.where(room > 0, root**2, np.nan))
+    low, high = effect - below, effect + above
+    verdicts = verdicts_of(effect, low, high, p, margin, alpha)
+    needed = np.where(tested, growth * count, FEWEST_CLUSTERS)
+    more = tuple(
+        max(math.ceil(total - count), 1) if verdict == "unclear" and can else None
+        for total, verdict, can in zip(needed, verdicts, tested | (needed > count), strict=True)
+    )
+    samples = int(data.sizes.sum())
+    return Contrast(effect, low, high, p, verdicts, tuple(reasons), samples, count, 0, margin, more)
+
+
+def growth_to_show(effect: Floats, reach: Floats) -> Floats:
+    """How many times as many clusters would probably show each effect, if it is real."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        # An effect of all but zero would ask for endless data.
+        return (_LIKELY * np.fmin(reach / np.abs(effect), 10)) ** 2
+
+
+def verdicts_of(
+    effect: Floats,
+    low: Floats,
+    high: Floats,
+    p: Floats,
+    margin: float | None = None,
+    alpha: float = ALPHA,
+) -> tuple[Verdict, ...]:
+    """Of differences. `negligible` wins over the others."""
+    within = np.maximum(-low, high) <= (-1 if margin is None else margin)
+    choices = [within, p > alpha, effect > 0], ["negligible", "unclear", "above"]
+    return tuple(np.select(*choices, "below").tolist())
+
+
+def among(found: Contrast, tests: int) -> Contrast:
+    """One of so many `tests`, each made with `alpha=ALPHA / tests`: Bonferroni's correction."""
+    return replace(found, p=np.minimum(found.p * tests, 1))
+
+
+def why_untestable(clusters: int, constant: bool) -> str | None:
+    if clusters < FEWEST_CLUSTERS:
+        return f"too few independent clusters: {clusters}, where a test needs {FEWEST_CLUSTERS}"
+    return "the data are constant" if constant else None
+
+
+def columns_of(result: Contrast) -> dict[str, Any]:
+    """A comparison as the columns of a table, with a row for each of its own columns."""
+    return {name: getattr(result, name) for name in ("effect", "low", "high", "p", "verdict")}

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from counterprobe.report import stated
+from counterprobe.runs import Finding
+from counterprobe.stats import contrast
+from counterprobe.stats.donors import donor_contrast
+from counterprobe.stats.student import unpaired
+
+CLAIMS = {"above": "Up.", "below": "Down.", "negligible": "Flat.", "unclear": "Not shown."}
+
+
+def paired(gains, **options):
+    controls = np.zeros((len(gains), 1))
+    return contrast(gains, controls, scale="linear", resamples=199, **options)
+
+
+def with_donors(gains, **options):
+    own = np.arange(len(gains))
+    shown = np.stack([own // 4 * 4 + (own + step) % 4 for step in range(4)], axis=1)
+    return donor_contrast(np.c_[gains, np.zeros((len(gains), 3))], shown, resamples=199, **options)
+
+
+def two_groups(gains, **options):
+    own = np.arange(len(gains))
+    return unpaired(gains[:, None], own, np.zeros((len(gains), 1)), own, **options)
+
+
+each_test = pytest.mark.parametrize("test", [paired, with_donors, two_groups])
+
+
+@each_test
+def test_constant_data_are_judged_by_the_exact_bound(test):
+    many, few = (test(np.zeros(count), margin=0.05) for count in (200, 24))
+    assert (many.verdict, few.verdict, few.reason) == (("negligible",), ("unclear",), (None,))
+    assert many.high[0] == pytest.approx(stats.binomtest(0, 200).proportion_ci().high)
+    enough = 4 * -(-(24 + few.more[0]) // 4)
+    assert enough < 80 and test(np.zeros(enough), margin=0.05).verdict == ("negligible",)
+    assert test(np.zeros(200)).reason == ("the data are constant",)
+
+
+@each_test
+def test_negligible_wins_over_above_only_with_a_margin(test):
+    gains = np.random.default_rng(0).normal(0.01, 0.01, 200)
+    assert test(gains).verdict == ("above",)
+    assert test(gains, margin=0.05).verdict == ("negligible",)
+    assert test(gains + 0.1, margin=0.05).verdict == ("above",)
+    assert test(np.ones(12), margin=0.05).verdict == ("above",)
+
+
+@each_test
+@pytest.mark.parametrize("count", [40, 100])
+def test_rare_large_effects_at_the_margin_are_seldom_negligible(test, count):
+    chance = 0.0
+    for hits in range(8):
+        found = test(np.r_[np.ones(hits), np.zeros(count - hits)], margin=0.05)
+        chance += stats.binom.pmf(hits, count, 0.05) * (found.verdict == ("negligible",))
+    assert chance <= 0.05
+
+
+def test_the_margin_of_a_ratio():
+    ratios = np.random.default_rng(0).lognormal(0.03, 0.02, 200)
+    verdicts = [contrast(ratios, np.ones((200, 1)), margin=m).verdict for m in (0.1, 0.02)]
+    assert verdicts == [("negligible",), ("above",)]
+
+
+@pytest.mark.parametrize(
+    ("count", "words"),
+    [
+        (200, "at most 1.83 points either way"),
+        (24, "About 50 more families would probably settle it."),
+        (4, "untested: too few independent clusters: 4, where a test needs 6."),
+    ],
+)
+def test_the_sentence_is_made_from_the_fields(count, words):
+    found = Finding.of(paired(np.zeros(count), margin=0.05), 0, unit="points", noun="family")
+    assert words in stated(found, CLAIMS).text
