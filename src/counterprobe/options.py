@@ -73,6 +73,16 @@ Device = Annotated[
     str, Option("auto, cpu, cuda, cuda:N or mps.", "DEVICE", may_change=True, group=RUNNING)
 ]
 Limit = Annotated[int | None, Option("Use only the first N samples.", "N", least=1)]
+Margin = Annotated[
+    float,
+    Option(
+        "A difference in accuracy within this share is negligible: 0.05 is five points.",
+        "SHARE",
+        least=0.001,
+        most=0.5,
+        may_change=True,
+    ),
+]
 Engine = Annotated[
     Literal["fast", "plain"],
     Option("The plain engine is the slow, simple reference.", group=RUNNING),
