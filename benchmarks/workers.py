@@ -45,7 +45,12 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
-        study = Grounding(generated_questions(out, arguments.images, "real", 1), arguments.model)
+        study = Grounding(
+            generated_questions(out, arguments.images, "real", 1),
+            arguments.model,
+            probes=["words"],
+            tiling=False,
+        )
         one, alone, _ = timed(study, out / "one", 1)
         two, together, driver = timed(study, out / "two", 2)
         for name in one.tables:
@@ -58,9 +63,11 @@ def main():
             f"included, {1000 * driver / done:.0f} ms.",
             flush=True,
         )
-        tiny_models.smolvlm(out / "model")
+        tiny_models.smolvlm(out / "model", probes=["words"], tiling=False)
         questions = generated_questions(out, TINY_RECORDS, "tiny")
-        _, _, driver = timed(Grounding(questions, out / "model"), out / "tiny", 2)
+        _, _, driver = timed(
+            Grounding(questions, out / "model", probes=["words"], tiling=False), out / "tiny", 2
+        )
         each = driver / TINY_RECORDS
         print(
             f"Kept busy by a tiny model, the driver needs {1000 * each:.2f} ms of CPU a sample: "

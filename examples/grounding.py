@@ -8,6 +8,7 @@ The pictures are generated: a coloured shape on a plain ground. With your own da
 
 import json
 import sys
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -38,12 +39,13 @@ def main():
     folder.mkdir(parents=True, exist_ok=True)
     questions, model = write_questions(folder), sys.argv[2] if len(sys.argv) > 2 else MODEL
 
-    zeroed = counterprobe.run(Grounding(questions, model), folder / "zeroed")
+    study = Grounding(questions, model, probes=["words"], tiling=False)
+    zeroed = counterprobe.run(study, folder / "zeroed")
     print(zeroed.findings["words"].text)
     print(zeroed.table("layers")[["layer", "effect", "low", "high", "verdict"]].tail().round(2))
 
     # A zero embedding is unlike any word. Does the answer hold with the average word instead?
-    averaged = counterprobe.run(Grounding(questions, model, mask="mean"), folder / "averaged")
+    averaged = counterprobe.run(replace(study, mask="mean"), folder / "averaged")
     comparison = counterprobe.compare([zeroed, averaged], folder / "comparison")
     print(comparison.findings["words:averaged"].text)
     print(f"Report: {comparison.path / 'report.html'}")

@@ -89,23 +89,6 @@ Engine = Annotated[
 ]
 
 
-class _UsualText(str):
-    pass
-
-
-class _UsualNumber(int):
-    pass
-
-
-def usual(default: _R) -> _R:
-    """A default that equals its value, yet `is_usual` tells it from the same value given."""
-    return (_UsualText if isinstance(default, str) else _UsualNumber)(default)  # type: ignore
-
-
-def is_usual(value: object) -> bool:
-    return isinstance(value, _UsualText | _UsualNumber)
-
-
 def between_commas(texts: Sequence[str]) -> list[str]:
     """A `parse` for names that are given by repeating the flag, or once with commas."""
     names = (name.strip() for text in texts for name in text.replace("，", ",").split(","))
@@ -215,8 +198,6 @@ class _Unsuitable(Exception):
 
 
 def _accepted(name: str, value: Any, kind: Any, option: Option) -> Any:
-    if is_usual(value):
-        return value
     if isinstance(value, Iterator) and any(map(item_type, alternatives(kind))):
         value = list(value)
     try:

@@ -33,7 +33,14 @@ def models(quietly, tiny, tmp_path_factory):
     """Two models. The second has the records in reverse, but for the first two."""
     folder = tmp_path_factory.mktemp("models")
     fewer = write_lines(folder / "fewer.jsonl", write_scenes(folder)[:1:-1])
-    study = Grounding(folder / "questions.jsonl", tiny("smolvlm"), controls=3, previews=0)
+    study = Grounding(
+        folder / "questions.jsonl",
+        tiny("smolvlm"),
+        probes=["words"],
+        tiling=False,
+        controls=3,
+        previews=0,
+    )
     other = replace(study, questions=fewer, model=tiny("llava"))
     return [quietly(study, folder / "a" / "run"), quietly(other, folder / "b" / "run")]
 

@@ -16,7 +16,7 @@ from counterprobe.grounding.results.answers import answer_check
 from counterprobe.grounding.worker import Worker
 from tests.grounding.scenes import write_lines
 
-YES_NO = "\nPlease output 'yes' or 'no'(no extra output)."
+YES_NO = "\nAnswer the question using a single word or phrase."
 OPEN = "\nAnswer the question using a single word or phrase."
 CHOICE = (
     "\nIt purrs.\nA. a dog\nB. a cat\nC. a cow"
@@ -62,7 +62,13 @@ def teacher_forced(model, processor, image, lead_in=""):
 @pytest.fixture
 def mixed(tiny, tmp_path, records):
     lines = [record | {"image": "0.png", "label": "cat"} for record in MIXED]
-    return Grounding(write_lines(tmp_path / "mixed.jsonl", lines), tiny("smolvlm"), controls=2)
+    return Grounding(
+        write_lines(tmp_path / "mixed.jsonl", lines),
+        tiny("smolvlm"),
+        probes=["words"],
+        controls=2,
+        tiling=False,
+    )
 
 
 def test_the_page_shows_a_questions_choices(mixed, tmp_path):
@@ -152,5 +158,9 @@ def test_lead_ins_are_found_from_the_first_records(tiny, tmp_path, records, go, 
         return ""
 
     monkeypatch.setattr(Worker, "_lead_in", lead_in)
-    go(Grounding(tmp_path / "questions.jsonl", tiny("smolvlm"), controls=1, limit=9))
+    go(
+        Grounding(
+            tmp_path / "questions.jsonl", tiny("smolvlm"), probes=["words"], controls=1, limit=9
+        )
+    )
     assert seen == [0, 1, 2]

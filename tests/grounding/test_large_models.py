@@ -109,7 +109,7 @@ def study(tiny, tmp_path, records, monkeypatch):
         record |= {"answer": "yes"} | ({"bbox": [2, 2, 20, 30]} if record["label"] == "Dog" else {})
     path = write_lines(tmp_path / "questions.jsonl", records[:4] + records[8:12])
     return lambda family, **options: Grounding(
-        path, tiny(family), controls=1, previews=1, **ANYWHERE | options
+        path, tiny(family), controls=1, previews=1, **ANYWHERE | {"probes": ["words"]} | options
     )
 
 

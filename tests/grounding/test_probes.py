@@ -59,7 +59,8 @@ def study(tiny, tmp_path, records):
         if record["label"] == "Dog":
             record["bbox"] = [2, 2, 20, 30]
     write_lines(tmp_path / "questions.jsonl", records)
-    return Grounding(tmp_path / "questions.jsonl", tiny("smolvlm"), controls=2, device="cpu")
+    options = {"probes": ["words"], "controls": 2, "device": "cpu", "tiling": False}
+    return Grounding(tmp_path / "questions.jsonl", tiny("smolvlm"), **options)
 
 
 def scores_of(run, probe, **labels):
@@ -365,7 +366,7 @@ def test_a_probe_can_skip_a_sample(study, go):
         ({"probes": [object()]}, "is not a probe"),
         ({"probes": ["mine.py"]}, "mine.py:NAME"),
         ({"window": 2}, "--window has no effect.*--probe flow"),
-        ({"donors": 3}, "--probe image"),
+        ({"donors": 2}, "--probe image"),
         ({"columns": ["answer"]}, "FIELD=NAME"),
     ],
 )

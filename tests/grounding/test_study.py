@@ -20,7 +20,8 @@ ALL = ("words", "regions", "attention")
 
 @pytest.fixture
 def study(tiny, tmp_path, records):
-    return Grounding(tmp_path / "questions.jsonl", tiny("smolvlm"), controls=4, device="cpu")
+    options = {"probes": ["words"], "controls": 4, "device": "cpu", "tiling": False}
+    return Grounding(tmp_path / "questions.jsonl", tiny("smolvlm"), **options)
 
 
 @pytest.fixture(scope="module")

@@ -88,7 +88,14 @@ def test_the_controls_line_is_not_hidden_by_the_axis():
 
 def test_a_list_by_label_has_one_column_of_labels(tiny, tmp_path):
     write_scenes(tmp_path)
-    study = Grounding(tmp_path / "questions.jsonl", tiny("smolvlm"), by="label", limit=4)
+    study = Grounding(
+        tmp_path / "questions.jsonl",
+        tiny("smolvlm"),
+        probes=["words"],
+        tiling=False,
+        by="label",
+        limit=4,
+    )
     run = counterprobe.run(replace(study, controls=1), tmp_path / "run")
     page = (run.path / "report.html").read_text()
     assert page.count("<select") == 1

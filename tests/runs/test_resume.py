@@ -20,7 +20,14 @@ from tests.grounding.scenes import write_lines, write_scenes
 def study(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     write_scenes(folder)
-    return Grounding(folder / "questions.jsonl", tiny("smolvlm"), controls=3, device="cpu")
+    return Grounding(
+        folder / "questions.jsonl",
+        tiny("smolvlm"),
+        probes=["words"],
+        tiling=False,
+        controls=3,
+        device="cpu",
+    )
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,6 @@ from counterprobe.options import (
     Study,
     alternatives,
     declared,
-    is_usual,
     item_type,
 )
 
@@ -146,8 +145,6 @@ class _Flag:
             if default is not _REQUIRED:
                 default_is = default_is or ",".join(map(str, default or ()))
                 default = None
-        if is_usual(default):
-            default_is, default = default_is or str(default), None
         if kind is bool and default:
             flags = [f"{flag}/--no-{flag[2:]}" for flag in flags]
         shared: dict[str, Any] = {

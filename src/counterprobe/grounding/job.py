@@ -31,7 +31,6 @@ from counterprobe.grounding.method.probes import chosen_probes
 from counterprobe.grounding.settings import Grounding
 from counterprobe.inputs.digests import UNKNOWN, library_folders, object_digest
 from counterprobe.models.hub import locate_model
-from counterprobe.options import is_usual
 from counterprobe.report import counted
 from counterprobe.runs import SAMPLES, Job, Skip, StoredRun, Task, Work
 from counterprobe.stats.donors import donor_blocks
@@ -47,7 +46,7 @@ def prepare(settings: Grounding) -> Job:
     _require_effect(settings, described)
     questions = read_questions(
         settings.questions,
-        settings.question_type,
+        settings.question_type or "localization",
         settings.boxes,
         columns=dict(settings.columns),  # type: ignore[arg-type]
         masks=settings.masks,
@@ -135,7 +134,7 @@ def _require_same_trials(
 def _require_effect(settings: Grounding, probes: Sequence[Description]) -> None:
     if settings.per_head and not any("attention" in probe.readouts for probe in probes):
         raise InputError("--per-head scores attention heads. Add --probe attention.")
-    asks_for_donors = settings.donors_by is not None or not is_usual(settings.donors)
+    asks_for_donors = settings.donors_by is not None or settings.donors != Grounding.donors
     if asks_for_donors and not any("donors" in probe.needs for probe in probes):
         raise InputError("--donors and --donors-by have no effect here. Add --probe image.")
 

@@ -3,21 +3,12 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from counterprobe.errors import InputError
-from counterprobe.options import (
-    Device,
-    Engine,
-    Limit,
-    Option,
-    Seed,
-    Settings,
-    Study,
-    is_usual,
-    usual,
-)
+from counterprobe.options import RUNNING, Device, Engine, Limit, Option, Seed, Settings, Study
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -26,13 +17,20 @@ if TYPE_CHECKING:
 PROBES = ("image", "words", "regions", "attention", "pixels", "crossed", "flow")
 FOR_PROBES = ("avoid_annotations", "paint", "window", "flow_paths")
 """The settings that mean nothing without a probe that takes them."""
+SHORT_ANSWER = "Answer the question using a single word or phrase."
 INSTRUCTIONS = {
     "localization": "Please output 'yes' or 'no'(no extra output).",
-    "attribute": "Answer the question using a single word or phrase.",
+    "attribute": SHORT_ANSWER,
 }
+"""VGMED's own, by its types of question."""
 MOST_CONTROLS = 256
 LONGEST_INSTRUCTION = 20_000
 MOST_CELLS_A_SIDE = 12
+
+_reading = partial(Option, group="Reading the benchmark")
+_probing = partial(Option, group="Probes")
+_asking = partial(Option, group="The prompt")
+_loading = partial(Option, group="The model")
 
 Model = Annotated[
     "str | Path | PreTrainedModel",
@@ -62,26 +60,29 @@ class ModelSettings(Settings):
     device: Device = "auto"
     device_map: Annotated[
         str | Mapping[str, int | str] | None,
-        Option("Spread the model over GPUs.", "auto|balanced|sequential", may_change=True),
+        _loading("Spread the model over GPUs.", "auto|balanced|sequential", may_change=True),
     ] = None
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"],
-        Option("auto is float32 on a CPU, and the checkpoint's own on a GPU."),
+        _loading("auto is float32 on a CPU, and the checkpoint's own on a GPU."),
     ] = "auto"
     base_model: Annotated[
         str | Path | None,
-        Option("The base of an adapter, or of a LLaVA projector.", "MODEL", may_change=True),
+        _loading("The base of an adapter, or of a LLaVA projector.", "MODEL", may_change=True),
     ] = None
     template: Annotated[
         str | None,
-        Option("A prompt in place of the chat template, with {text} in it.", parse=_line_breaks),
+        _asking("A prompt in place of the chat template, with {text} in it.", parse=_line_breaks),
     ] = None
-    tiling: Annotated[bool, Option("Let the model cut large images into tiles.")] = False
-    pad_square: Annotated[bool, Option("Pad images to a square, so that no crop cuts them.")] = (
+    tiling: Annotated[
+        bool,
+        _loading("Let the processor cut images into tiles, if it does. --no-tiling is quicker."),
+    ] = False
+    pad_square: Annotated[bool, _loading("Pad images to a square, so that no crop cuts them.")] = (
         False
     )
-    min_pixels: Annotated[int | None, Option("The smallest image, for Qwen.", least=1)] = None
-    max_pixels: Annotated[int | None, Option("The largest image, for Qwen.", least=1)] = None
+    min_pixels: Annotated[int | None, _loading("The smallest image, for Qwen.", least=1)] = None
+    max_pixels: Annotated[int | None, _loading("The largest image, for Qwen.", least=1)] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,17 +103,20 @@ class LookSettings(ModelSettings):
     ] = "tokens"
     tiles: Annotated[
         int, Option("Tiles along each side, for the pixel map.", least=2, most=MOST_CELLS_A_SIDE)
-    ] = usual(4)
+    ] = 4
+    tiling: Annotated[
+        bool, _loading("Let the processor cut the image into tiles. A look shows it once, whole.")
+    ] = False
     instruction: Annotated[
         str, Option("Follows the question. '' leaves it out.", "TEXT", parse=_line_breaks)
-    ] = INSTRUCTIONS["attribute"]
+    ] = SHORT_ANSWER
     engine: Engine = "fast"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.answer is not None and not self.answer.strip():
             raise InputError("The answer is empty. Give one, or leave it out for the model's own.")
-        if self.method != "pixels" and not is_usual(self.tiles):
+        if self.method != "pixels" and self.tiles != LookSettings.tiles:
             raise InputError("--tiles applies only to the pixel map. Add --method pixels.")
 
 
@@ -144,35 +148,73 @@ class Grounding(ModelSettings, Study):
     probes: Annotated[
         Sequence[str | Any],
         Option(f"{', '.join(PROBES)}, or FILE.py:NAME. Repeat it for several.", "NAME", "--probe"),
-    ] = ("words",)
+    ] = ("image",)
+    by: Annotated[str | None, Option("Also break the result down by this field.", "FIELD")] = None
+    limit: Limit = None
+    layout: Annotated[
+        str | None,
+        _reading("The published format of QUESTIONS.", "NAME", default_is="recognised"),
+    ] = None
+    columns: Annotated[
+        Mapping[str, str] | Sequence[str],
+        _reading(
+            "Read a field from another column. Repeat it for several.", "FIELD=NAME", "--column"
+        ),
+    ] = ()
+    boxes: Annotated[
+        BoxConvention | None,
+        _reading(
+            "How boxes are written: their order, and any scale, as in xyxy or xyxy/1000.",
+            "ORDER[/SCALE]",
+            default_is="xywh, or the layout's own",
+        ),
+    ] = None
+    shapes: Annotated[
+        bool, _reading("Take an object's cells from its polygon or mask even if it has a box too.")
+    ] = False
+    masks: Annotated[
+        str | Path | None, _reading("A folder of PNG masks, one per image.", "DIR", may_change=True)
+    ] = None
+    classes: Annotated[
+        str | Path | None, _reading("The names of the masks' classes.", "FILE", may_change=True)
+    ] = None
+    require_boxes: Annotated[bool, _reading("Skip records without boxes in every probe.")] = False
+    margin: Annotated[
+        float, _probing("A change in accuracy under this share is negligible.", least=0, most=1)
+    ] = 0.05
+    donors: Annotated[
+        int, _probing("Other images to ask each question about.", least=1, most=MOST_CONTROLS)
+    ] = 3
+    donors_by: Annotated[
+        str | None, _probing("Take donors only from images with the same value here.", "FIELD")
+    ] = None
     mask: Annotated[
-        Literal["zero", "mean", "knockout"],
-        Option("Zero the embeddings, put in their mean, or block attention to them."),
-    ] = usual("zero")
+        Literal["zero", "mean", "knockout"] | None,
+        _probing(
+            "Zero the embeddings, put in their mean, or block attention to them.",
+            default_is="zero; for crossed, the text's attention is blocked",
+        ),
+    ] = None
     controls: Annotated[
-        int,
-        Option(
+        int | None,
+        _probing(
             "The most controls per question.",
             default_is="16; 3 for pixels, 4 for flow",
             least=1,
+            most=MOST_CONTROLS,
         ),
-    ] = usual(16)
-    donors: Annotated[
-        int, Option("Other images to ask each question about.", least=1, most=MOST_CONTROLS)
-    ] = usual(3)
-    donors_by: Annotated[
-        str | None, Option("Take donors only from images with the same value here.", "FIELD")
     ] = None
     paint: Annotated[
-        Literal["grey", "blur", "mean"], Option("What the pixels probe paints with.")
-    ] = usual("grey")
+        Literal["grey", "blur", "mean"] | None,
+        _probing("What an object is painted over with.", default_is="grey"),
+    ] = None
     window: Annotated[
         int | None,
-        Option("Layers that flow blocks at a time.", default_is="an eighth of them", least=1),
+        _probing("Layers that flow blocks at a time.", default_is="an eighth of them", least=1),
     ] = None
     flow_paths: Annotated[
         Sequence[FlowPath] | None,
-        Option(
+        _probing(
             "A path for flow, such as image-text. Repeat it for several.",
             "PATH",
             "--path",
@@ -181,68 +223,45 @@ class Grounding(ModelSettings, Study):
         ),
     ] = None
     avoid_annotations: Annotated[
-        bool, Option("Keep control regions off the other annotated objects.")
+        bool, _probing("Skip an object whose controls would have to lie on other objects.")
     ] = False
-    question_type: Annotated[
-        Literal["localization", "attribute"],
-        Option(
-            "Give every question the instruction for yes-or-no questions, or for open ones.",
-            default_is="each gets the one for its kind of answer",
+    per_head: Annotated[bool, _probing("Also score each attention head.")] = False
+    instruction: Annotated[
+        str | None,
+        _asking(
+            "Follows each question. '' leaves it out.",
+            "TEXT",
+            default_is="one for its kind of answer, unless it has its own",
         ),
-    ] = usual("localization")
-    instruction: Annotated[str | None, Option("Replaces the instruction after each question.")] = (
-        None
-    )
+    ] = None
+    question_type: Annotated[
+        Literal["localization", "attribute"] | None,
+        _asking("Ask as VGMED does: with its instruction for yes-or-no or for open questions."),
+    ] = None
     answer_prefix: Annotated[
         str | None,
-        Option(
+        _asking(
             "What the model writes before its answer, such as 'Answer:'. '' turns it off.",
             "TEXT",
             default_is="found from its first answers",
         ),
     ] = None
-    columns: Annotated[
-        Mapping[str, str] | Sequence[str],
-        Option(
-            "Read a field from another column. Repeat it for several.", "FIELD=NAME", "--column"
-        ),
-    ] = ()
-    boxes: Annotated[
-        BoxConvention | None,
-        Option(
-            "How boxes are written: their order, and any scale, as in xyxy or xyxy/1000.",
-            "ORDER[/SCALE]",
-            default_is="xywh, or the layout's own",
-        ),
-    ] = None
-    shapes: Annotated[
-        bool, Option("Take an object's cells from its polygon or mask even if it has a box too.")
-    ] = False
-    masks: Annotated[
-        str | Path | None, Option("A folder of PNG masks, one per image.", "DIR", may_change=True)
-    ] = None
-    classes: Annotated[
-        str | Path | None, Option("The names of the masks' classes.", "FILE", may_change=True)
-    ] = None
-    require_boxes: Annotated[bool, Option("Skip records without boxes in every probe.")] = False
-    by: Annotated[str | None, Option("Also break the result down by this field.", "FIELD")] = None
-    per_head: Annotated[bool, Option("Also score each attention head.")] = False
-    previews: Annotated[int, Option("Show this many samples' masks.", least=0)] = 50
+    previews: Annotated[int, Option("Show this many samples' masks.", least=0, group=RUNNING)] = 50
     seed: Seed = 0
-    limit: Limit = None
     engine: Engine = "fast"
     batch_size: Annotated[
         int | None,
-        Option("Tokens per pass; halved if memory runs out.", "TOKENS", least=1, may_change=True),
+        Option(
+            "Tokens per pass; halved if memory runs out.",
+            "TOKENS",
+            least=1,
+            may_change=True,
+            group=RUNNING,
+        ),
     ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not any(map(is_usual, (self.mask, self.controls, self.question_type, self.paint))):
-            # Stored settings, such as a run's, spell out every default without asking for it.
-            for name in ("donors", "paint"):
-                if getattr(self, name) == getattr(Grounding, name):
-                    object.__setattr__(self, name, getattr(Grounding, name))
         given = [str(probe) if isinstance(probe, Path) else probe for probe in self.probes]
         named = dict.fromkeys(probe for probe in given if isinstance(probe, str))
         unknown = [name for name in named if name not in PROBES and not re.search(r"\.py\b", name)]
@@ -260,9 +279,8 @@ class Grounding(ModelSettings, Study):
             object.__setattr__(
                 self, "columns", {field.strip(): name for field, name in pairs} or ()
             )
-        longest = len(self.instruction or "") + len(self.answer_prefix or "")
-        if self.controls > MOST_CONTROLS or longest > LONGEST_INSTRUCTION:
+        if len(self.instruction or "") + len(self.answer_prefix or "") > LONGEST_INSTRUCTION:
             raise InputError(
-                f"The limits are {MOST_CONTROLS} controls and {LONGEST_INSTRUCTION:,} characters "
-                "of instruction. Ask for fewer."
+                f"The instruction is past the limit of {LONGEST_INSTRUCTION:,} characters. "
+                "Shorten it."
             )

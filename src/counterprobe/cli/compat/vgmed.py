@@ -86,6 +86,8 @@ def vgmed(
         images,
         probes=[probe],
         question_type=q_type,
+        answer_prefix="",
+        tiling=False,
         require_boxes=True,
         previews=visualize_limit,
         seed=seed,

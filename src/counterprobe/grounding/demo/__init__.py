@@ -14,5 +14,6 @@ def demo_study(folder: Path, device: str) -> Grounding:
         "HuggingFaceTB/SmolVLM-500M-Instruct",
         probes=("image", "words", "regions", "attention"),
         controls=8,
+        tiling=False,
         device=device,
     )

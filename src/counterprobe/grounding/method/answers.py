@@ -11,14 +11,13 @@ import numpy as np
 
 from counterprobe.arrays import Bools, Floats
 from counterprobe.grounding.data.questions import Question
-from counterprobe.grounding.settings import INSTRUCTIONS, Grounding
-from counterprobe.options import is_usual
+from counterprobe.grounding.settings import INSTRUCTIONS, SHORT_ANSWER, Grounding
 
 Kind = Literal["yes_no", "choice", "open"]
 KIND_INSTRUCTIONS: dict[Kind, str] = {
-    "yes_no": INSTRUCTIONS["localization"],
+    "yes_no": SHORT_ANSWER,
     "choice": "Answer with the option's letter from the given choices directly.",
-    "open": INSTRUCTIONS["attribute"],
+    "open": SHORT_ANSWER,
 }
 KIND_NAMES = {"yes_no": "yes-or-no", "choice": "multiple-choice", "open": "open"}
 YES, NO = ("Yes", "yes"), ("No", "no")
@@ -87,9 +86,9 @@ def instruction_for(settings: Grounding, kind: Kind | None) -> str:
     """The one that was asked for, or else the one for this kind of answer."""
     if settings.instruction is not None:
         return settings.instruction
-    if kind is None or not is_usual(settings.question_type):
+    if settings.question_type:
         return INSTRUCTIONS[settings.question_type]
-    return KIND_INSTRUCTIONS[kind]
+    return KIND_INSTRUCTIONS[kind or "open"]
 
 
 def after_question(question: Question, instruction: str) -> str:

@@ -196,7 +196,7 @@ class Plan:
                 self._add(name, forced)
             except Unusable as fault:
                 self.skips.append(skip(question, fault, name))
-        if question.absent_question and settings.question_type == "localization":
+        if question.absent_question and settings.question_type != "attribute":
             try:
                 after = instruction_for(settings, "yes_no")
                 absent = asker.wording(self.photo, question.absent_question, after, "yes_no")
@@ -211,7 +211,7 @@ class Plan:
         asked: dict[str, dict[str, Any]] = {}
         if kinds & set(_AT_THE_PROMPT):
             asked["prompt"] = {"states": "state" in kinds, "attention": "attention" in kinds}
-            if "state" in kinds and self.asker.settings.question_type == "localization":
+            if "state" in kinds and self.asker.settings.question_type != "attribute":
                 tokens = self.asker.speller.candidates(PRESENT, "").tokens
                 asked["prompt"] |= {"candidates": tokens, "among_candidates": not is_clean}
         if "answer" in kinds or own_functions:

@@ -14,7 +14,7 @@ from counterprobe.grounding.method.probes.regions import Regions
 from counterprobe.grounding.method.probes.words import Words
 from counterprobe.grounding.settings import FOR_PROBES, Grounding
 from counterprobe.inputs.user_code import describe_failure, load_name, split_reference
-from counterprobe.options import declared, is_usual
+from counterprobe.options import declared
 from counterprobe.runs import StoredRun
 
 BUILT_IN: dict[str, Any] = {
@@ -27,7 +27,7 @@ def chosen_probes(settings: Grounding) -> list[Probe]:
     given = {
         name: value
         for name in ("mask", "controls", *FOR_PROBES)
-        if (value := getattr(settings, name)) and not is_usual(value)
+        if (value := getattr(settings, name))
     }
     probes, taken = [], set()
     for probe in settings.probes:
