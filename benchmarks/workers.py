@@ -63,7 +63,7 @@ def main():
             f"included, {1000 * driver / done:.0f} ms.",
             flush=True,
         )
-        tiny_models.smolvlm(out / "model", probes=["words"], tiling=False)
+        tiny_models.smolvlm(out / "model")
         questions = generated_questions(out, TINY_RECORDS, "tiny")
         _, _, driver = timed(
             Grounding(questions, out / "model", probes=["words"], tiling=False), out / "tiny", 2

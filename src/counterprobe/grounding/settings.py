@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from counterprobe.errors import InputError
-from counterprobe.options import RUNNING, Device, Engine, Limit, Option, Seed, Settings, Study
+from counterprobe.options import (
+    RUNNING,
+    Device,
+    Engine,
+    Limit,
+    Margin,
+    Option,
+    Seed,
+    Settings,
+    Study,
+)
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -179,9 +189,7 @@ class Grounding(ModelSettings, Study):
         str | Path | None, _reading("The names of the masks' classes.", "FILE", may_change=True)
     ] = None
     require_boxes: Annotated[bool, _reading("Skip records without boxes in every probe.")] = False
-    margin: Annotated[
-        float, _probing("A change in accuracy under this share is negligible.", least=0, most=1)
-    ] = 0.05
+    margin: Margin = 0.05
     donors: Annotated[
         int, _probing("Other images to ask each question about.", least=1, most=MOST_CONTROLS)
     ] = 3
