@@ -87,17 +87,30 @@ class Patch:
 
 
 @dataclass(frozen=True, eq=False)
+class Clip:
+    """A video, as frames of one size that are evenly spaced over its `seconds`."""
+
+    frames: Sequence[Image.Image]
+    seconds: float
+
+
+Shown = Image.Image | Sequence[Image.Image] | Clip | None
+"""What a prompt shows: an image, several, a video, or nothing."""
+
+
+@dataclass(frozen=True, eq=False)
 class ReplaceImage:
-    """Show other pixels, or with `None` no image at all.
+    """Show other pixels (an image, a list of them or a `Clip`), or with `None` no image at all.
 
     A function that returns the image is called only when it is needed, which saves memory.
     """
 
-    image: Image.Image | Callable[[], Image.Image] | None
+    image: Shown | Callable[[], Shown]
 
     def __post_init__(self) -> None:
-        if not (self.image is None or isinstance(self.image, Image.Image) or callable(self.image)):
-            raise TypeError(f"image must be a PIL image, not {type(self.image).__name__}")
+        for image in self.image if isinstance(self.image, list | tuple) else [self.image]:
+            if not (isinstance(image, Image.Image | Clip | None) or callable(image)):
+                raise TypeError(f"image must be a PIL image, not {type(image).__name__}")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ReplaceImage) and other.image is self.image
@@ -105,11 +118,47 @@ class ReplaceImage:
     def __hash__(self) -> int:
         return id(self.image)
 
-    def pixels(self) -> Image.Image | None:
+    def pixels(self) -> Shown:
         return self.image() if callable(self.image) else self.image
 
 
-Edit = Ablate | Knockout | Patch | ReplaceImage
+@dataclass(frozen=True)
+class NoiseImage:
+    """Noise the processor's pixel values as diffusion does at this `step` of 1,000, from 0.
+
+    The schedule is that of visual contrastive decoding (Leng et al. 2024).
+    """
+
+    step: int = 500
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= operator.index(self.step) < 1000:
+            raise ValueError(f"step must be from 0 to 999, not {self.step}")
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """At each token of the answer, use (1 + `alpha`) · logits − `alpha` · the `other` pass's.
+
+    A token with less than `beta` of the top token's own probability ranks below all the rest.
+    This is contrastive decoding (Li et al. 2023).
+    """
+
+    other: "Variant"
+    alpha: float = 1.0
+    beta: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.other, Variant):
+            raise TypeError(f"other must be a Variant, not {type(self.other).__name__}")
+        if any(isinstance(edit, Contrast) for edit in self.other.edits):
+            raise ValueError("the other variant of a Contrast cannot hold one itself")
+        if not 0 <= self.beta <= 1:
+            raise ValueError(f"beta must be from 0 to 1, not {self.beta}")
+
+
+Edit = Ablate | Knockout | Patch | ReplaceImage | NoiseImage | Contrast
 
 
 @dataclass(frozen=True, init=False)
@@ -124,9 +173,9 @@ class Variant:
 
     def __init__(self, *edits: Edit, watch: Iterable[int] | None = None) -> None:
         if other := next((type(edit) for edit in edits if not isinstance(edit, Edit)), None):
-            raise TypeError(
-                f"a Variant takes Ablate, Knockout, Patch and ReplaceImage, not {other.__name__}"
-            )
+            raise TypeError(f"a Variant takes edits, such as Ablate, not {other.__name__}")
+        if sum(isinstance(edit, Contrast) for edit in edits) > 1:
+            raise ValueError("a Variant can hold only one Contrast")
         if sum(isinstance(edit, ReplaceImage) for edit in edits) > 1:
             raise ValueError("a Variant can show only one image")
         object.__setattr__(self, "edits", edits)

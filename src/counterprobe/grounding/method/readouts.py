@@ -39,10 +39,16 @@ class Reading:
     attention: Any = None
     """The last prompt token's attention to the image: layers × heads × image tokens."""
     generated: tuple[int, ...] = ()
+    token_log_p: Sequence[Floats] = ()
+    """For each candidate, each of its tokens' own part of `log_p`."""
+    answer_logits: Sequence[Floats] = ()
+    """For each candidate, the logits that predict its tokens, as tokens × vocabulary."""
+    head_effects: Any = None
+    """Layers × heads: to first order, how a knockout in that one head would change the score."""
 
     @property
     def is_finite(self) -> bool:
-        arrays = (self.log_p, self.states, self.logits, self.attention)
+        arrays = (self.log_p, self.states, self.logits, self.attention, self.head_effects)
         finite = all(np.isfinite(array).all() for array in arrays if array is not None)
         return finite and (self.states is None or bool(self.states.any(axis=-1).all()))
 
