@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from counterprobe.inputs.cluster import Video
 from transformers import audio_utils
 
 from counterprobe import InputError, RunError
@@ -15,6 +14,7 @@ from counterprobe.evidence.data.video import find_video
 from counterprobe.evidence.features import encoders as rows
 from counterprobe.evidence.features import speech, worker
 from counterprobe.inputs.audio import read_sound
+from counterprobe.inputs.video import Video
 from counterprobe.models.hub import locate_model
 from tests.evidence.recordings import RATE, beep, record
 
