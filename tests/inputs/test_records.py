@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -158,3 +159,49 @@ def test_a_heading_that_wraps_in_its_cell(tmp_path):
     records = read(tmp_path, 'image,"Seen\nby",label\na.png,me,cat\n')
     assert records[0].fields == {"image": "a.png", "seen_by": "me", "label": "cat"}
     assert records[0].place == "line 3"
+
+
+def test_files_joined_without_a_line_end(tmp_path):
+    assert [r.fields for r in read(tmp_path, LINES.strip() + LINES)] == CLEAN * 2
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_rs_bare_na_is_missing_and_a_quoted_one_is_text(tmp_path, separator):
+    content = '"image","label","by"\n"a.png",NA,"NA"\n"b.png","NA",NA\nc.png,"a ""NA""",Na\n'
+    assert [r.fields for r in read(tmp_path, content.replace(",", separator))] == [
+        {"image": "a.png", "by": "NA"},
+        {"image": "b.png", "label": "NA"},
+        {"image": "c.png", "label": 'a "NA"', "by": "Na"},
+    ]
+
+
+NESTED = [{"Meta": {"File Name": "a.png"}, "turns": [{"text": "Hi"}, {"text": "Ho"}]}] * 2
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet", None])
+def test_a_dotted_name_reaches_inside_a_field(tmp_path, suffix):
+    source = table = pd.DataFrame(NESTED)
+    if suffix == "jsonl":
+        table.to_json(source := tmp_path / "a.jsonl", orient="records", lines=True)
+    elif suffix:
+        getattr(table, f"to_{suffix}")(source := tmp_path / f"a.{suffix}")
+    records = read_records(source, ["meta.file_name"], nested=["turns.1.text", "turns.2.text"])
+    assert [r.fields["meta.file_name"] + r.fields["turns.1.text"] for r in records] == [
+        "a.pngHo"
+    ] * 2
+    assert "turns.2.text" not in records[0].fields
+    with pytest.raises(InputError, match=r"column 'meta\.name'"):
+        read_records(source, ["meta.name"])
+
+
+def test_a_folder_must_have_every_shard(tmp_path):
+    shards = [tmp_path / f"test-0000{n}-of-00003.parquet" for n in range(3)]
+    for count, shard in enumerate(shards):
+        if count:
+            for source in (tmp_path, tmp_path / "test*.parquet"):
+                with pytest.raises(InputError, match=f"{count} of its 3 shards"):
+                    read_records(source, REQUIRED)
+        pd.DataFrame(CLEAN).to_parquet(shard)
+    places = [(r.file, r.index) for r in read_records(tmp_path, REQUIRED)]
+    assert places == [(shard, index) for shard in shards for index in (0, 1)]
+    assert len(read_records(shards[1], REQUIRED)) == 2

@@ -1,23 +1,32 @@
-"""Records with named fields, from JSON Lines, JSON or CSV."""
+"""Records with named fields, from JSON Lines, JSON, CSV, Parquet or Python."""
 
+import ast
 import csv
 import itertools
 import json
 import re
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from counterprobe.errors import InputError
+from counterprobe.inputs.tables import Row, parquet_files, parquet_rows, python_rows
 from counterprobe.inputs.text import LONGEST_LINE, other_file_kind, read_lines, require_unicode
 
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
 _LONGEST_NAME = 1000
-_ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*\{")
 _TITLE_LINES = re.compile(r'(?:[^\n{}\[\]"]*\n)*')
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\x1a\0]|(?:#|//|```).*)*")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+
+Required = Mapping[str, Sequence[str]]
+"""Every name under which each required field may appear."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,9 @@ class Record:
     fields: Mapping[str, Any]
     fault: str | None = None
     """Why the line could not be read. Such a record keeps its place, and has no fields."""
+    file: Path | None = None
+    index: int | None = None
+    """Its position among the records of its file, from 0."""
 
 
 class MissingColumns(InputError):
@@ -36,11 +48,8 @@ class MissingColumns(InputError):
     found: Sequence[str] = ()
 
 
-_Pairs = Iterable[tuple[str, Any]]
-Row = tuple[str, _Pairs | str]
-"""A place, and the fields there or why there are none."""
-Required = Mapping[str, Sequence[str]]
-"""Every name under which each required field may appear."""
+class _UnquotedTsv(InputError):
+    """Many TSV files, GLUE's among them, quote nothing, so a quotation mark is part of the text."""
 
 
 @lru_cache(1024)
@@ -50,62 +59,94 @@ def field_name(name: str) -> str:
 
 
 def read_records(
-    path: Path,
+    source: object,
     required: Sequence[str] | Required,
     keep: Callable[[str, Any], Any] = lambda name, value: value,
     key_field: str | None = None,
+    *,
+    nested: Iterable[str] = (),
+    most: int | None = None,
 ) -> list[Record]:
-    """Every record of the file, whose format is told from its content.
+    """The records of a file, of a folder or pattern of Parquet shards, or of a Python table.
 
     `required` lists fields, or maps each to the names that it may have. `keep` sees each value as
     it is read, and can put something smaller in its place. Where the records are the values of one
-    JSON object, `key_field` is given each one's key.
+    JSON object, `key_field` is given each one's key. A required or `nested` name such as `a.0.b`
+    reaches inside the field `a`, and becomes a field of its own.
 
-    Raises `InputError` if the file has no record, or none has one of the `required` fields.
+    Raises `InputError` if there is no record, or none has one of the `required` fields.
     """
     names = required if isinstance(required, Mapping) else {name: [name] for name in required}
-    return checked_records(path, _rows(path, names, key_field), names, keep)
+    inner = [field_name(n) for n in itertools.chain(nested, *names.values()) if "." in n]
+    name = source if isinstance(source, Path) else f"The {type(source).__name__}"
 
+    def read(rows: Iterable[Row]) -> list[Record]:
+        counts: Counter[Path | None] = Counter()
+        records = []
+        for place, pairs, shard in itertools.islice(rows, most):
+            file = shard or (source if isinstance(source, Path) else None)
+            fault = pairs if isinstance(pairs, str) else None
+            fields = {} if isinstance(pairs, str) else _fields(name, place, pairs, keep, inner)
+            records.append(Record(place, fields, fault, file, counts[file]))
+            counts[file] += 1
+        return records
 
-def checked_records(
-    source: Path | str, rows: Iterable[Row], required: Required, keep: Callable[[str, Any], Any]
-) -> list[Record]:
-    """Records from rows of any origin, with the checks of `read_records`."""
-    records = [
-        Record(place, {}, row) if isinstance(row, str) else _record(source, place, row, keep)
-        for place, row in rows
-    ]
+    if not isinstance(source, Path):
+        records = read(python_rows(source))
+    elif shards := parquet_files(source):
+        records = read(parquet_rows(shards))
+    else:
+        try:
+            records = read(_rows(source, names, key_field, quoted=True))
+        except _UnquotedTsv:
+            records = read(_rows(source, names, key_field, quoted=False))
     if not records:
-        raise InputError(f"{source} has no records. Add some with {', '.join(required)}.")
+        raise InputError(f"{name} has no records. Add some with {', '.join(names)}.")
     if all(record.fault for record in records):
-        first = records[0]
-        raise InputError(f"{source}, {first.place}: {first.fault}. No record can be read.")
-    found = list(dict.fromkeys(name for record in records for name in record.fields))
-    if _lacking(required, found):
-        raise _missing_columns(source, required, found, "")
+        raise InputError(f"{name}, {records[0].place}: {records[0].fault}. No record can be read.")
+    found = list(dict.fromkeys(field for record in records for field in record.fields))
+    if any(set(found).isdisjoint(map(field_name, usual)) for usual in names.values()):
+        raise _missing_columns(name, names, found, "")
     return records
 
 
-def _rows(path: Path, required: Required, key_field: str | None) -> Iterator[Row]:
-    lines = read_lines(path)
-    head = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
-    whole = itertools.chain(head, lines)
-    if not any(line.strip() for line in head) and len(head) < _LINES_ABOVE_HEADER:
-        raise InputError(f"{path} is empty. It needs records with {', '.join(required)}.")
-    if path.suffix.lower() != ".gz" and path.is_file():
-        with path.open("rb") as file:
-            if kind := other_file_kind(file.read(512)):
-                raise InputError(f"{path} is {kind}. Records are JSON Lines, JSON or CSV.")
-    csv.field_size_limit(LONGEST_LINE)
-    if header := _find_header(head, required):
-        return _csv_rows(path, whole, *header)
-    if not any(line.lstrip().startswith(("{", "[")) for line in head):
-        first = next((line.strip() for line in head if line.strip()), "")
-        raise _missing_columns(path, required, _likeliest_columns(head, required), first)
-    cleaned = (line.removeprefix("\ufeff") for line in whole)
-    if _starts_with_whole_object(head):
-        return _streamed_json_lines(cleaned)
-    return _json_rows(path, "".join(cleaned), required, key_field)
+def reach(fields: Mapping[str, Any], name: str) -> Any:
+    """The value that a name such as `meta.organ` or `turns.0.text` stands for, or None."""
+    if field_name(name) in fields:
+        return fields[field_name(name)]
+    value: Any = fields
+    for step in field_name(name).split("."):
+        value = parsed(value.tolist() if hasattr(value, "tolist") else value)
+        if isinstance(value, list | tuple):
+            value = dict(enumerate(value))
+        if not isinstance(value, Mapping):
+            return None
+        value = next((item for key, item in value.items() if field_name(str(key)) == step), None)
+    return value
+
+
+def parsed(value: Any) -> Any:
+    """The list or dict that a table's cell holds as JSON, Python or NumPy print it, if any."""
+    if not (isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}")):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    text = without_numpy(value)
+    with (
+        suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        if text[0] == "[" and not _QUOTED.sub("", text[1:-1]).strip(", \t\n"):
+            # One at a time, since NumPy prints no commas and Python would join its texts.
+            return [ast.literal_eval(item) for item in _QUOTED.findall(text)]
+        if isinstance(found := ast.literal_eval(text.replace("}\n {", "}, {")), list | dict):
+            return found
+    return value
+
+
+def without_numpy(text: str) -> str:
+    """NumPy 2 prints the numbers in a list as `np.int64(3)`."""
+    return re.sub(r"\bnp\.\w+\(([^()]*)\)", r"\1", text)
 
 
 def without_title(text: str) -> str:
@@ -114,27 +155,17 @@ def without_title(text: str) -> str:
     return "\n" * text.count("\n", 0, start) + text[start:].rstrip("`\x1a\0 \t\n")
 
 
-def _lacking(required: Required, found: Iterable[str]) -> list[str]:
-    present = set(found)
-    return [field for field, names in required.items() if present.isdisjoint(names)]
-
-
-def _missing_columns(
-    source: Path | str, required: Required, found: list[str], first: str
-) -> MissingColumns:
-    missing = ", ".join(repr(required[field][0]) for field in _lacking(required, found))
-    seen = f"It has {', '.join(found)[:200]!a}" if found else f"It starts with {first[:60]!a}"
-    error = MissingColumns(
-        f"{source} has no values in a column {missing}. {seen}. Give it JSON Lines, JSON or CSV "
-        f"records with the columns {', '.join(required)}."
-    )
-    error.found = found
-    return error
-
-
-def _record(
-    source: Path | str, place: str, pairs: _Pairs, keep: Callable[[str, Any], Any]
-) -> Record:
+def _fields(
+    source: object,
+    place: str,
+    pairs: Iterable[tuple[str, Any]],
+    keep: Callable[[str, Any], Any],
+    inner: Sequence[str],
+) -> dict[str, Any]:
+    if inner:
+        pairs = list(pairs)
+        whole = {field_name(name): value for name, value in pairs}
+        pairs += [(name, reach(whole, name)) for name in inner if name not in whole]
     fields: dict[str, Any] = {}
     for name, value in pairs:
         if isinstance(value, str):
@@ -146,21 +177,71 @@ def _record(
             continue
         if fields.setdefault(field_name(name), value) != value:
             raise InputError(f"{source}, {place}: two columns are named {name!r}. Rename one.")
-    return Record(place, fields)
+    return fields
+
+
+def _rows(path: Path, required: Required, key_field: str | None, *, quoted: bool) -> Iterator[Row]:
+    lines = read_lines(path)
+    head = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+    whole = (line.removeprefix("\ufeff") for line in itertools.chain(head, lines))
+    if not any(line.strip() for line in head) and len(head) < _LINES_ABOVE_HEADER:
+        raise InputError(f"{path} is empty. It needs records with {', '.join(required)}.")
+    if path.suffix.lower() != ".gz" and path.is_file():
+        with path.open("rb") as file:
+            if kind := other_file_kind(file.read(512)):
+                raise InputError(f"{path} is {kind}. Records are JSON Lines, JSON or CSV.")
+    csv.field_size_limit(LONGEST_LINE)
+    if header := _find_header(head, required):
+        return _csv_rows(path, whole, *header, quoted=quoted)
+    if not any(line.lstrip().startswith(("{", "[")) for line in head):
+        candidates = [_columns([line], separator)[0] for line in head for separator in _SEPARATORS]
+        best = min(
+            candidates, key=lambda columns: (len(_lacking(required, columns)), -len(columns))
+        )
+        first = next((line.strip() for line in head if line.strip()), "")
+        raise _missing_columns(path, required, best if len(best) > 1 else [], first)
+    content = [line for line in head if not _TITLE_LINES.fullmatch(line)]
+    if len(content) > 1 and re.fullmatch(r"\s*\{.*\}[\s,]*", content[0]):
+        return _json_lines(whole)
+    return _json_document(path, without_title("".join(whole)), required, key_field)
+
+
+def _lacking(required: Required, found: Iterable[str]) -> list[str]:
+    """A nested name only needs its outermost field to be there."""
+    present = set(found)
+    return [
+        field
+        for field, names in required.items()
+        if present.isdisjoint(field_name(n) for name in names for n in (name, name.split(".")[0]))
+    ]
+
+
+def _missing_columns(source: object, required: Required, found: list[str], first: str) -> Exception:
+    lacking = (names[0] for names in required.values() if set(found).isdisjoint(names))
+    seen = f"It has {', '.join(found)[:200]!a}" if found else f"It starts with {first[:60]!a}"
+    error = MissingColumns(
+        f"{source} has no values in a column {', '.join(map(repr, lacking))}. {seen}. Give it JSON "
+        f"Lines, JSON or CSV records with the columns {', '.join(required)}."
+    )
+    error.found = found
+    return error
 
 
 def _json_row(place: str, value: Any) -> Row:
-    return place, value.items() if type(value) is dict else "not a JSON object with named fields"
+    return Row(
+        place, value.items() if type(value) is dict else "not a JSON object with named fields"
+    )
 
 
-def _json_rows(path: Path, text: str, required: Required, key_field: str | None) -> Iterator[Row]:
-    text = without_title(text)
+def _json_document(
+    path: Path, text: str, required: Required, key_field: str | None
+) -> Iterator[Row]:
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
-        if _ARRAY_OF_RECORDS.match(text):
+        if re.match(r"\s*\[\s*\{", text):
             raise InputError(f"{path} is not valid JSON: {error}. Correct it there.") from None
-        yield from _json_lines(text, 1)
+        yield from _json_lines(line + "\n" for line in text.split("\n"))
         return
     for number, value in enumerate(_unwrapped(path, document, required, key_field), 1):
         yield _json_row(f"record {number}", value)
@@ -182,7 +263,13 @@ def _unwrapped(path: Path, document: Any, required: Required, key_field: str | N
             "use as a file of its own."
         )
     if fitting:
-        return _with_file_names(lists[fitting[0]], lists.get("images", []))
+        # In a file laid out like COCO's, an image_id is no file name but points to one.
+        images = (image for image in lists.get("images", []) if type(image) is dict)
+        names = {str(image["id"]): image.get("file_name") for image in images if "id" in image}
+        return [
+            {"file_name": names.get(str(r.get("image_id")))} | r if names and type(r) is dict else r
+            for r in lists[fitting[0]]
+        ]
     if document and all(type(value) is dict for value in document.values()):
         if not is_record(document):
             return [value | {key_field: k} if key_field else value for k, value in document.items()]
@@ -192,53 +279,23 @@ def _unwrapped(path: Path, document: Any, required: Required, key_field: str | N
     return next(iter(lists.values())) if len(lists) == 1 and not is_record(document) else [document]
 
 
-def _with_file_names(records: list[Any], images: list[Any]) -> list[Any]:
-    """In a file laid out like COCO's, an `image_id` is no file name but points to one."""
-    names = {str(i["id"]): i.get("file_name") for i in images if type(i) is dict and "id" in i}
-    return [
-        {"file_name": names.get(str(r.get("image_id")))} | r if names and type(r) is dict else r
-        for r in records
-    ]
-
-
-def _starts_with_whole_object(head: list[str]) -> bool:
-    """Whether the first of several lines is a record, so that the rest can be read one by one."""
-    content = [line for line in head if not _TITLE_LINES.fullmatch(line)]
-    try:
-        return len(content) > 1 and type(json.loads(content[0])) is dict
-    except (ValueError, RecursionError):
-        return False
-
-
-def _streamed_json_lines(lines: Iterator[str]) -> Iterator[Row]:
-    numbered = itertools.dropwhile(lambda pair: "{" not in pair[1], enumerate(lines, 1))
+def _json_lines(lines: Iterable[str]) -> Iterator[Row]:
+    """JSON values one after another. Nothing is repaired, since that would make up values."""
+    decode = json.JSONDecoder().raw_decode
+    numbered = itertools.dropwhile(lambda n: _TITLE_LINES.fullmatch(n[1]), enumerate(lines, 1))
     for number, line in numbered:
         parts = [line]
-        if line.strip() == "{":
-            while not parts[-1].startswith("}") and (following := next(numbered, None)):
-                parts.append(following[1])
-        yield from _json_lines("".join(parts).rstrip("`\n"), number)
-
-
-def _json_lines(text: str, number: int) -> Iterator[Row]:
-    """JSON values one after another, each on its own line or indented over several."""
-    decoder, filler = json.JSONDecoder(), re.compile(r"(?:[\s,\x1a\0]|(?:#|//).*)*")
-    position = 0
-    while (start := filler.match(text, position).end()) < len(text):  # type: ignore[union-attr]
-        number += text.count("\n", position, start)
-        line_end = text.find("\n", start) + 1 or len(text)
-        # An error costs time in proportion to the text before it, so decode a slice.
-        indented = text[start:line_end].strip() == "{"
-        end = text.find("\n}", start) + 2 if indented else line_end
+        # jq indents each record over several lines.
+        while line.strip() == "{" and parts[-1][:1] != "}" and (following := next(numbered, None)):
+            parts.append(following[1])
+        text, end = "".join(parts), 0
         try:
-            value, length = decoder.raw_decode(text[start : max(end, line_end)])
+            while (start := _BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+                value, end = decode(text, start)
+                yield _json_row(f"line {number}", value)
+                end = end if type(value) is dict else len(text)
         except (ValueError, RecursionError) as error:
-            yield f"line {number}", f"not valid JSON ({getattr(error, 'msg', error)})"
-            position = max(end, line_end)
-        else:
-            yield _json_row(f"line {number}", value)
-            position = start + length if isinstance(value, dict) else line_end
-        number += text.count("\n", start, position)
+            yield Row(f"line {number}", f"not valid JSON ({getattr(error, 'msg', error)})")
 
 
 def _columns(lines: Iterable[str], separator: str) -> tuple[list[str], int]:
@@ -264,74 +321,49 @@ def _find_header(head: list[str], required: Required) -> tuple[int, str] | None:
     return None
 
 
-def _likeliest_columns(head: list[str], required: Required) -> list[str]:
-    candidates = [_columns([line], separator)[0] for line in head for separator in _SEPARATORS]
-    best = min(candidates, key=lambda columns: len(_lacking(required, columns)))
-    return best if len(_lacking(required, best)) < len(required) else []
-
-
-def _csv_rows(path: Path, lines: Iterator[str], above: int, separator: str) -> Iterator[Row]:
+def _csv_rows(
+    path: Path, lines: Iterator[str], above: int, separator: str, *, quoted: bool
+) -> Iterator[Row]:
     names, height = _columns(itertools.islice(lines, above, None), separator)
-    for number, row in _cells(path, lines, above + height + 1, separator, len(names)):
-        # Files that were joined repeat their header.
-        if not "".join(row).strip(" \t\x1a\0`") or _names(row) == names:
-            continue
-        if "".join(row[len(names) :]).strip():
-            advice = f"quote cells with {separator!r}"
-            yield f"line {number}", f"{len(row)} cells under {len(names)} columns; {advice}"
-        else:
-            yield f"line {number}", zip(names, row, strict=False)
-
-
-def _cells(
-    path: Path, lines: Iterator[str], first: int, separator: str, columns: int
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row's cells, with the number of the line on which it starts."""
-    parsed, written = itertools.tee(lines)
-    reader = csv.reader(parsed, delimiter=separator, skipinitialspace=True)
-    number = first
-    for row in reader:
-        own = list(itertools.islice(written, first + reader.line_num - number))
-        if separator == "\t" and _is_unquoted_tsv(own, columns):
-            yield from enumerate((line.split("\t") for line in own), number)
-        elif columns == 1 and len(own) == 1 and "".join(row[1:]).strip():
-            # Under a single heading, the whole line can only be the cell.
-            yield number, own
-        elif _swallows_rows(row, own, separator, columns):
-            raise InputError(
-                f"{path}, line {number}: a quotation mark is opened and swallows the rows below "
-                "it. Close it, or write it twice if it is part of the text."
-            )
-        else:
-            yield number, row
-        number += len(own)
-
-
-def _is_well_quoted(lines: list[str], separator: str) -> bool:
+    # R writes a missing value as a bare NA, and quotes the text. A space keeps the two apart.
+    text_na = re.compile(f'(?<![^{separator}])"NA"(?![^{separator}\n])')
+    marked, written = itertools.tee(text_na.sub('"NA "', s) if '"NA"' in s else s for s in lines)
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True, "quoting": quoting}
+    reader = csv.reader(marked, **dialect)
+    number = first = above + height + 1
     try:
-        next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+        for row in reader:
+            own = list(itertools.islice(written, first + reader.line_num - number))
+            # A cell on one line may be quoted sloppily, as in `"a" ,b`.
+            if '"' in own[0] and (len(own) > 1 or separator == "\t"):
+                next(csv.reader(own, **dialect, strict=True))
+            if _swallows_rows(row, separator, len(names)):
+                raise csv.Error
+            place, number = f"line {number}", number + len(own)
+            # Files that were joined repeat their header.
+            if not "".join(row).strip(" \t\x1a\0`") or _names(row) == names:
+                continue
+            if not "".join(row[len(names) :]).strip():
+                yield Row(place, [(n, c) for n, c in zip(names, row, strict=False) if c != "NA"])
+            elif len(names) == len(own) == 1:
+                # Under a single heading, the whole line can only be the cell.
+                yield Row(place, [(names[0], own[0])])
+            else:
+                advice = f"quote cells with {separator!r}"
+                yield Row(place, f"{len(row)} cells under {len(names)} columns; {advice}")
     except csv.Error:
-        return False
-    return True
+        raise (_UnquotedTsv if separator == "\t" else InputError)(
+            f"{path}, line {number}: a quotation mark is opened and swallows the rows below it. "
+            "Close it, or write it twice if it is part of the text."
+        ) from None
 
 
-def _is_unquoted_tsv(lines: list[str], columns: int) -> bool:
-    """Many TSV files, GLUE's among them, quote nothing, so a quotation mark is part of the text."""
-    filled = [line for line in lines if line.strip()]
-    if '"' not in lines[0] or any(line.count("\t") != columns - 1 for line in filled):
-        return False
-    return len(filled) > 1 or not _is_well_quoted(lines, "\t")
-
-
-def _swallows_rows(row: list[str], lines: list[str], separator: str, columns: int) -> bool:
-    """Whether a cell of several lines comes from a stray quotation mark, not from its writer."""
-    long_cells = [cell for cell in row if "\n" in cell and cell.count(separator) >= columns - 1]
-    if long_cells and not _is_well_quoted(lines, separator):
-        return True
-    # In prose a space follows each comma, and lists are in brackets.
+def _swallows_rows(row: list[str], separator: str, columns: int) -> bool:
+    """Whether a cell's further lines are rows. In prose a space follows each comma."""
     between_cells = re.compile(re.escape(separator) + "(?! )")
     return columns > 1 and any(
-        all(len(between_cells.findall(line)) >= columns - 1 for line in cell.split("\n")[1:])
-        for cell in long_cells
-        if not cell.startswith(("[", "{"))
+        all(len(between_cells.findall(line)) >= columns - 1 for line in further)
+        for cell in row
+        if "\n" in cell and cell[0] not in "[{" and (further := cell.strip().split("\n")[1:])
     )

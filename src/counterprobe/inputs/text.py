@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ _OTHER_FILES = {
     rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV UTF-8",
     rb"\xd0\xcf\x11\xe0": "an old Office file. Save it as CSV UTF-8",
     rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|Rar!|7z\xbc\xaf": "compressed. Unpack it",
-    rb"PAR1\x15": "a Parquet table. Name it .parquet, or save it as CSV",
+    rb"PAR1\x15": "a Parquet table. Name it .parquet",
     rb"ARROW1|\xff{4}": "an Arrow table. Save it with to_parquet or to_csv",
     rb"\x80[\x02-\x05]": "a pickle, which could run code. Export its content",
     rb"\x89HDF|\x93NUMPY": "an array file. Export its content",
@@ -65,13 +66,23 @@ def read_lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def require_unicode(text: str, path: Path | str, place: str) -> None:
+def require_unicode(text: str, path: object, place: str) -> None:
     """Refuse text in a legacy encoding: which one it is cannot be told from the bytes."""
     if _UNDECODED.search(text):
         raise InputError(
             f"{path}, {place}: the text is not UTF-8. Save the file as UTF-8 "
             "(in a spreadsheet, 'CSV UTF-8')."
         )
+
+
+def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """Those at any depth. A name that starts with a dot is a system's own, as macOS leaves them."""
+    found = []
+    for inner, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        wanted = (name for name in names if name.lower().endswith(suffixes))
+        found += [Path(inner, name) for name in wanted if not name.startswith(".")]
+    return sorted(found)
 
 
 def other_file_kind(start: bytes) -> str | None:

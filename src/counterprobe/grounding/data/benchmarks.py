@@ -26,15 +26,14 @@ from counterprobe.grounding.data.expected import (
     is_blank,
     keyed_answer,
     names_a_choice,
-    parsed,
     read_choices,
 )
 from counterprobe.grounding.data.labels import find_label
 from counterprobe.grounding.data.question import Origin, Question
 from counterprobe.grounding.data.shapes import Mask, Shape, written_shape
-from counterprobe.grounding.data.tables import plain
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.inputs.records import Record, field_name
+from counterprobe.inputs.records import Record, field_name, parsed
+from counterprobe.inputs.tables import plain
 
 RECORD_KEY = "record_key"
 """The field for a record's key, in a JSON object of records."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from counterprobe.grounding.data.expected import as_text, parsed, without_numpy
+from counterprobe.grounding.data.expected import as_text
 from counterprobe.grounding.data.images import Size
 from counterprobe.grounding.data.shapes import (
     Box,
@@ -20,7 +20,7 @@ from counterprobe.grounding.data.shapes import (
     rotated_box,
 )
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.inputs.records import field_name
+from counterprobe.inputs.records import field_name, parsed, without_numpy
 
 __all__ = ["Box", "Boxes", "Size"]
 

@@ -1,18 +1,15 @@
 """A record's choices and its expected answer."""
 
-import ast
-import json
 import re
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.unusable import Unusable
+from counterprobe.inputs.records import parsed
 
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 _LETTERED = re.compile(r"\(?([A-Za-z])(?:[).:]+\s*(.*))?", re.DOTALL)
@@ -31,30 +28,6 @@ _CHOICE_COLUMNS = (
 
 Choices = dict[str, str]
 """The text under each letter as the record has it, where letters may be missing."""
-
-
-def parsed(value: Any) -> Any:
-    """The list or dict that a table's cell holds as JSON, Python or NumPy print it, if any."""
-    if not (isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}")):
-        return value
-    with suppress(ValueError, RecursionError):
-        return json.loads(value)
-    text = without_numpy(value)
-    with (
-        suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        if text[0] == "[" and not _QUOTED.sub("", text[1:-1]).strip(", \t\n"):
-            # One at a time, since NumPy prints no commas and Python would join its texts.
-            return [ast.literal_eval(item) for item in _QUOTED.findall(text)]
-        if isinstance(found := ast.literal_eval(re.sub(r"\}\n \{", "}, {", text)), list | dict):
-            return found
-    return value
-
-
-def without_numpy(text: str) -> str:
-    """NumPy 2 prints the numbers in a list as `np.int64(3)`."""
-    return _NUMPY_SCALAR.sub(r"\1", text)
 
 
 def as_list(value: Any) -> list[Any] | None:

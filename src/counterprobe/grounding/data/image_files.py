@@ -151,16 +151,6 @@ class ImageFolder:
         return whole
 
 
-def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """Those at any depth. A name that starts with a dot is a system's own, as macOS leaves them."""
-    found = []
-    for inner, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        wanted = (name for name in names if name.lower().endswith(suffixes))
-        found += [Path(inner, name) for name in wanted if not name.startswith(".")]
-    return sorted(found)
-
-
 def same_file_possible(names: Collection[str]) -> bool:
     """Whether the names differ only in how many of its folders each gives."""
     longest = max(names, key=len)

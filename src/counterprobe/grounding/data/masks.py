@@ -11,12 +11,13 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.annotations import Annotated, Instance
 from counterprobe.grounding.data.boxes import Boxes
 from counterprobe.grounding.data.classes import read_classes
-from counterprobe.grounding.data.image_files import IMAGE_SUFFIXES, ImageFolder, visible_files
+from counterprobe.grounding.data.image_files import IMAGE_SUFFIXES, ImageFolder
 from counterprobe.grounding.data.question import Question
 from counterprobe.grounding.data.shapes import Mask, MaskValue
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.digests import file_digest
 from counterprobe.inputs.records import field_name
+from counterprobe.inputs.text import visible_files
 
 _BACKGROUND = re.compile(r"_*(back_?ground|bg|unlabell?ed|void|ignored?|none)_*")
 _MASK_ENDING = re.compile(r"[_.-](mask|segmentation|seg|label|gt)$", re.IGNORECASE)

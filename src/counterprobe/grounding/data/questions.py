@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +17,12 @@ from counterprobe.grounding.data.benchmarks import (
 )
 from counterprobe.grounding.data.boxes import scale_of
 from counterprobe.grounding.data.coco import coco_images, is_coco
-from counterprobe.grounding.data.image_files import visible_files
 from counterprobe.grounding.data.masks import Masks
 from counterprobe.grounding.data.question import Question, full_digest, questions_digest
-from counterprobe.grounding.data.tables import parquet_rows, python_rows
 from counterprobe.grounding.data.voc import voc_files, voc_image
 from counterprobe.grounding.data.yolo import yolo_description, yolo_images
-from counterprobe.inputs.records import MissingColumns, Record, Row, checked_records, read_records
+from counterprobe.inputs.records import MissingColumns, read_records
+from counterprobe.inputs.text import visible_files
 
 
 class Benchmark(NamedTuple):
@@ -170,21 +168,12 @@ def _from_records(
 ) -> list[Question]:
     name = source_name(source)
 
-    def checked(rows: Iterable[Row]) -> list[Record]:
-        # Enough to tell how the answers are written, whatever the limit.
-        first = islice(rows, limit and max(limit, 1000))
-        return checked_records(name, first, columns.required, columns.keep)
-
     files = _record_files(path) if path else []
+    if path and (not files or path.suffix.lower() == ".xml"):
+        raise InputError(_not_questions(path))
+    origin = files[0] if files and files[0].stem == "metadata" else path or source
     try:
-        if path is None:
-            records = checked(python_rows(source))
-        elif files and all(file.suffix.lower() in (".parquet", ".pq") for file in files):
-            records = checked(parquet_rows(files, any_folder="*" in str(path.parent)))
-        elif len(files) == 1 and files[0].suffix.lower() != ".xml":
-            records = read_records(files[0], columns.required, columns.keep, RECORD_KEY)
-        else:
-            raise InputError(_not_questions(path))
+        records = read_records(origin, columns.required, columns.keep, RECORD_KEY)
     except MissingColumns as error:
         for names, layout in _OTHER_LAYOUTS.items():
             if set(names.split()) <= set(error.found):

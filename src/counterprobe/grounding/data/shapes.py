@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from counterprobe.arrays import Array
-from counterprobe.grounding.data.expected import without_numpy
 from counterprobe.grounding.data.images import ImageFile, Size, opened, read_header, upright
 from counterprobe.grounding.data.unusable import Unusable
+from counterprobe.inputs.records import without_numpy
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom edges, in the pixels of the upright original."""

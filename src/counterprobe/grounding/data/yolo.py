@@ -10,10 +10,10 @@ from typing import Any
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.annotations import Annotated, Instance
 from counterprobe.grounding.data.classes import class_lines, listed_classes, read_classes, read_yaml
-from counterprobe.grounding.data.image_files import IMAGE_SUFFIXES, visible_files
+from counterprobe.grounding.data.image_files import IMAGE_SUFFIXES
 from counterprobe.grounding.data.shapes import MaskValue, Polygon
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.inputs.text import read_lines
+from counterprobe.inputs.text import read_lines, visible_files
 
 _SPLITS = ("train", "val", "valid", "test")
 _NOTHING = ("null", "~", "None")

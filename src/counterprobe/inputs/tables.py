@@ -6,34 +6,56 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from counterprobe.errors import InputError
-from counterprobe.inputs.records import Row
-from counterprobe.inputs.text import other_file_kind, reading
+from counterprobe.inputs.text import other_file_kind, reading, visible_files
 
 # Few, since each row may hold an image.
 _ROWS_AT_ONCE = 16
-_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\b")
+_SHARD = re.compile(r"(.+?)[-_](\d+)[-_]of[-_](\d+)\b")
+_PARQUET = (".parquet", ".pq")
 
 
-def parquet_rows(files: Sequence[Path], *, any_folder: bool) -> Iterator[Row]:
-    """`any_folder` lets one split come from several subsets, such as MMMU's subjects."""
-    _require_one_whole_split(files, any_folder)
-    top = os.path.commonpath([path.parent for path in files]) if any_folder else None
+class Row(NamedTuple):
+    place: str
+    pairs: Iterable[tuple[str, Any]] | str
+    """Its fields, or why it has none."""
+    shard: Path | None = None
+
+
+def parquet_files(path: Path) -> list[Path]:
+    """A Parquet file, or those of a folder or a pattern, which must be the whole of one split."""
+    if path.is_dir():
+        files = visible_files(path, _PARQUET)
+    elif "*" in str(path) and not path.exists():
+        top = next(folder for folder in path.parents if "*" not in str(folder))
+        files = sorted(top.glob(str(path.relative_to(top))))
+        if not files or not all(file.suffix.lower() in _PARQUET for file in files):
+            raise InputError(f"{path} must name Parquet shards, and nothing else. Check it.")
+    else:
+        return [path] if path.suffix.lower() in _PARQUET else []
+    # A pattern may take one split from several subsets, such as MMMU's subjects.
+    _require_one_whole_split(files, any_folder="*" in str(path.parent))
+    return files
+
+
+def parquet_rows(files: Sequence[Path]) -> Iterator[Row]:
+    top = os.path.commonpath([path.parent for path in files])
     for path in files:
-        where = f"{path.relative_to(top) if top else path.name}, " if len(files) > 1 else ""
+        where = f"{path.relative_to(top)}, " if len(files) > 1 else ""
         with reading(path), path.open("rb") as file:
             kind = other_file_kind(file.read(512))
             try:
                 # Without a buffer, Arrow reads a whole group of rows, which may be the whole file.
                 table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
                 batches = table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
-                yield from _arrow_rows(batches, table.schema_arrow, where)
+                for place, pairs, _ in _arrow_rows(batches, table.schema_arrow):
+                    yield Row(where + place, pairs, path)
             except pa.ArrowException as error:
                 damaged = f"not a whole Parquet file ({error}). Download it again"
                 is_other = kind and "Parquet" not in kind
@@ -44,19 +66,19 @@ def python_rows(source: Any) -> Iterator[Row]:
     if hasattr(source, "with_format") and hasattr(source, "num_rows") and hasattr(source, "iter"):
         # As Arrow, a Dataset gives its images' own bytes and decodes nothing.
         batches = source.with_format("arrow").iter(_ROWS_AT_ONCE)
-        yield from _arrow_rows(batches, source.features.arrow_schema, "")
+        yield from _arrow_rows(batches, source.features.arrow_schema)
         return
     if hasattr(source, "itertuples"):
         table = source.itertuples(index=False, name=None)
         rows: Any = (zip(source.columns, row, strict=True) for row in table)
     elif hasattr(source, "to_arrow") or isinstance(source, pa.Table):
         table = source if isinstance(source, pa.Table) else source.to_arrow()
-        yield from _arrow_rows(table.to_batches(_ROWS_AT_ONCE), table.schema, "")
+        yield from _arrow_rows(table.to_batches(_ROWS_AT_ONCE), table.schema)
         return
     elif isinstance(source, Mapping):
         raise InputError(
-            f"questions is a mapping with the keys {', '.join(map(str, source))[:200]}. Give one "
-            "split of a DatasetDict, a DataFrame, or a list with one dict for each question."
+            f"The records are a mapping with the keys {', '.join(map(str, source))[:200]}. Give "
+            "one split of a DatasetDict, a DataFrame, or a list with one dict for each record."
         )
     elif isinstance(source, Iterable) and not isinstance(source, bytes):
         # A streamed Dataset gives a ClassLabel as its number.
@@ -64,12 +86,14 @@ def python_rows(source: Any) -> Iterator[Row]:
         rows = (_named(row, names) if hasattr(row, "keys") else None for row in source)
     else:
         raise InputError(
-            "questions must be a path, a list of dicts, a DataFrame or a datasets.Dataset, not "
+            "The records must be a path, a list of dicts, a DataFrame or a datasets.Dataset, not "
             f"{type(source).__name__}."
         )
     for number, row in enumerate(rows, 1):
         pairs = row and [(str(name), value) for name, value in row]
-        yield f"record {number}", "not a dict with named fields" if row is None else pairs or []
+        yield Row(
+            f"record {number}", "not a dict with named fields" if row is None else pairs or []
+        )
 
 
 def plain(value: Any) -> Any:
@@ -89,10 +113,10 @@ def plain(value: Any) -> Any:
     return value
 
 
-def _arrow_rows(batches: Iterable[Any], schema: Any, where: str) -> Iterator[Row]:
+def _arrow_rows(batches: Iterable[Any], schema: Any) -> Iterator[Row]:
     class_names = _class_names(schema)
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield f"{where}row {number}", _named(row, class_names)
+        yield Row(f"row {number}", _named(row, class_names))
 
 
 def _named(row: Mapping[Any, Any], class_names: Mapping[str, list[str]]) -> list[tuple[Any, Any]]:
@@ -113,15 +137,17 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
         return {}
 
 
-def _require_one_whole_split(files: Sequence[Path], any_folder: bool) -> None:
-    splits: dict[Path, list[int]] = {}
+def _require_one_whole_split(files: Sequence[Path], *, any_folder: bool) -> None:
+    splits: dict[Path, set[int]] = {}
+    totals: dict[Path, int] = {}
     for path in files:
         if shard := _SHARD.match(path.name):
-            splits.setdefault(path.with_name(shard[1]), []).append(int(shard[2]))
+            splits.setdefault(split := path.with_name(shard[1]), set()).add(int(shard[2]))
+            totals[split] = int(shard[3])
         elif re.fullmatch(r"train|test|val|validation|dev", path.stem):
-            splits[path.with_name(path.stem)] = [1]
+            splits[path.with_name(path.stem)] = set()
         elif re.fullmatch(r"train|test|val|validation|dev", path.parent.name):
-            splits[path.parent / "_"] = [1]
+            splits[path.parent / "_"] = set()
     names = {split.parent.name if split.name == "_" else split.name for split in splits}
     if len(names if any_folder else splits) > 1:
         patterns = [f"'{split}*.parquet'".replace("_*", "*") for split in list(splits)[:5]]
@@ -131,9 +157,9 @@ def _require_one_whole_split(files: Sequence[Path], any_folder: bool) -> None:
             f"These Parquet files are {len(splits)} splits or subsets, which must not be mixed. "
             f"Name one by a pattern in quotes: {' or '.join(patterns)}."
         )
-    for split, totals in splits.items():
-        if 1 < len(totals) < totals[0]:
+    for split, total in totals.items():
+        if len(splits[split]) < total:
             raise InputError(
-                f"{split} has {len(totals)} of its {totals[0]} shards. Download the rest, or name "
-                "a single shard."
+                f"{split} has {len(splits[split])} of its {total} shards. Download the rest, or "
+                "name a single shard."
             )
