@@ -41,6 +41,8 @@ from counterprobe.runs import Skip
 
 LONGEST_QUESTION = 20_000
 MOST_GROUPS = 100
+BY_DESIGN = frozenset({"no_image", "several_images", "video"})
+"""Skips of records in which nothing is broken, so that many of them stop no run."""
 
 _REMEDIES = {
     "label": "a column 'label': the object that the question names. Add --column label=NAME, or "
