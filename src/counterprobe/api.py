@@ -9,14 +9,16 @@ from typing import Any
 
 from counterprobe.comparisons.folder import COMPARE, named_runs, write_comparison
 from counterprobe.errors import InputError, RunError
+from counterprobe.inputs.digests import unchanged
 from counterprobe.options import checked
+from counterprobe.privacy import paths_in
 from counterprobe.report.html import run_html, write_report
 from counterprobe.report.spreadsheet import write_csv
-from counterprobe.runs import StoredRun, Study, Work
+from counterprobe.runs import StoredRun, Study, Work, migrate
 from counterprobe.runs.cluster import executor_for
 from counterprobe.runs.files import require_ours, require_writable, superseding, write_json, written
-from counterprobe.runs.folder import CAPTIONS, MANIFEST, REPORT, SUMMARY, gather, store_input_skips
-from counterprobe.runs.manifest import TABLES, begin, discard_journals, locked
+from counterprobe.runs.folder import CAPTIONS, MANIFEST, REPORT, SUMMARY, gather, is_behind
+from counterprobe.runs.manifest import TABLES, begin, discard_journals, locked, settings_of
 
 _PACKAGES = {
     "grounding": "grounding",
@@ -32,6 +34,13 @@ class Run(StoredRun):
     `Run(path)` opens one that was written earlier, and needs neither the model nor the input.
     """
 
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path)
+        if not (self.path / SUMMARY).exists():
+            # A killed run has only its journal. One that is still going holds the lock.
+            with suppress(InputError, RunError), locked(self.path):
+                self._gather()
+
     @checked
     def report(self, *, csv: bool = False) -> Path:
         """Write `report.html` and the figures, and return the page's path.
@@ -40,21 +49,29 @@ class Run(StoredRun):
         as `tables/NAME.csv`.
         """
         with locked(self.path):
-            self.manifest = StoredRun(self.path).manifest
-            figures, tables = self.path / "figures", self.path / "tables"
-            require_ours(self.path, [REPORT, CAPTIONS])
+            self.manifest, folder = StoredRun(self.path).manifest, self.report_folder
+            figures, tables = folder / "figures", folder / "tables"
+            require_ours(folder, [REPORT, CAPTIONS])
             copies = [tables / f"{name}.csv" for name in self.tables] if csv else []
             # The page would show someone else's picture as one of the run's.
             shown = (path for path in written(self.path) if path.suffix in (".jpg", ".json"))
             require_writable(*written(figures), *copies, *shown)
-            if self.manifest["state"] != "complete":
-                require_ours(self.path, TABLES)
-                gather(self.path, _part(self.study, "conclusion").conclude, complete=False)
+            self._gather()
             if csv:
                 for name in self.tables:
                     write_csv(tables / f"{name}.csv", self.table_in_batches(name))
             with superseding(figures):
                 return write_report(self, _part(self.study, "page").describe)
+
+    def _gather(self) -> None:
+        # An old run's findings stay as they were stored, as long as they cover its results.
+        if (
+            is_behind(self)
+            if migrate.is_old(self.manifest)
+            else self.manifest["state"] == "running"
+        ):
+            require_ours(self.path, TABLES)
+            gather(self.path, _part(self.study, "conclusion").conclude, complete=False)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -89,9 +106,10 @@ def run(
         InputError: the input, the settings or the folder cannot be used.
         RunError: the run failed, or no sample was usable. Finished samples are kept.
     """
-    folder = Path(out).expanduser()
+    folder, paths = Path(out).expanduser(), paths_in(settings_of(study))
     with executor_for(workers, scheduler) as executor:
-        job = study.prepare()
+        with unchanged(paths):
+            job = study.prepare()
         with locked(folder):
             manifest = begin(folder, study, job)
             if manifest["state"] != "complete":
@@ -102,8 +120,9 @@ def run(
                     show_progress=progress,
                     keep_going=keep_going,
                     job=job,
+                    paths=paths,
                 )
-                store_input_skips(folder, job.skips)
+                work.store_input_skips()
                 work.record(workers=workers)
                 try:
                     job.compute(work)
@@ -142,7 +161,7 @@ def compare(
     Raises:
         InputError: the runs cannot be compared, or the folder cannot be used.
     """
-    opened = [StoredRun(run.path if isinstance(run, Run) else run) for run in runs]
+    opened = [Run(run.path if isinstance(run, Run) else run) for run in runs]
     named = named_runs(opened, None if names is None else [*map(str, names)])
     folder = Path(out).expanduser()
     write_comparison(folder, named, _part(opened[0].study, "scores").scores, seed)

@@ -80,7 +80,6 @@ Margin = Annotated[
         "SHARE",
         least=0.001,
         most=0.5,
-        may_change=True,
     ),
 ]
 Engine = Annotated[

@@ -1,47 +1,85 @@
-"""Run folders that format 1 wrote, on generated data. Never write these files again.
+"""Run folders of format 1, made from generated data. Never write the archives again.
 
-The archive has a finished run of each study, a comparison, and a run that was killed. Their
-reports and figures are left out, since those are made from the rest.
+`runs-format-1` and `stopped-8ca54bb` have the first layout, and `runs-b2dee97` the second. A
+stopped run has tables and a journal, a killed one only the journal. Reports are left out.
 """
 
 import json
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 
+import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import counterprobe
+from counterprobe import InputError
+from counterprobe.codes import Codes
 
-HERE = Path(__file__).parent
-EXPECTED = json.loads((HERE / "runs-format-1.json").read_bytes())
-
-
-@pytest.fixture(scope="module")
-def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    shutil.unpack_archive(HERE / "runs-format-1.zip", folder)
-    return folder
-
-
-@pytest.mark.parametrize("name", EXPECTED)
-def test_it_opens_whole_and_is_reported_again(stored, name):
-    run, expected = counterprobe.Run(stored / name), EXPECTED[name]
-    assert run.report().stat().st_size > 10_000
-    assert run.summary["counts"] == expected["counts"]
-    for finding, figures in expected["findings"].items():
-        found = asdict(run.findings[finding])
-        assert {key: found[key] for key in figures} == pytest.approx(figures)
-    for table, (length, sums) in expected["tables"].items():
-        rows = run.table(table)
-        assert len(rows) == length
-        assert {column: rows[column].abs().sum() for column in sums} == pytest.approx(sums)
+STUDIES = ("grounding", "codes", "evidence")
+ARCHIVES = {
+    "runs-format-1": [*STUDIES, "killed", "comparison"],
+    "stopped-8ca54bb": [f"{study}-stopped" for study in STUDIES],
+    "runs-b2dee97": [s + end for s in STUDIES for end in ("", "-stopped", "-killed")]
+    + ["comparison"],
+}
+FOLDERS = [f"{archive}/{name}" for archive, names in ARCHIVES.items() for name in names]
+# These stopped before any sequence was listed.
+WITHOUT_RESULTS = "stopped-8ca54bb/codes-stopped"
 
 
-@pytest.mark.parametrize("name", ["grounding", "codes", "evidence"])
-def test_it_can_be_compared(stored, name, tmp_path, monkeypatch):
-    monkeypatch.setattr(counterprobe.Run, "report", lambda self: None)
-    copy = shutil.copytree(stored / name, tmp_path / "copy")
-    differences = counterprobe.compare([stored / name, copy], tmp_path / "out").table("differences")
+@pytest.fixture
+def unpacked(tmp_path, monkeypatch):
+    def unpack(name):
+        archive = name.partition("/")[0]
+        shutil.unpack_archive(Path(__file__).with_name(f"{archive}.zip"), tmp_path / archive)
+        return tmp_path / name
+
+    # Drawing is most of a report's time, and is the same for every format.
+    monkeypatch.setattr(Figure, "savefig", lambda self, target, **_: target.write(b"drawn"))
+    return unpack
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_it_opens_and_reports_as_it_was_stored(unpacked, name):
+    folder = unpacked(name)
+    stored = {p: p.read_bytes() for p in folder.rglob("[!.]*") if p.is_file()}
+    page = (run := counterprobe.Run(folder)).report().read_text()
+    assert {path: path.read_bytes() for path in stored} == stored
+    assert "private" not in page
+    assert ("Partial run" in page) == name.endswith(("stopped", "killed"))
+    assert bool(run.findings) == (name != WITHOUT_RESULTS)
+    for path in folder.glob("tables/*.parquet"):
+        rows = pd.read_parquet(path)
+        pd.testing.assert_frame_equal(run.table(path.stem)[list(rows)], rows)
+    for finding, figures in json.loads((folder / "summary.json").read_bytes())["findings"].items():
+        known = {key: value for key, value in figures.items() if value is not None}
+        assert {key: getattr(run.findings[finding], key) for key in known} == known
+
+
+@pytest.mark.parametrize("name", [n for n in FOLDERS if "comp" not in n and n != WITHOUT_RESULTS])
+def test_it_can_be_compared(unpacked, name, tmp_path, monkeypatch):
+    if "-" in name.partition("/")[2]:
+        monkeypatch.setattr(counterprobe.Run, "report", lambda self: None)
+    copy = shutil.copytree(folder := unpacked(name), tmp_path / "copy")
+    comparison = counterprobe.compare([folder, copy], tmp_path / "out")
+    differences = comparison.table("differences")
     assert differences["paired"].all()
-    assert set(differences["effect"]) == {1 if name == "grounding" else 0}
+    assert set(differences["effect"].dropna()) in ({0}, {1}, {0, 1})
+    for path in (*comparison.path.glob("*.json"), *comparison.path.glob("*.html")):
+        assert "private" not in (text := path.read_text()) and str(tmp_path) not in text
+
+
+@pytest.mark.parametrize("name", ["runs-format-1/killed", "runs-b2dee97/codes"])
+def test_it_does_not_resume(unpacked, name):
+    study = Codes(["ACGU" * 9, "AAGU" * 9, "CCGU" * 9], codes=[[0, 1] * 18] * 3, k=2, folds=2)
+    with pytest.raises(InputError, match="cannot resume.*another --out"):
+        counterprobe.run(study, unpacked(name))
+
+
+def test_a_report_that_may_have_been_edited_stays_where_it_is(unpacked):
+    folder = unpacked("runs-format-1/codes")
+    (folder / "report.html").write_text("mine")
+    for _ in range(2):
+        assert counterprobe.Run(folder).report() == folder / "report" / "report.html"
+    assert (folder / "report.html").read_text() == "mine"

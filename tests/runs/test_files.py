@@ -34,7 +34,7 @@ def test_a_copied_folder_is_still_ours(tmp_path):
         write_bytes(tmp_path / "a" / "tables" / "t", b"one")
     copy = shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copy)
     with claimed(copy, "run"):
-        require_ours(copy, ["tables/*"], certain=True)
+        require_ours(copy, ["tables/*"])
         write_bytes(copy / "tables" / "t", b"two")
 
 
@@ -114,16 +114,6 @@ def test_what_was_not_written_again_goes(tmp_path):
 def released(tmp_path):
     shutil.unpack_archive(Path(__file__).parents[1] / "released" / "runs-format-1.zip", tmp_path)
     return tmp_path
-
-
-@pytest.mark.parametrize("name", ["report.html", "summary.json", "figures/captions.json"])
-def test_the_users_file_in_a_released_folder_is_kept(released, name):
-    path = released / "killed" / name
-    path.parent.mkdir(exist_ok=True)
-    path.write_text('{"mine": 1}')
-    with pytest.raises(InputError, match=path.name):
-        counterprobe.Run(released / "killed").report()
-    assert path.read_text() == '{"mine": 1}'
 
 
 def test_a_misspelt_column_is_refused(released):

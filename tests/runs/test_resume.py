@@ -96,7 +96,7 @@ def test_a_folder_of_other_work_is_not_overwritten(study, tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "manifest.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "manifest.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(InputError, match="Upgrade"):
         counterprobe.Run(tmp_path)
 

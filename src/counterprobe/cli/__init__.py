@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+import warnings
 from types import FrameType
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from counterprobe import __version__
 from counterprobe.cli import compat, evidence, grounding, shared
 from counterprobe.cli.options import App, study_command
 from counterprobe.codes.settings import Codes
-from counterprobe.errors import InputError, RunError, say
+from counterprobe.errors import InputError, RunError, printable, say
 from counterprobe.evidence.settings import Evidence
 from counterprobe.grounding.settings import Grounding
 
@@ -71,6 +72,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A redirected Windows console has no ∞ or −, which must not cost the result.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Libraries' warnings quote the user's text too.
+    worded = warnings.formatwarning
+    warnings.formatwarning = lambda *warning, **more: printable(worded(*warning, **more))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     try:

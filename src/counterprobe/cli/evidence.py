@@ -86,9 +86,7 @@ def methods(
     from counterprobe.evidence.report.methods import FILES, compare_methods
     from counterprobe.runs.files import require_writable
     from counterprobe.runs.manifest import require_room
-    from counterprobe.runs.released import inherit_exports
 
-    inherit_exports(out, FILES, run=out / "mofe")
     require_writable(*(out / name for name in FILES))
     checkpoints = {"early-concat": early_concat, "mofe": mofe}
     for model, path in checkpoints.items():
@@ -121,10 +119,8 @@ def router(
     from counterprobe.evidence.functions import Gap, draw_router
     from counterprobe.report.spreadsheet import write_csv
     from counterprobe.runs.files import require_writable
-    from counterprobe.runs.released import inherit_exports
 
     names = [f"router{ending}" for ending in (".png", ".pdf", "_scores.csv", "_summary.csv")]
-    inherit_exports(out, names)
     require_writable(*(out / name for name in names))
     gaps = [Gap(sample, hide, fraction, start)]
     view = draw_router(checkpoint=predictor, gaps=gaps, out=out / "router", **settings)

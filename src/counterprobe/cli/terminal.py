@@ -62,4 +62,4 @@ def show(run: Run) -> None:
     for warning in summary["warnings"]:
         console.print(f"Warning: {warning}", style="yellow", end="\n\n")
     console.print(tally(summary))
-    console.print(f"Report: {run.path / 'report.html'}", soft_wrap=True)
+    console.print(f"Report: {run.report_folder / 'report.html'}", soft_wrap=True)

@@ -22,7 +22,6 @@ from counterprobe.evidence.worker import Explain, Worker
 from counterprobe.inputs.digests import as_json
 from counterprobe.models.devices import is_out_of_memory
 from counterprobe.runs import SAMPLES, StoredRun
-from counterprobe.runs.released import misread
 
 _TABLES = ("predictions", "shapley", "local", "utility")
 _ROWS_PER_SAMPLE = 12
@@ -36,27 +35,6 @@ def require_same_predictor(run: StoredRun, worker: Worker, tasks: Sequence[Expla
             f"{run.path} holds another run: the input 'predictor' has changed ({change}). Restore "
             "it to resume, or choose another --out."
         )
-
-
-def require_same_reading(
-    run: StoredRun, worker: Worker, tasks: Sequence[Explain], *, rerun: bool
-) -> None:
-    """The same bytes may have given an earlier release other labels, videos or rows.
-
-    With `rerun` the predictor is known to be the same, so other outputs show other rows.
-    """
-    by_index = {task.index: task for task in tasks}
-    for row in _stored(run)[0].get("predictions", pd.DataFrame()).to_dict("records"):
-        if row["sample"] not in by_index:
-            raise misread(run.path, f"the sample {row['id']!r} has no data")
-        sample = by_index[row["sample"]].sample
-        now = {"video": sample.cluster, "true_intensity": sample.intensity}
-        now["label"] = sample.label if worker.labels_fit and pd.notna(row["predicted"]) else None
-        for column, value in now.items():
-            if (None if pd.isna(row[column]) else row[column]) != value:
-                raise misread(run.path, f"the {column} of the sample {sample.id!r}")
-    if rerun and (change := _first_change(run, worker, by_index)):
-        raise misread(run.path, f"the predictor is the same, but {change}")
 
 
 def _first_change(run: StoredRun, worker: Worker, tasks: dict[int, Explain]) -> str | None:

@@ -12,6 +12,7 @@ import sysconfig
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from pathlib import Path
@@ -31,6 +32,7 @@ LEDGER = ".counterprobe-files.txt"
 
 _BLOCK = 1 << 16
 _MOST_ITEMS_SHOWN = 1000
+_LOADED = (".safetensors", ".bin", ".json", ".jinja", ".model", ".pkl", ".npz")
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
@@ -41,13 +43,27 @@ _stamps: dict[Path, tuple[int, ...]] = {}
 def require_unchanged(*paths: Path) -> None:
     """Stop if a file was written to since its digest was taken, even if it was then restored."""
     for path in paths:
-        for file in _files_in(path, set()) if path.is_dir() else [path]:
-            if _stamps.setdefault(file.absolute(), _stamp(file)) != _stamp(file):
-                raise RunError(
-                    f"{file} has changed during the run, and nothing computed from it since is "
-                    "stored. Restore it and repeat the command, or choose another --out. Finished "
-                    "work is kept."
-                )
+        # A log may grow beside a model's files.
+        inner = (file for file in path.iterdir() if file.suffix in _LOADED)
+        for file in inner if path.is_dir() else [path]:
+            _require_stamp(file, _stamps.setdefault(file.absolute(), _stamp(file)))
+
+
+@contextmanager
+def unchanged(paths: Iterable[str]) -> Iterator[None]:
+    """Stop if one of these files is written to between being read and having its digest taken."""
+    before = {path: _stamp(path) for path in map(Path, paths) if path.is_file()}
+    yield
+    for path, stamp in before.items():
+        _require_stamp(path, stamp)
+
+
+def _require_stamp(path: Path, stamp: tuple[int, ...]) -> None:
+    if _stamp(path) != stamp:
+        raise RunError(
+            f"{path} has changed during the run, and nothing computed from it since is stored. "
+            "Restore it and repeat the command, or choose another --out. Finished work is kept."
+        )
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

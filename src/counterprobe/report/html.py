@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup, escape
 
+from counterprobe.privacy import public
 from counterprobe.report.page import (
     Block,
     Bullets,
@@ -30,7 +31,7 @@ from counterprobe.report.style import PHONE_WIDTH, for_a_phone, plot_style, save
 from counterprobe.report.templates import columns_of, in_units, render
 from counterprobe.runs import Finding, StoredRun
 from counterprobe.runs.files import write_bytes, write_json
-from counterprobe.runs.folder import FORMAT
+from counterprobe.runs.migrate import FORMAT
 
 CAPTIONS = "figures/captions.json"
 MOST_LISTED = 3000
@@ -42,7 +43,7 @@ _LONGEST_NAME = 60
 
 
 def write_report(run: StoredRun, describe: Callable[[StoredRun], Page]) -> Path:
-    summary, findings = run.summary, run.findings
+    summary, findings, folder = run.summary, run.findings, run.report_folder
     with plot_style():
         if summary["counts"]["done"]:
             page = describe(run)
@@ -58,7 +59,7 @@ def write_report(run: StoredRun, describe: Callable[[StoredRun], Page]) -> Path:
         sections = _with_safe_names([section for section in sections if section.blocks])
         plots = [(s, block) for s in sections for block in s.blocks if isinstance(block, Plot)]
         files = {
-            plot.name: _save_plot(plot, run.path / "figures") | {"number": index}
+            plot.name: _save_plot(plot, folder / "figures") | {"number": index}
             for index, (_, plot) in enumerate(plots, 1)
         }
     headlines = list(page.headlines or list(findings)[:1])
@@ -88,8 +89,8 @@ def write_report(run: StoredRun, describe: Callable[[StoredRun], Page]) -> Path:
         }
         for section, plot in plots
     ]
-    write_json(run.path / CAPTIONS, {"format": FORMAT, "figures": captions})
-    path = run.path / "report.html"
+    write_json(folder / CAPTIONS, {"format": FORMAT, "figures": public(captions)})
+    path = folder / "report.html"
     write_bytes(path, html.encode(errors="backslashreplace"))
     return path
 
@@ -147,7 +148,7 @@ def _save_plot(plot: Plot, folder: Path) -> dict[str, Any]:
     numbers = []
     for stem, table in zip(_stems(plot.name, plot), plot.numbers, strict=False):
         name = f"{stem}.csv"
-        csv = as_csv(in_units(table)).encode("utf-8-sig", "backslashreplace")
+        csv = as_csv(in_units(table).map(public)).encode("utf-8-sig", "backslashreplace")
         write_bytes(folder / name, csv)
         numbers.append(
             {
@@ -191,7 +192,7 @@ def _skips(run: StoredRun) -> Section:
         used += " The run stopped before its end."
     if skipped.empty:
         return Section(title, [Text(f"{used} No sample was skipped.")])
-    skipped = skipped.loc[:, (skipped != "").any()]
+    skipped = skipped.loc[:, (skipped != "").any()].map(run.public)
     keys = [name for name in ("reason", "part") if name in skipped]
     reasons = skipped.groupby(keys).agg(samples=("sample", "size"))
     if "detail" in skipped:
@@ -241,7 +242,7 @@ def tables_html(tables: Mapping[str, Any]) -> str:
 
 def run_html(run: StoredRun) -> str:
     """The findings, and the figures that lead the report."""
-    index = run.path / CAPTIONS
+    index = run.report_folder / CAPTIONS
     captions = json.loads(index.read_bytes())["figures"] if index.exists() else []
     figures = [
         figure | {"png": path.read_bytes()}

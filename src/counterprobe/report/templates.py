@@ -10,6 +10,7 @@ import jinja2
 import pandas as pd
 from markupsafe import Markup
 
+from counterprobe.privacy import public
 from counterprobe.report import phrases
 from counterprobe.report.page import Table
 
@@ -105,6 +106,7 @@ def _environment(package: str) -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(package, "."),
         autoescape=True,
+        finalize=_as_shown,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -122,6 +124,13 @@ def _environment(package: str) -> jinja2.Environment:
         "table": _table,
     }
     return environment
+
+
+def _as_shown(value: object) -> object:
+    """Every value passes through here, so that no page holds a folder's name or a secret."""
+    if isinstance(value, Markup) or (text := str(value)).startswith("data:"):
+        return value
+    return public(text)
 
 
 def _data_uri(content: bytes, kind: str) -> str:

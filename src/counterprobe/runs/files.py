@@ -8,24 +8,20 @@ file that the ledger knows.
 
 import json
 import os
-import stat
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from filelock import FileLock, Timeout
 
 from counterprobe.errors import InputError, RunError
 from counterprobe.inputs.digests import LEDGER, as_json, content_digest
+from counterprobe.runs import migrate
 
 LOCK = ".counterprobe.lock"
-
-Certainty = Literal["certain", "likely", "possible"]
-"""How sure it is that a file is ours: enough to remove it, to replace it, or to start work."""
-Recognise = Callable[[Path], Mapping[Path, Certainty]]
 
 _FIRST_LINE = b'{"format": 1, "about": "What counterprobe wrote here, and so may replace."}'
 _SCRATCH = f".counterprobe-{'[0-9a-f]' * 32}.part"
@@ -37,14 +33,6 @@ class _Version(NamedTuple):
     modified: int
     start: str
     digest: str
-    certainty: Certainty
-
-    @classmethod
-    def of(cls, path: Path, certainty: Certainty = "certain") -> "_Version":
-        status = path.stat()
-        return cls(
-            status.st_size, status.st_mtime_ns, _start(path), content_digest(path), certainty
-        )
 
 
 class _Ledger:
@@ -53,7 +41,6 @@ class _Ledger:
     def __init__(self, folder: Path, writer: str) -> None:
         self.folder, self._writer = folder, writer
         self.versions: dict[str, list[_Version]] = {}
-        self.begun = False
         path = folder / LEDGER
         if not os.path.lexists(path):
             return
@@ -65,43 +52,33 @@ class _Ledger:
             refuse(path)
         for line in content.splitlines()[1:]:
             with suppress(ValueError, TypeError):
-                by, *entry = json.loads(line)
-                if by == writer and entry:
-                    self.versions.setdefault(entry[0], []).append(_Version(*entry[1:]))
-                self.begun |= by == writer and not entry
+                by, name, *entry = json.loads(line)
+                if by == writer and migrate.is_certain(entry[4:]):
+                    self.versions.setdefault(name, []).append(_Version(*entry[:4]))
 
-    def add(self, files: Mapping[Path, _Version]) -> None:
-        entries = [[self._writer, self.name(path), *version] for path, version in files.items()]
-        # It comes last, so that recognising an older release's files is done whole or again.
-        entries += [] if self.begun else [[self._writer]]
+    def add(self, path: Path, version: _Version) -> None:
+        line = f"\n{json.dumps([self._writer, self.name(path), *version])}".encode()
         with writing(self.folder / LEDGER), (self.folder / LEDGER).open("ab") as file:
-            lines = "".join(f"\n{json.dumps(entry)}" for entry in entries).encode()
-            file.write((b"" if file.tell() else _FIRST_LINE) + lines)
+            file.write((b"" if file.tell() else _FIRST_LINE) + line)
             file.flush()
             os.fsync(file.fileno())
-        self.begun = True
-        for path, version in files.items():
-            self.of(path).append(version)
+        self.of(path).append(version)
 
     def of(self, path: Path) -> list[_Version]:
         return self.versions.setdefault(self.name(path), [])
 
-    def certainty(self, path: Path, *, quickly: bool = False) -> Certainty | None:
-        """`None` for someone else's file. `quickly` trusts an unchanged size and time."""
-        try:
-            status, versions = path.lstat(), self.of(path)
-        except OSError:
-            return None
-        if not versions or not stat.S_ISREG(status.st_mode):
-            return None
-        alike = [version for version in reversed(versions) if version.size == status.st_size]
-        if quickly and alike and alike[0].modified == status.st_mtime_ns:
-            return alike[0].certainty
-        digest = content_digest(path) if alike else None
-        if same := [version for version in alike if version.digest == digest]:
-            return same[0].certainty
-        cut = status.st_size < versions[-1].size and versions[-1].start.startswith(_start(path))
-        return "possible" if cut else None
+    def owns(self, path: Path, *, quickly: bool = False) -> bool:
+        """`quickly` trusts an unchanged size and time, and lets a copy pass that may be cut."""
+        versions = self.of(path)
+        if not versions or path.is_symlink() or not path.is_file():
+            return False
+        status, last = path.stat(), versions[-1]
+        alike = [version for version in versions if version.size == status.st_size]
+        if quickly and any(version.modified == status.st_mtime_ns for version in alike):
+            return True
+        if alike and content_digest(path) in (version.digest for version in alike):
+            return True
+        return quickly and status.st_size < last.size and last.start.startswith(_start(path))
 
     def name(self, path: Path) -> str:
         # Not relative_to, which takes seconds for a large run's files.
@@ -129,11 +106,8 @@ def recording(folder: Path, writer: str) -> Iterator[None]:
 
 
 @contextmanager
-def claimed(folder: Path, writer: str, recognise: Recognise | None = None) -> Iterator[None]:
-    """`recording`, with `folder` held against other processes. The lock dies with its holder.
-
-    `recognise` picks out the writer's files in a folder that is older than ledgers.
-    """
+def claimed(folder: Path, writer: str) -> Iterator[None]:
+    """`recording`, with `folder` held against other processes. The lock dies with its holder."""
     path = folder / LOCK
     lock = FileLock(path, timeout=0)
     with _writable(folder):
@@ -149,8 +123,6 @@ def claimed(folder: Path, writer: str, recognise: Recognise | None = None) -> It
     try:
         with recording(folder, writer):
             ledger = _ledger_of(path)
-            if recognise and not ledger.begun and (found := recognise(folder)):
-                ledger.add({path: _Version.of(path, how) for path, how in found.items()})
             for parent in {".", *(name.rpartition("/")[0] for name in ledger.versions)}:
                 for left_by_a_kill in (folder / parent).glob(_SCRATCH):
                     left_by_a_kill.unlink(missing_ok=True)
@@ -159,7 +131,7 @@ def claimed(folder: Path, writer: str, recognise: Recognise | None = None) -> It
         lock.release()
 
 
-def require_ours(folder: Path, patterns: Iterable[str], *, certain: bool = False) -> None:
+def require_ours(folder: Path, patterns: Iterable[str]) -> None:
     """Before any work, refuse a file in `folder` that is not ours and that a pattern matches."""
     ledger = _ledger_of(folder / LEDGER)
     for pattern in patterns:
@@ -170,15 +142,14 @@ def require_ours(folder: Path, patterns: Iterable[str], *, certain: bool = False
         inner, _, name = pattern.rpartition("/")
         listed = (folder / inner).iterdir() if (folder / inner).is_dir() else ()
         for path in (path for path in listed if fnmatch(path.name, name)):
-            found = ledger.certainty(path, quickly=True)
-            if found is None or (certain and found != "certain"):
+            if not ledger.owns(path, quickly=True):
                 refuse(path)
 
 
 def require_writable(*paths: Path) -> None:
     """Before any work, refuse if one of `paths` exists and is not ours."""
     for path in paths:
-        if os.path.lexists(path) and not _ledger_of(path).certainty(path, quickly=True):
+        if os.path.lexists(path) and not _ledger_of(path).owns(path, quickly=True):
             refuse(path)
 
 
@@ -190,6 +161,11 @@ def written(folder: Path) -> list[Path]:
     return [folder / name.removeprefix(start) for name in names if name.startswith(start)]
 
 
+def listed(folder: Path, writer: str) -> set[str]:
+    """The names under which `writer` wrote in `folder`, by the ledger there."""
+    return set(_Ledger(folder.absolute(), writer).versions)
+
+
 @contextmanager
 def superseding(folder: Path) -> Iterator[None]:
     """At the end, remove those of our files in `folder` that the block did not write again."""
@@ -198,30 +174,10 @@ def superseding(folder: Path) -> Iterator[None]:
     remove(*(path for path in before if path.exists() and path.stat().st_ino == before[path]))
 
 
-def adopt(path: Path) -> None:
-    """Count as ours a file whose content shows that it is."""
-    ledger = _ledger_of(path)
-    if not path.is_symlink() and ledger.certainty(path) != "certain":
-        ledger.add({path: _Version.of(path)})
-
-
-def inherit(found: Mapping[Path, Certainty]) -> None:
-    """Count as ours the files of a release that kept no ledger, if they are older than ours."""
-    unknown = {}
-    for path in found:
-        ledger = _ledger_of(path)
-        listing = ledger.folder / LEDGER
-        older = not listing.exists() or path.stat().st_mtime_ns < listing.stat().st_mtime_ns
-        if older and not ledger.of(path) and not path.is_symlink():
-            unknown[path] = _Version.of(path, found[path])
-    for path, version in unknown.items():
-        _ledger_of(path).add({path: version})
-
-
 def remove(*paths: Path) -> None:
     """Remove those of `paths` that we wrote, and leave any other."""
     for path in paths:
-        if _ledger_of(path).certainty(path) == "certain":
+        if _ledger_of(path).owns(path):
             with writing(path):
                 path.unlink()
 
@@ -237,16 +193,19 @@ def replacing(path: Path) -> Iterator[Path]:
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
             ledger = _ledger_of(path)
-            if os.path.lexists(path) and ledger.certainty(path) not in ("certain", "likely"):
+            if os.path.lexists(path) and not ledger.owns(path):
                 if not path.is_file() or not _begins_with(scratch, path):
                     refuse(path)
                 if path.stat().st_size == scratch.stat().st_size:
                     return
                 if path.is_symlink():
                     refuse(path)
-            version = _Version.of(scratch)
+            status = scratch.stat()
+            version = _Version(
+                status.st_size, status.st_mtime_ns, _start(scratch), content_digest(scratch)
+            )
             if not any(known[2:] == version[2:] for known in ledger.of(path)):
-                ledger.add({path: version})
+                ledger.add(path, version)
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)

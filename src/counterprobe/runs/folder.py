@@ -13,11 +13,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from counterprobe.errors import InputError
-from counterprobe.runs.files import replacing, superseding, write_json
-from counterprobe.runs.journal import Journal, is_journal, require_journal
+from counterprobe.inputs.digests import as_json
+from counterprobe.privacy import public
+from counterprobe.runs import migrate
+from counterprobe.runs.files import listed, replacing, superseding, write_json
+from counterprobe.runs.journal import Journal, is_journal
+from counterprobe.runs.migrate import FORMAT
 from counterprobe.runs.results import Finding, Outcome, Result, Skip
 
-FORMAT = 1
+WRITER = "run"
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"
 JOURNALS = "journal"
@@ -44,7 +48,22 @@ class StoredRun:
                 f"{self.path} is not a run folder: it has no {MANIFEST}. Name the folder that "
                 "was given as --out."
             )
-        self.manifest = self._read_json(MANIFEST)
+        stored = self._read_json(MANIFEST)
+        try:
+            self.manifest, self._paths = migrate.manifest(stored), migrate.paths(stored)
+        except (KeyError, AttributeError) as error:
+            raise InputError(_damaged(self.path / MANIFEST, error)) from None
+
+    def public(self, text: str) -> str:
+        """A stored text as a report may show it."""
+        return public(text, self._paths)
+
+    @property
+    def report_folder(self) -> Path:
+        """The run folder, or `report/` in it where no ledger tells whether a report was edited."""
+        unknown = {REPORT, CAPTIONS} - (known := listed(self.path, WRITER))
+        in_the_way = MANIFEST not in known and any((self.path / n).exists() for n in unknown)
+        return self.path / "report" if in_the_way else self.path
 
     @property
     def study(self) -> str:
@@ -61,7 +80,8 @@ class StoredRun:
 
     @property
     def summary(self) -> dict[str, Any]:
-        return self._read_json(SUMMARY)
+        stored = self._read_json(SUMMARY)
+        return stored | {"warnings": public(stored["warnings"], self._paths)}
 
     @property
     def findings(self) -> dict[str, Finding]:
@@ -152,12 +172,14 @@ def _damaged(path: Path, error: Exception) -> str:
     )
 
 
-def store_input_skips(folder: Path, skips: Sequence[Skip]) -> None:
-    """Keep what checking the input found, so that a partial report can list it too."""
-    path = journal_path(folder, INPUT)
-    require_journal(path)
-    path.unlink(missing_ok=True)
-    Journal(path).append(Result(0, skips=skips))
+def is_behind(run: StoredRun) -> bool:
+    """Whether the run was killed with results that its tables do not yet hold."""
+    if run.manifest["state"] == "complete":
+        return False
+    if not (run.path / SUMMARY).exists():
+        return True
+    journal = Journal(journal_path(run.path, SAMPLES))
+    return len(journal.with_tables) > run.summary["counts"]["done"]
 
 
 def gather(folder: Path, conclude: Callable[[StoredRun], Outcome], *, complete: bool) -> None:
@@ -172,9 +194,9 @@ def _gather(folder: Path, conclude: Callable[[StoredRun], Outcome], complete: bo
     journals = {path.stem: Journal(path) for path in journals_in(folder)}
     samples = journals.get(SAMPLES)
     _write_sample_tables(folder, samples or ())
-    listed = (skip for j in journals.values() for found in j.skips.values() for skip in found)
+    stored = (skip for j in journals.values() for found in j.skips.values() for skip in found)
     # A fault that a worker once found may since have been found while checking the input.
-    once = {(skip.sample, skip.place, skip.part, skip.reason): skip for skip in listed}
+    once = {(skip.sample, skip.place, skip.part, skip.reason): skip for skip in stored}
     skips = sorted(once.values(), key=lambda skip: (skip.sample, skip.part))
     write_skips(folder, skips)
 
@@ -191,7 +213,9 @@ def _gather(folder: Path, conclude: Callable[[StoredRun], Outcome], complete: bo
 
 def write_skips(folder: Path, skips: Sequence[Skip]) -> None:
     with replacing(table_path(folder, "skipped")) as scratch:
-        pq.write_table(pa.Table.from_pylist([asdict(s) for s in skips], _SKIP_SCHEMA), scratch)
+        pq.write_table(
+            pa.Table.from_pylist([public(asdict(s)) for s in skips], _SKIP_SCHEMA), scratch
+        )
 
 
 def write_outcome(
@@ -202,7 +226,7 @@ def write_outcome(
             frame.to_parquet(scratch, index=False)
     summary = {"format": FORMAT, "study": study, "complete": complete, "counts": counts}
     summary |= {"metrics": outcome.metrics, "findings": outcome.findings}
-    write_json(folder / SUMMARY, summary | {"warnings": outcome.warnings})
+    write_json(folder / SUMMARY, public(as_json(summary | {"warnings": outcome.warnings})))
 
 
 def _write_sample_tables(folder: Path, results: Iterable[Result]) -> None:

@@ -48,10 +48,6 @@ class Journal:
         """Whether there is more here than skips."""
         return bool(self.with_tables or self._files)
 
-    def files(self) -> Iterator[tuple[str, int]]:
-        """The name and size of each file that came with a result."""
-        return (file for files in self._files.values() for file in files.items())
-
     def append(self, result: Result) -> None:
         streams = {name: _to_stream(table) for name, table in result.tables.items()}
         description = {

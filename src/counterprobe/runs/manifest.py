@@ -1,9 +1,9 @@
 """Claiming a folder for a run: the manifest, and whether a repeated command is the same run."""
 
 import platform
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import MISSING, fields
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,19 +11,19 @@ from typing import Any
 from counterprobe.errors import InputError
 from counterprobe.inputs.digests import UNKNOWN, as_json, is_plain, object_digest
 from counterprobe.options import Study, binding_settings
-from counterprobe.runs import files
+from counterprobe.privacy import paths_in, public
+from counterprobe.runs import files, migrate
 from counterprobe.runs.folder import (
     CAPTIONS,
-    FORMAT,
     JOURNALS,
     MANIFEST,
     REPORT,
     SUMMARY,
+    WRITER,
     StoredRun,
     journals_in,
 )
 from counterprobe.runs.journal import Journal, require_journal
-from counterprobe.runs.released import is_manifest, recognise_run
 from counterprobe.runs.work import Job
 
 TABLES = (SUMMARY, "tables/*.parquet")
@@ -34,22 +34,22 @@ FIGURES = (REPORT, CAPTIONS, "figures/*.png", "figures/*.pdf", "figures/*.svg", 
 _LIBRARIES = ("counterprobe", "torch", "transformers", "numpy", "scipy", "pillow")
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> AbstractContextManager[None]:
     """Hold the run folder against other processes, and keep its ledger."""
-    with files.claimed(folder, "run", recognise_run):
-        if is_manifest(folder / MANIFEST):
-            files.adopt(folder / MANIFEST)
-        yield
+    return files.claimed(folder, WRITER)
 
 
 def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
     """The manifest of the run in `folder`, written now unless the same run is there already."""
-    settings = {field.name: getattr(study, field.name) for field in fields(study)}
-    inputs = {**_digests_of_settings(study), **job.inputs}
-    manifest = new_manifest(study.name, job.total, settings, inputs, job.recorded)
-    files.require_ours(folder, [MANIFEST])
-    earlier = StoredRun(folder).manifest if (folder / MANIFEST).exists() else None
+    manifest = new_manifest(study.name, job.total, settings_of(study), job.inputs, job.recorded)
+    for name in binding_settings(study):
+        value = getattr(study, name)
+        # A function or a table is only described, and a path cut. A URL's secret may change.
+        if not is_plain(value) or (
+            as_json(value) != manifest["settings"][name] and "://" not in str(value)
+        ):
+            manifest["inputs"].setdefault(name, object_digest(value))
+    earlier = _earlier(folder)
     resumed = earlier is not None and _holds_work(folder, earlier)
     if earlier and resumed:
         _require_same_run(folder, earlier, manifest, study)
@@ -58,7 +58,7 @@ def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
         if earlier["state"] != "running":
             return earlier
         manifest["recorded"] = earlier["recorded"] | manifest["recorded"]
-    _require_nothing_foreign(folder, job.files, certain=not resumed)
+    _require_nothing_foreign(folder, job.files)
     if not resumed:
         discard_journals(folder)
         files.remove(*(path for path in files.written(folder) if path != folder / MANIFEST))
@@ -70,9 +70,13 @@ def require_room(folder: Path, patterns: Iterable[str] = ()) -> None:
     """Refuse now what `begin` would, for a command that has other work to do first."""
     if folder.exists():
         with locked(folder):
-            files.require_ours(folder, [MANIFEST])
-            if not (folder / MANIFEST).exists() or StoredRun(folder).manifest["state"] == "running":
-                _require_nothing_foreign(folder, patterns, certain=False)
+            if (earlier := _earlier(folder)) is None or earlier["state"] == "running":
+                _require_nothing_foreign(folder, patterns)
+
+
+def settings_of(study: Study) -> dict[str, Any]:
+    """As JSON's values, without the content of any data."""
+    return {field.name: as_json(getattr(study, field.name), short=True) for field in fields(study)}
 
 
 def new_manifest(
@@ -82,18 +86,19 @@ def new_manifest(
     inputs: Mapping[str, str],
     recorded: Mapping[str, Any],
 ) -> dict[str, Any]:
+    settings = {name: as_json(value, short=True) for name, value in settings.items()}
     manifest = {
-        "format": FORMAT,
+        "format": migrate.FORMAT,
         "study": study,
         "state": "running",
         "total": total,
-        "settings": {name: as_json(value, short=True) for name, value in settings.items()},
+        "settings": settings,
         "inputs": inputs,
         "versions": {"python": platform.python_version()}
         | {name: metadata.version(name) for name in _LIBRARIES},
         "recorded": recorded,
     }
-    return as_json(manifest)
+    return public(as_json(manifest), paths_in(settings))
 
 
 def discard_journals(folder: Path) -> None:
@@ -108,17 +113,20 @@ def discard_journals(folder: Path) -> None:
         inner.rmdir()
 
 
-def _require_nothing_foreign(folder: Path, patterns: Iterable[str], *, certain: bool) -> None:
-    files.require_ours(folder, [*TABLES, *FIGURES, *patterns], certain=certain)
-    files.require_ours(folder, [f"{JOURNALS}/*.float32"])
+def _earlier(folder: Path) -> dict[str, Any] | None:
+    earlier = None
+    with suppress(InputError):
+        earlier = StoredRun(folder).manifest
+    if earlier:
+        migrate.require_resumable(folder, earlier)
+    files.require_ours(folder, [MANIFEST])
+    return StoredRun(folder).manifest if (folder / MANIFEST).exists() else None
+
+
+def _require_nothing_foreign(folder: Path, patterns: Iterable[str]) -> None:
+    files.require_ours(folder, [*TABLES, *FIGURES, *patterns, f"{JOURNALS}/*.float32"])
     for path in (folder / JOURNALS).glob("*.log"):
         require_journal(path)
-
-
-def _digests_of_settings(study: Study) -> dict[str, str]:
-    """For the settings that the manifest can only describe, such as a function or a table."""
-    values = {name: getattr(study, name) for name in binding_settings(study)}
-    return {name: object_digest(value) for name, value in values.items() if not is_plain(value)}
 
 
 def _holds_work(folder: Path, manifest: dict[str, Any]) -> bool:
@@ -130,40 +138,27 @@ def _holds_work(folder: Path, manifest: dict[str, Any]) -> bool:
 def _require_same_run(
     folder: Path, earlier: dict[str, Any], now: dict[str, Any], study: Study
 ) -> None:
-    if earlier["study"] != now["study"]:
-        differences = [f"the study was {earlier['study']}, now {now['study']}"]
-    else:
-        differences = list(_changed_settings(earlier["settings"], now["settings"], study)) or [
-            f"the input {name!r} has changed"
-            for name in _differing(earlier["inputs"], now["inputs"])
-        ]
-    opaque = [name for name, digest in now["inputs"].items() if digest == UNKNOWN]
-    if not differences and opaque:
-        raise InputError(
-            f"{folder} holds an earlier run, and whether {opaque[0]!r} is still the same cannot be "
-            "told, since a part of it cannot be inspected. Choose another --out. To open the "
-            "earlier run, use counterprobe.Run or `counterprobe report`."
-        )
+    was, given = earlier["settings"], now["settings"]
+    differences = [
+        f"{name} was {was.get(name)!r}, now {given[name]!r}"
+        for name in binding_settings(study)
+        if was.get(name) != given[name]
+    ] or [
+        f"the input {name!r} has changed"
+        for name in earlier["inputs"] | now["inputs"]
+        if earlier["inputs"].get(name) != now["inputs"].get(name)
+    ]
+    for fact in ("total", "study"):
+        if earlier[fact] != now[fact] and (fact == "study" or not differences):
+            differences = [f"the {fact} was {earlier[fact]}, now {now[fact]}"]
     if differences:
         raise InputError(
             f"{folder} holds another run: {'; '.join(differences)}. Repeat the first command to "
             "resume it, or choose another --out."
         )
-
-
-def _changed_settings(before: dict[str, Any], now: dict[str, Any], study: Study) -> Iterator[str]:
-    binding = binding_settings(study)
-    for field in fields(study):
-        if field.name in binding:
-            made = field.default_factory
-            default = as_json(field.default if made is MISSING else made(), short=True)
-            # A setting, or a part of one, that is newer than the folder stood at its default.
-            value = before.get(field.name, default)
-            if isinstance(value, dict) and isinstance(default, dict):
-                value = default | value
-            if value != now[field.name]:
-                yield f"{field.name} was {value!r}, now {now[field.name]!r}"
-
-
-def _differing(before: Mapping[str, str], now: Mapping[str, str]) -> Iterable[str]:
-    return [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    if opaque := [name for name, digest in now["inputs"].items() if digest == UNKNOWN]:
+        raise InputError(
+            f"{folder} holds an earlier run, and whether {opaque[0]!r} is still the same cannot be "
+            "told, since a part of it cannot be inspected. Choose another --out. To open the "
+            "earlier run, use counterprobe.Run or `counterprobe report`."
+        )

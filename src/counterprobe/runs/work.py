@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -11,8 +11,9 @@ from rich.console import Console
 
 from counterprobe.errors import RunError, printable, say
 from counterprobe.inputs.digests import as_json, require_unchanged
+from counterprobe.privacy import public
 from counterprobe.runs.files import write_bytes, write_json
-from counterprobe.runs.folder import MANIFEST, SAMPLES, StoredRun, journal_path
+from counterprobe.runs.folder import INPUT, MANIFEST, SAMPLES, StoredRun, journal_path
 from counterprobe.runs.journal import Journal, require_journal
 from counterprobe.runs.results import Result, Skip
 
@@ -82,12 +83,14 @@ class Work:
         show_progress: bool,
         keep_going: bool,
         job: Job | None = None,
+        paths: Sequence[str] = (),
     ) -> None:
         self.folder = folder
         self._manifest = manifest
         self._executor = executor
         self._show_progress = show_progress
         self._keep_going = keep_going
+        self._paths = paths
         self._job = job or Job(0, {}, lambda _: None)
 
     @property
@@ -96,7 +99,7 @@ class Work:
         return dict(self._manifest["recorded"])
 
     def record(self, **facts: Any) -> None:
-        merged = self.recorded | as_json(facts)
+        merged = self.recorded | public(as_json(facts), self._paths)
         if merged != self.recorded:
             self._manifest["recorded"] = merged
             write_json(self.folder / MANIFEST, self._manifest)
@@ -152,7 +155,7 @@ class Work:
                 self.record(**result.recorded)
                 for name, content in result.files.items():
                     write_bytes(self.folder / name, content)
-                journal.append(result)
+                journal.append(self._public(result))
                 wanted.remove(result.key)
                 bar.advance(row)
                 self._log_progress(bar, total)
@@ -168,6 +171,15 @@ class Work:
             )
         if wanted:
             raise RunError(f"The stage {stage!r} gave no result for {sorted(wanted)[:5]}.")
+
+    def store_input_skips(self) -> None:
+        """Keep what checking the input found, so that a partial report can list it too."""
+        require_journal(path := journal_path(self.folder, INPUT))
+        self.forget(INPUT)
+        Journal(path).append(self._public(Result(0, skips=self._job.skips)))
+
+    def _public(self, result: Result) -> Result:
+        return replace(result, skips=[Skip(**public(asdict(s), self._paths)) for s in result.skips])
 
     def _require_one_dtype(self, result: Result) -> None:
         """`auto` is another dtype on a CPU than on a GPU, and their rounding must not be mixed."""

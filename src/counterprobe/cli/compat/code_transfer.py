@@ -1,7 +1,5 @@
 """counterprobe compat code-transfer"""
 
-import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -24,12 +22,8 @@ def code_transfer(
     """The RNAQwen code-to-6-mer test, with the transfer finding beside its rule."""
     from counterprobe.codes import compat
     from counterprobe.report import number, percent
-    from counterprobe.runs.files import inherit, require_writable, write_json
+    from counterprobe.runs.files import require_writable, write_json
 
-    with suppress(OSError, ValueError, TypeError):
-        # An earlier release's figures give way to the same ones, and to nothing else.
-        if " ".join(json.loads(out.read_bytes())) == "vocab k acc ctrl base cov lift":
-            inherit({out: "possible"})
     require_writable(out)
     found = compat.code_transfer(data, embeddings, device)
     write_json(out, found.figures)

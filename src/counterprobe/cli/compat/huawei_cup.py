@@ -48,12 +48,10 @@ def q3(
     from counterprobe.evidence.method.metrics import performance_table
     from counterprobe.runs.files import recording, require_ours
     from counterprobe.runs.manifest import require_room
-    from counterprobe.runs.released import inherit_exports
 
     # A fault in these 20 small files should not wait for the end of training.
     evidence.read_dataset(samples)
     with recording(output_dir, "q3"):
-        inherit_exports(output_dir, FILES, run=output_dir / "runs" / "attachment4-mofe")
         require_ours(output_dir, FILES)
     for earlier in (output_dir / "runs").glob("*"):
         if earlier.name.startswith(("attachment4-", "validation-")):
@@ -94,13 +92,11 @@ def router_heatmaps(output_dir: OutputDir, checkpoints: Checkpoints = None) -> N
     from counterprobe.evidence.functions import Gap, draw_router
     from counterprobe.report.spreadsheet import write_csv
     from counterprobe.runs.files import require_writable, write_json
-    from counterprobe.runs.released import inherit_exports
 
     gaps = [Gap("02", ("text", "audio")), Gap("03", ("vision",))]
     stem = "mofe_router_heatmap"
     endings = ("examples.png", "examples.pdf", "scores.csv", "summary.csv")
     names = [f"{stem}_{ending}" for ending in (*endings, "manifest.json")]
-    inherit_exports(output_dir, names)
     require_writable(*(output_dir / name for name in names))
     view = draw_router(samples, mofe, gaps, output_dir / f"{stem}_examples")
     write_csv(output_dir / f"{stem}_scores.csv", [view.scores])

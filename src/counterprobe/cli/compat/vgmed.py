@@ -62,7 +62,6 @@ def vgmed(
     from counterprobe.cli.terminal import show
     from counterprobe.grounding import Grounding
     from counterprobe.runs.files import recording, require_ours
-    from counterprobe.runs.released import inherit_exports
 
     for flag, value in (
         ("--huatuo_repo", huatuo_repo),
@@ -104,7 +103,6 @@ def vgmed(
     folder = of_model / "runs" / f"{command}_{name}"
     # Not locked: the five commands may write for one model at the same time.
     with recording(of_model, "vgmed"):
-        inherit_exports(of_model, own, run=folder)
         require_ours(of_model, own)
         finished = run(study, folder, keep_going=True)
         if probe == "attention":

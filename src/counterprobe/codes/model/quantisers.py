@@ -4,7 +4,6 @@ import json
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,7 @@ from counterprobe.errors import InputError, RunError
 from counterprobe.inputs.text import reading
 from counterprobe.models.devices import resolve_device
 from counterprobe.options import Device, Seed, checked
-from counterprobe.runs.files import inherit, write_bytes
-from counterprobe.runs.folder import MANIFEST
+from counterprobe.runs.files import write_bytes
 from counterprobe.stats import random_stream
 
 FORMAT = 2
@@ -91,13 +89,7 @@ class Tokenizer(nn.Module):
 
     def save(self, path: str | Path) -> None:
         """Write the tokenizer as one safetensors file."""
-        path = Path(path).expanduser()
-        # An earlier release's tokenizer may be replaced, unless it belongs to a run.
-        if path.is_file() and not path.with_name(MANIFEST).exists():
-            with suppress(InputError):
-                Tokenizer.load(path)
-                inherit({path: "likely"})
-        write_bytes(path, as_bytes(self))
+        write_bytes(Path(path).expanduser(), as_bytes(self))
 
     @classmethod
     def load(cls, path: str | Path, *, device: str = "cpu") -> "Tokenizer":

@@ -15,13 +15,12 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, smooth_l1_loss
 
 from counterprobe.arrays import Bools, Integers
-from counterprobe.errors import RunError
+from counterprobe.errors import InputError, RunError
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.evidence.model.checkpoint import Checkpoint
 from counterprobe.evidence.model.networks import Network
 from counterprobe.evidence.model.predictor import seeded_torch
 from counterprobe.runs.files import write_bytes
-from counterprobe.runs.released import misread
 from counterprobe.stats import random_stream
 
 _MODALITY_CHANCE = 0.15
@@ -91,17 +90,6 @@ def stored_progress(folder: Path) -> dict[str, Any] | None:
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):
         return None
     return progress if progress["format"] == _FORMAT else None
-
-
-def is_progress(path: Path) -> bool:
-    """By its header, which a file that was cut still has."""
-    try:
-        with path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(size, path.stat().st_size)))
-        return json.loads(header["__metadata__"]["progress"]).keys() >= {"settings", "losses"}
-    except (OSError, AttributeError, KeyError, TypeError, ValueError):
-        return False
 
 
 class Trainer:
@@ -195,7 +183,7 @@ class Trainer:
             groups.setdefault(group, {})[name] = tensor.clone()
         weights, own = groups.pop("now"), self._network.state_dict()
         if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in own.items()}:
-            raise misread(self._folder, "it found other labels")
+            raise InputError(f"{self._folder} was trained on other labels. Choose another --out.")
         self._network.load_state_dict(weights)
         self._best, self.losses = groups.pop("best"), progress["losses"]
         moments = {int(index): members for index, members in groups.items()}

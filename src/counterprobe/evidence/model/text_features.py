@@ -1,10 +1,8 @@
 """BERT's tokenizer, and its features from transcripts in MMSA's form."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import torch
@@ -17,7 +15,7 @@ from counterprobe.evidence.model.pretrained import load_model, load_processor
 from counterprobe.evidence.settings import TOKENIZER
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import locate_model
-from counterprobe.runs.files import inherit, replacing, require_writable
+from counterprobe.runs.files import replacing, require_writable
 
 _TEXTS_AT_ONCE = 32
 
@@ -78,10 +76,6 @@ def add_text_features(path: Path, out: Path, **options: Any) -> dict[str, Array]
     """Copy an `.npz` to `out`, with `text` made from its `raw_text`."""
     if out.suffix.lower() != ".npz" or out.resolve() == path.resolve():
         raise InputError(f"--out must be a new file whose name ends in .npz, not {out}.")
-    with suppress(OSError, BadZipFile), ZipFile(out) as earlier:
-        # An earlier release's copy gives way to the same bytes, and to nothing else.
-        if earlier.namelist()[-1:] == ["text_cut.npy"]:
-            inherit({out: "possible"})
     require_writable(out)
     arrays = read_npz(path)
     if "raw_text" not in arrays or arrays["raw_text"].ndim != 1 or not len(arrays["raw_text"]):

@@ -29,7 +29,6 @@ from counterprobe.evidence.model.epochs import (
     PROGRESS,
     Examples,
     Trainer,
-    is_progress,
     stored_progress,
 )
 from counterprobe.evidence.model.networks import NETWORKS, Network
@@ -45,8 +44,7 @@ from counterprobe.evidence.settings import (
 from counterprobe.evidence.tables import clusters_of
 from counterprobe.models.devices import resolve_device
 from counterprobe.options import checked
-from counterprobe.runs.files import Certainty, claimed, remove, require_ours
-from counterprobe.runs.released import misread
+from counterprobe.runs.files import claimed, remove, require_ours
 from counterprobe.stats import random_stream
 
 _HELD_OUT = 0.1
@@ -135,14 +133,14 @@ def train(
         if progress:
             say(line, aside=True)
 
-    with claimed(folder, "train", _recognise_training):
+    with claimed(folder, "train"):
         if (folder / DESCRIPTION).exists():
             finished = load_checkpoint(folder)
             _require_same(folder, finished.training["settings"], settings)
             names, amounts = _targets(dataset, parts["train"])
             has_intensity = finished.predictor.intensity_head is not None
             if (len(finished.class_names), has_intensity) != (len(names), bool(amounts)):
-                raise misread(folder, "it found other labels")
+                raise InputError(f"{folder} was trained on other labels. Choose another --out.")
             return finished
         require_ours(folder, [DESCRIPTION, WEIGHTS, PROGRESS])
         if interrupted := stored_progress(folder):
@@ -170,14 +168,6 @@ def train(
         save_checkpoint(replace(checkpoint, training=record))
         remove(folder / PROGRESS)
     return load_checkpoint(folder)
-
-
-def _recognise_training(folder: Path) -> dict[Path, Certainty]:
-    """An unfinished training's files, in a folder that is older than ledgers."""
-    if not is_progress(folder / PROGRESS):
-        return {}
-    found: dict[Path, Certainty] = {folder / PROGRESS: "certain", folder / WEIGHTS: "possible"}
-    return {path: how for path, how in found.items() if path.is_file()}
 
 
 def _require_same(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -1,0 +1,57 @@
+"""Run folders of format 1, read as if they had today's. No other module knows that format.
+
+Nothing is rewritten or judged again: what today's code reads is supplied as the folder is read.
+Format 1 has two layouts. The first (8ca54bb) has no list of written files, and fewer facts and
+tables. The second (b2dee97) has both, and a second set of digests under `identity`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from counterprobe.errors import InputError
+from counterprobe.privacy import longest_first, public
+
+FORMAT = 2
+
+_PATHS = "questions images masks classes sequences embeddings codes data predictor untrained videos"
+
+
+def is_old(stored: dict[str, Any]) -> bool:
+    """Whether a manifest or a summary is of format 1."""
+    return stored["format"] < FORMAT
+
+
+def require_resumable(folder: Path, stored: dict[str, Any]) -> None:
+    if is_old(stored):
+        raise InputError(
+            f"{folder} was written by counterprobe 0.1, whose runs this release cannot resume or "
+            "repeat. Choose another --out, or finish it with counterprobe 0.1. It still opens: "
+            "use `counterprobe report` or `counterprobe compare` on it."
+        )
+
+
+def paths(stored: dict[str, Any]) -> list[str]:
+    """The user's paths, which an old manifest holds as they were typed."""
+    if not is_old(stored):
+        return []
+    settings = stored["settings"]
+    # Only a setting that is never a Hub name can be told to be a relative path.
+    return longest_first(
+        value.rpartition(".py:")[0] + ".py" if ".py:" in value else value
+        for name, value in [*settings.items(), *settings.get("runs", {}).items()]
+        if isinstance(value, str)
+        and (name in _PATHS.split() or "runs" in settings or value.startswith(("/", "~", ".")))
+    )
+
+
+def manifest(stored: dict[str, Any]) -> dict[str, Any]:
+    if not is_old(stored):
+        return stored
+    found = public(stored, paths(stored))
+    found["inputs"] = found.pop("identity", {}) | found["inputs"]
+    return found
+
+
+def is_certain(grade: list[str]) -> bool:
+    """A line of an old list of files ends in a grade, and lower ones were guesses."""
+    return grade in ([], ["certain"])
