@@ -107,6 +107,7 @@ def run(
         RunError: the run failed, or no sample was usable. Finished samples are kept.
     """
     folder, paths = Path(out).expanduser(), paths_in(settings_of(study))
+    migrate.require_resumable(folder / MANIFEST)
     with executor_for(workers, scheduler) as executor:
         with unchanged(paths):
             job = study.prepare()

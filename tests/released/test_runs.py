@@ -57,10 +57,10 @@ def test_it_opens_and_reports_as_it_was_stored(unpacked, name):
         assert {key: getattr(run.findings[finding], key) for key in known} == known
 
 
-@pytest.mark.parametrize("name", [n for n in FOLDERS if "comp" not in n and n != WITHOUT_RESULTS])
-def test_it_can_be_compared(unpacked, name, tmp_path, monkeypatch):
-    if "-" in name.partition("/")[2]:
-        monkeypatch.setattr(counterprobe.Run, "report", lambda self: None)
+@pytest.mark.parametrize(
+    "name", [n for n in FOLDERS if n.endswith((*STUDIES, "evidence-killed", "evidence-stopped"))]
+)
+def test_it_can_be_compared(unpacked, name, tmp_path):
     copy = shutil.copytree(folder := unpacked(name), tmp_path / "copy")
     comparison = counterprobe.compare([folder, copy], tmp_path / "out")
     differences = comparison.table("differences")
@@ -72,8 +72,8 @@ def test_it_can_be_compared(unpacked, name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["runs-format-1/killed", "runs-b2dee97/codes"])
 def test_it_does_not_resume(unpacked, name):
-    study = Codes(["ACGU" * 9, "AAGU" * 9, "CCGU" * 9], codes=[[0, 1] * 18] * 3, k=2, folds=2)
-    with pytest.raises(InputError, match="cannot resume.*another --out"):
+    study = Codes("rna.jsonl", codes="codes.npz")
+    with pytest.raises(InputError, match=r"cannot resume.*another --out"):
         counterprobe.run(study, unpacked(name))
 
 

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
@@ -68,6 +68,7 @@ def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
 
 def require_room(folder: Path, patterns: Iterable[str] = ()) -> None:
     """Refuse now what `begin` would, for a command that has other work to do first."""
+    migrate.require_resumable(folder / MANIFEST)
     if folder.exists():
         with locked(folder):
             if (earlier := _earlier(folder)) is None or earlier["state"] == "running":
@@ -114,11 +115,6 @@ def discard_journals(folder: Path) -> None:
 
 
 def _earlier(folder: Path) -> dict[str, Any] | None:
-    earlier = None
-    with suppress(InputError):
-        earlier = StoredRun(folder).manifest
-    if earlier:
-        migrate.require_resumable(folder, earlier)
     files.require_ours(folder, [MANIFEST])
     return StoredRun(folder).manifest if (folder / MANIFEST).exists() else None
 

@@ -5,6 +5,7 @@ Format 1 has two layouts. The first (8ca54bb) has no list of written files, and 
 tables. The second (b2dee97) has both, and a second set of digests under `identity`.
 """
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,17 @@ def is_old(stored: dict[str, Any]) -> bool:
     return stored["format"] < FORMAT
 
 
-def require_resumable(folder: Path, stored: dict[str, Any]) -> None:
-    if is_old(stored):
+def require_resumable(manifest_file: Path) -> None:
+    try:
+        stored = json.loads(manifest_file.read_bytes())
+        refused = is_old(stored) and "study" in stored
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    if refused:
         raise InputError(
-            f"{folder} was written by counterprobe 0.1, whose runs this release cannot resume or "
-            "repeat. Choose another --out, or finish it with counterprobe 0.1. It still opens: "
-            "use `counterprobe report` or `counterprobe compare` on it."
+            f"{manifest_file.parent} was written by counterprobe 0.1, whose runs this release "
+            "cannot resume. Choose another --out, or finish it with counterprobe 0.1. It still "
+            "opens: use `counterprobe report` or `counterprobe compare` on it."
         )
 
 
