@@ -1,34 +1,103 @@
-"""How often `contrast` finds an effect that is not there, and one that is.
+"""False positives, coverage and power of the three tests, on generated data.
 
-python benchmarks/contrast_false_positives.py
+python benchmarks/contrast_false_positives.py [--draws 400] [--only nulls skew margin]
 """
+
+import argparse
+from itertools import product
 
 import numpy as np
 
 from counterprobe.stats import contrast
+from counterprobe.stats.donors import donor_contrast
+from counterprobe.stats.student import unpaired
 
-COLUMNS, DRAWS, SIMULATIONS = 32, 6, 1000
+COLUMNS, CONTROLS, RESAMPLES = 32, 6, 399
+EFFECTS = {
+    "normal": (lambda rng, shape: rng.normal(1.5, 1, shape), 1.5),
+    "log-normal": (lambda rng, shape: rng.lognormal(size=shape), np.exp(0.5)),
+    "log-normal, mean 0": (lambda rng, shape: rng.lognormal(size=shape) - np.exp(0.5), 0),
+}
+
+
+def paired(gains, rng, noise=0.1, **options):
+    values = rng.normal(0, noise, (len(gains), 5, gains.shape[1]))
+    target, controls = values[:, 0] + gains, values[:, 1:]
+    return contrast(target, controls, scale="linear", resamples=RESAMPLES, **options)
+
+
+def with_donors(gains, rng, noise=0.1, **options):
+    own = np.arange(len(gains))
+    shown = np.stack([own // 4 * 4 + (own + step) % 4 for step in range(4)], axis=1)
+    scores = rng.normal(0, noise, shown.shape) + gains * [1, 0, 0, 0]
+    return donor_contrast(scores, shown, resamples=RESAMPLES, **options)
+
+
+def not_paired(gains, rng, noise=0.1, **options):
+    others = rng.normal(0, noise, (100, gains.shape[1]))
+    return unpaired(gains, np.arange(len(gains)), others, np.arange(100), **options)
 
 
 def null(rng, clusters):
     """Log-normal values, correlated across columns and within clusters of 1 to 5 samples."""
     labels = np.repeat(np.arange(clusters), rng.integers(1, 6, clusters))
-    shape = (len(labels), DRAWS + 1)
+    shape = (len(labels), CONTROLS + 1)
     drift = rng.normal(size=(*shape, COLUMNS)).cumsum(axis=2) / np.arange(1, COLUMNS + 1) ** 0.5
-    shared = rng.normal(size=(clusters, DRAWS + 1, 1)) + rng.normal(size=(clusters, 1, 1))
+    shared = rng.normal(size=(clusters, CONTROLS + 1, 1)) + rng.normal(size=(clusters, 1, 1))
     values = np.exp(0.8 * drift + 0.5 * shared[labels])
     return values[:, 0], values[:, 1:], labels
 
 
-print("clusters  scale   false positives  finds 2× in one column")
-for clusters in (12, 30, 100):
-    for scale in ("log", "linear"):
-        rng, alarms, finds = np.random.default_rng(clusters), 0, 0
-        for seed in range(SIMULATIONS):
+def nulls(draws):
+    print("clusters  scale   false positives  finds 2× in one column")
+    for clusters, scale in product((12, 30, 100), ("log", "linear")):
+        rng, alarms, finds = np.random.default_rng(clusters), [], []
+        for seed in range(draws):
             target, controls, labels = null(rng, clusters)
-            options = {"clusters": labels, "scale": scale, "seed": seed, "resamples": 399}
-            alarms += contrast(target, controls, **options).p.min() <= 0.05
-            if seed % 5 == 0:
+            options = {"clusters": labels, "scale": scale, "seed": seed, "resamples": RESAMPLES}
+            alarms.append(contrast(target, controls, **options).p.min() <= 0.05)
+            if seed % 2 == 0:
                 target[:, 20] *= 2
-                finds += 5 * (contrast(target, controls, **options).verdict[20] == "above")
-        print(f"{clusters:>8}  {scale:<6}{alarms / SIMULATIONS:>17.1%}{finds / SIMULATIONS:>24.1%}")
+                finds.append(contrast(target, controls, **options).verdict[20] == "above")
+        print(f"{clusters:>8}  {scale:<6}{np.mean(alarms):>17.1%}{np.mean(finds):>24.1%}")
+
+
+def skew(draws):
+    print("coverage / any verdict, at 8 and 24 clusters")
+    designs = (paired, 1), (paired, 8), (with_donors, 1), (not_paired, 1)
+    for (test, columns), (name, (drawn, truth)) in product(designs, EFFECTS.items()):
+        line = f"{test.__name__}, {columns} columns, {name}:"
+        for clusters in (8, 24):
+            rng = np.random.default_rng(clusters)
+            studies = [test(drawn(rng, (clusters, columns)), rng) for _ in range(draws)]
+            covered = np.mean([((s.low <= truth) & (truth <= s.high)).all() for s in studies])
+            line += f"  {covered:.1%} / {np.mean([s.p.min() <= 0.05 for s in studies]):.1%}"
+        print(line, flush=True)
+
+
+def margin(draws):
+    print("share that is negligible by a margin of 0.05, at 80, 200 and 600 clusters")
+    kinds = {
+        "one in 20 has an effect of 1": lambda rng, shape: (rng.random(shape) < 0.05) * 1.0,
+        "all have about 0.05": lambda rng, shape: rng.normal(0.05, 0.2, shape),
+        "no effect, one in 20 differs": lambda rng, shape: rng.choice(
+            [-1.0, 0, 1], shape, p=[0.025, 0.95, 0.025]
+        ),
+    }
+    for test, (name, drawn) in product((paired, with_donors, not_paired), kinds.items()):
+        line = f"{test.__name__}, {name}:"
+        for clusters in (80, 200, 600):
+            rng = np.random.default_rng(clusters)
+            studies = (test(drawn(rng, (clusters, 1)), rng, 0, margin=0.05) for _ in range(draws))
+            line += f"  {np.mean([s.verdict == ('negligible',) for s in studies]):.1%}"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (nulls, skew, margin)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--draws", type=int, default=400)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    arguments = parser.parse_args()
+    for chosen in arguments.only:
+        parts[chosen](arguments.draws)

@@ -6,14 +6,15 @@ from counterprobe.stats import contrast
 from counterprobe.stats.student import no_surer_than, unpaired
 
 
-def test_without_clusters_the_statistic_is_scipys_welch_t():
+def test_without_clusters_the_statistic_is_scipys_welch_t_or_a_little_more_cautious():
     rng = np.random.default_rng(0)
-    a, b = rng.normal(1, 2, (9, 1)), rng.normal(0, 0.5, (30, 1))
+    a, b = np.linspace(-1, 5, 9)[:, None], rng.normal(0, 0.5, (30, 1))
     found = unpaired(a, range(9), b, range(30))
     t = stats.ttest_ind(a, b, equal_var=False).statistic
-    np.testing.assert_allclose(found.p, 2 * stats.t.sf(abs(t), 8))
-    expected = stats.t.interval(0.95, 8, found.effect, found.effect / t)
-    np.testing.assert_allclose([found.low, found.high], expected)
+    assert 1 <= round(found.p[0] / (2 * stats.t.sf(abs(t[0]), 8)), 6) < 2
+    low, high = stats.t.interval(0.95, 8, found.effect, found.effect / t)
+    np.testing.assert_allclose(found.low, low, atol=0.2)
+    assert high <= found.high < high + 1
 
 
 def test_a_small_side_with_little_spread_gets_scipys_pooled_test():

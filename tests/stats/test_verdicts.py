@@ -76,3 +76,28 @@ def test_the_margin_of_a_ratio():
 def test_the_sentence_is_made_from_the_fields(count, words):
     found = Finding.of(paired(np.zeros(count), margin=0.05), 0, unit="points", noun="family")
     assert words in stated(found, CLAIMS).text
+
+
+@each_test
+def test_intervals_cover_a_skewed_effect_on_eight_clusters_and_agree_with_p(test):
+    rng = np.random.default_rng(0)
+    studies = [test(rng.lognormal(size=8)) for _ in range(150)]
+    assert np.mean([s.low[0] <= np.exp(0.5) <= s.high[0] for s in studies]) >= 0.88
+    assert all((s.low[0] > 0) == (s.p[0] <= 0.05) for s in studies)
+    assert np.mean([s.verdict == ("above",) for s in studies]) > 0.7
+
+
+def test_intervals_cover_skewed_effects_in_all_windows_at_once():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(60):
+        gains = rng.lognormal(size=(8, 8))
+        found = contrast(gains, np.zeros((8, 1, 8)), scale="linear", resamples=399)
+        covered.append((found.low <= np.exp(0.5)).all() and (found.high >= np.exp(0.5)).all())
+    assert np.mean(covered) >= 0.9
+
+
+@each_test
+@pytest.mark.parametrize(("hits", "count"), [(9, 12), (13, 16), (8, 24)])
+def test_tied_values_keep_their_verdict_and_their_bounds(test, hits, count):
+    found = test(np.r_[np.ones(hits), np.zeros(count - hits)], margin=0.05)
+    assert found.verdict == ("above",) and found.low[0] > 0 and found.high[0] < 1.1

@@ -10,11 +10,11 @@ from scipy import sparse
 from counterprobe.arrays import Bools, Floats, Integers, as_array, as_floats
 from counterprobe.errors import InputError
 from counterprobe.options import checked
+from counterprobe.stats.clusters import Clusters, levels, p_of
 from counterprobe.stats.seeds import random_stream
 from counterprobe.stats.verdicts import (
     ALPHA,
     FEWEST_CLUSTERS,
-    Clusters,
     Contrast,
     columns_of,
     judged,
@@ -66,6 +66,7 @@ def contrast(
     The largest t over columns is held against two references, and must beat both. Flipping the
     signs of whole clusters allows for effects that a cluster shares. Swapping the target with
     its own controls allows for skew, which otherwise makes one draw look unlike an average.
+    A bootstrap-t must agree too, since a few clusters may carry most of the effect itself.
     """
     if not floor > 0 or resamples < 99 or not 0 < alpha < 1:
         raise InputError("floor must be above 0, resamples at least 99, and alpha from 0 to 1.")
@@ -103,10 +104,8 @@ def contrast(
     reasons = [why_untestable(len(sizes), each and margin is None) for each in constant]
     tested, data = ~constant & (len(sizes) >= FEWEST_CLUSTERS), Clusters(sums, sizes)
     # Of constant data, only the signs can be tested.
-    below = above = (
-        2 * np.abs(effect) * Clusters(sums, sizes**0).unseen_share(alpha / 2 / len(effect))
-    )
-    below, above = below.copy(), above.copy()
+    doubt = 1 - (alpha / 2 / len(effect)) ** (1 / len(sizes))
+    below, above = np.tile(2 * doubt * np.abs(effect), (2, 1))
     p = np.where(effect, min(2 * len(effect) * 0.5 ** len(sizes), 1), 1.0)
     if tested.any():
         swaps = np.zeros((pool_of.max() + 1, draws.shape[1] + 1, len(effect)))
@@ -118,6 +117,10 @@ def contrast(
         below[tested], above[tested], p[tested] = _test(
             sums[:, tested], sizes, swaps[..., tested], pool_of, resamples, alpha, rng
         )
+        alphas, varied = levels(alpha), Clusters(sums[:, tested], sizes)
+        reaches = varied.skewed_reach(alphas, resamples, rng, largest if margin else 0)
+        below[tested], above[tested] = np.maximum([below[tested], above[tested]], reaches[:, 0])
+        p[tested] = np.maximum(p[tested], p_of(effect[tested], reaches, alphas))
 
     within = np.log1p(margin) if margin and scale == "log" else margin
     found = judged(effect, below, above, p, reasons, data, within, largest, alpha)

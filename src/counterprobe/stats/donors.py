@@ -18,8 +18,9 @@ from scipy import special
 
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
+from counterprobe.stats.clusters import Clusters
 from counterprobe.stats.seeds import random_stream
-from counterprobe.stats.verdicts import ALPHA, Clusters, Contrast, judged, why_untestable
+from counterprobe.stats.verdicts import ALPHA, Contrast, judged, why_untestable
 
 
 def donor_blocks(groups: Mapping[str, Hashable], donors: int, seed: int) -> list[list[str]]:
@@ -59,18 +60,23 @@ def donor_contrast(
         alpha, margin, largest: as in `contrast`, on the linear scale.
 
     The interval holds every constant effect that the test would not reject. It is widened where
-    the effect differs between clusters, but never across zero, so it agrees with `p`.
+    the effect differs between clusters or is skewed, but never across zero, so it agrees with `p`.
     """
     values, labels = np.asarray(scores, dtype=float), np.asarray(shown, dtype=str)
-    effect = float(np.mean(values[:, 0] - np.nanmean(values[:, 1:], axis=1)))
+    gains = values[:, 0] - np.nanmean(values[:, 1:], axis=1)
+    effect, rng = float(gains.mean()), random_stream(seed, "donor test")
     blocks = _blocks(values, labels)
-    data = _own_effects(blocks, effect)
+    if np.isin(values[~np.isnan(values)], (0, 1)).all():
+        # Right and wrong answers keep their bounds.
+        data = Clusters.of(gains[:, None], labels[:, 0])
+    else:
+        data = _own_effects(blocks, effect)
     # Where every sample of a block asks the same, no pairing differs but by rounding.
     constant = max(np.abs(block[0]).max() for block in blocks) <= 1e-5 * np.nanmax(np.abs(values))
     reason = why_untestable(len(data.sizes), constant and margin is None)
     low, high, p = min(effect, 0), max(effect, 0), 1.0
     if reason is None and not constant:
-        lost, unpaired = _permuted(blocks, resamples, random_stream(seed, "donor test"))
+        lost, unpaired = _permuted(blocks, resamples, rng)
         moved = unpaired > 1e-9
         # The effect at which each other pairing would do as well as the true one.
         ties = np.sort(lost[moved] / unpaired[moved])
@@ -82,9 +88,10 @@ def donor_contrast(
             reason = "too few ways to permute the donors; use more of them, or more clusters"
         else:
             p = min(1.0, 2 * (unmoved + min((ties <= 0).sum(), (ties >= 0).sum())) / len(moved))
-            reach = _reach(data, effect, alpha)
-            low = _widened(ties[spare], effect - reach)
-            high = -_widened(-ties[-1 - spare], -effect - reach)
+            skewed = data.skewed_reach(np.array([alpha]), resamples, rng, largest if margin else 0)
+            below, above = np.maximum(skewed.ravel(), _reach(data, effect, alpha))
+            low = _widened(ties[spare], effect - below)
+            high = -_widened(-ties[-1 - spare], -effect - above)
     effects, lows, highs, ps = (np.array([figure]) for figure in (effect, low, high, p))
     reaches = effects - lows, highs - effects
     found = judged(effects, *reaches, ps, (reason,), data, margin, largest, alpha)

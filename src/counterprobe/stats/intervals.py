@@ -4,15 +4,24 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from counterprobe.stats.clusters import Clusters
+from counterprobe.stats.seeds import random_stream
 from counterprobe.stats.student import variance_of_mean
 from counterprobe.stats.verdicts import ALPHA
 
 
-def mean_interval(values: pd.Series, clusters: pd.Series) -> tuple[float, float, float]:
-    """The mean of the values that are not missing, and its bounds by Student's t."""
+def mean_interval(
+    values: pd.Series, clusters: pd.Series, alpha: float = ALPHA
+) -> tuple[float, float, float]:
+    """The mean of the values that are not missing, with the wider of a t and a bootstrap-t."""
     error, count = _error(values, clusters)
-    reach = _critical_t(count) * error
-    return values.mean(), values.mean() - reach, values.mean() + reach
+    below = above = _critical_t(count, alpha) * error
+    if count > 1:
+        known = values.dropna()
+        data = Clusters.of(known.to_numpy(float)[:, None], clusters.loc[known.index])
+        skewed = data.skewed_reach(np.array([alpha]), 1999, random_stream(0, "mean"))
+        below, above = np.maximum(skewed.ravel(), below)
+    return values.mean(), values.mean() - below, values.mean() + above
 
 
 def accuracy_interval(correct: pd.Series, clusters: pd.Series) -> tuple[float, float, float]:
@@ -42,5 +51,5 @@ def _error(values: pd.Series, clusters: pd.Series) -> tuple[float, int]:
     return float(np.sqrt(variance[0])), count
 
 
-def _critical_t(count: int) -> float:
-    return float(special.stdtrit(count - 1, 1 - ALPHA / 2))
+def _critical_t(count: int, alpha: float = ALPHA) -> float:
+    return float(special.stdtrit(count - 1, 1 - alpha / 2))

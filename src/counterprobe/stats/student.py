@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from counterprobe.arrays import Floats
+from counterprobe.stats.clusters import Clusters, levels, p_of
+from counterprobe.stats.seeds import random_stream
 from counterprobe.stats.verdicts import (
     ALPHA,
-    Clusters,
     Contrast,
     growth_to_show,
     judged,
@@ -28,12 +29,13 @@ def spread(controls: Floats) -> Floats:
     return controls.mean(axis=0).std(axis=0, ddof=min(1, controls.shape[1] - 1))
 
 
-def no_surer_than(found: Contrast, luck: Floats, draws: int) -> Contrast:
+def no_surer_than(found: Contrast, luck: Floats, draws: int, tests: int = 1) -> Contrast:
     """A linear contrast that must also exceed `luck`, a noise that all its samples share.
 
     `luck` is the `spread` of so many `draws`. The larger p and the wider interval stand.
+    `found` may be one `among` so many `tests`.
     """
-    reach, p = _test(found.effect, luck * np.sqrt(1 + 1 / draws), draws - 1)
+    reach, p = _test(found.effect, luck * np.sqrt(1 + 1 / draws), draws - 1, tests)
     if draws < FEWEST_DRAWS:
         reason = f"too few draws of the control: {draws}, where a test needs {FEWEST_DRAWS}"
         found = replace(found, reason=(reason,) * len(luck))
@@ -69,6 +71,7 @@ def unpaired(
     Both tests of two means must agree, on cluster-robust errors. Welch's allows for a small side
     that varies more, and takes that side's degrees of freedom, since Satterthwaite's are too bold
     under skew. The pooled one allows for a small side that by chance varies little or not at all.
+    So must the two sides' bootstrap-t intervals, which allow for skew.
     `margin` and `largest` are as in `contrast`, and `more` is for the smaller side.
     """
     variance, count = variance_of_mean(values, clusters)
@@ -85,27 +88,32 @@ def unpaired(
     signs = Clusters(np.tile(effect, (fewer, 1)), np.ones(fewer))
     reach = np.where(total, reach, 2 * np.abs(effect) * signs.unseen_share(ALPHA / 2 / len(p)))
     p = np.where(total, p, np.where(effect, min(2 * len(p) * 0.5**fewer, 1), 1))
-    found = judged(effect, reach, reach, p, reasons, signs, margin, largest)
+    alphas, rng = levels(ALPHA), random_stream(0, "unpaired")
+    ours, theirs = (
+        Clusters.of(*side).skewed_reach(alphas, 1999, rng)
+        for side in ((values, clusters), (others, their))
+    )
+    skewed = np.hypot(ours, theirs[::-1])
+    below, above = np.maximum(reach, skewed[:, 0])
+    p = np.maximum(p, p_of(effect, skewed, alphas))
+    found = judged(effect, below, above, p, reasons, signs, margin, largest)
     return replace(found, samples=len(values) + len(others), clusters=count + other_count)
 
 
 def variance_of_mean(values: Floats, clusters: ArrayLike) -> tuple[Floats, int]:
     """The variance of each column's mean, and the number of clusters."""
-    _, cluster_of, sizes = np.unique(
-        np.asarray(clusters, str), return_inverse=True, return_counts=True
-    )
-    sums = np.zeros((len(sizes), values.shape[1]))
     # Measured from the first sample, equal values give an exact zero instead of rounding noise.
     centred = values - values[0]
-    np.add.at(sums, cluster_of, centred - centred.mean(axis=0))
+    data = Clusters.of(centred - centred.mean(axis=0), clusters)
+    sums, sizes = data.sums, data.sizes
     # Leaving each cluster out in turn keeps a large one from hiding its own influence.
     shifts = sums / np.maximum(len(values) - sizes, 1)[:, None]
     return (shifts**2).sum(axis=0) * (len(sizes) - 1) / len(sizes), len(sizes)
 
 
-def _test(effect: Floats, error: Floats, freedom: float) -> tuple[Floats, Floats]:
+def _test(effect: Floats, error: Floats, freedom: float, tests: int = 1) -> tuple[Floats, Floats]:
     """The interval's half-width and the two-sided p, with Bonferroni's correction."""
-    tails = 2 * len(effect)
+    tails = 2 * len(effect) * tests
     t = np.divide(np.abs(effect), error, out=np.full(len(effect), np.inf), where=error > 0)
     reach = -special.stdtrit(freedom, ALPHA / tails) * error
     return reach, np.minimum(tails * special.stdtr(freedom, -t), 1)

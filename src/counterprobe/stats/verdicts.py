@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-from scipy import special
 
 from counterprobe.arrays import Floats
+from counterprobe.stats.clusters import Clusters
 
 Verdict = Literal["above", "below", "negligible", "unclear"]
 
@@ -42,40 +42,6 @@ class Contrast:
     """Where the verdict is `unclear`: how many more clusters would probably settle it."""
 
 
-@dataclass(frozen=True, eq=False)
-class Clusters:
-    """The differences that were tested, summed within each cluster."""
-
-    sums: Floats
-    """Clusters × columns."""
-    sizes: Floats
-
-    def unseen_share(self, tail: float) -> float:
-        """The exact bound on the share of clusters of a kind that none of these is."""
-        return float(1 - tail ** (self.sizes @ self.sizes / self.sizes.sum() ** 2))
-
-    def reach(self, side: int, largest: float, tail: float) -> Floats:
-        """How far to one side the mean may lie, if a cluster's effect can be `largest` that way.
-
-        Gaffke's bound: the clusters, and one more at that extreme, get random weights. On right
-        and wrong answers it is Clopper and Pearson's. Three moments give its quantile.
-        """
-        sums, total = side * self.sums, self.sizes.sum()
-        mean, size = sums.sum(axis=0) / total, self.sizes @ self.sizes / total
-        extreme = np.maximum(largest, np.abs(sums / self.sizes[:, None]).max(axis=0))
-        shift = (extreme - mean) * size / (total + size)
-        sums, sizes = np.vstack([sums, size * extreme]), np.r_[self.sizes, size]
-        parts, count = sums - np.outer(sizes, mean + shift), total / size + 1
-        parts /= sizes.sum()
-        variance = np.maximum((parts**2).sum(axis=0) * count / (count + 1), 1e-100)
-        third = 2 * (parts**3).sum(axis=0) * count**2 / ((count + 1) * (count + 2))
-        skew = np.maximum(third / variance**1.5, 1e-3)
-        quantile = (special.gammainccinv(4 / skew**2, tail) - 4 / skew**2) * skew / 2
-        exact = (extreme - mean) * self.unseen_share(tail)
-        is_constant = np.ptp(self.sums / self.sizes[:, None], axis=0) <= 1e-9 * extreme
-        return np.where(is_constant, exact, shift + quantile * np.sqrt(variance))
-
-
 def judged(
     effect: Floats,
     below: Floats,
@@ -98,8 +64,9 @@ def judged(
     growth = growth_to_show(effect, np.where(effect > 0, below, above))
     with np.errstate(divide="ignore", invalid="ignore"):
         if margin is not None:
-            tail = alpha / 2 / len(effect)
-            down, up = (data.reach(side, largest, tail) for side in (-1, 1))
+            # A kind of cluster is missing from all columns at once, so they share one tail.
+            tail = alpha / 2
+            down, up = (data.bounded_reach(side, largest, tail) for side in (-1, 1))
             below = np.where((p <= alpha) & (effect > 0), below, np.maximum(below, down))
             above = np.where((p <= alpha) & (effect < 0), above, np.maximum(above, up))
             # What is unseen shrinks with the count, and the rest with its root.
