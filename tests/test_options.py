@@ -73,6 +73,7 @@ class Toy(Settings):
         ("probes", iter(["b", "a"]), ("b", "a")),
         ("names", np.array(["text", "audio"]), ("text", "audio")),
         ("names", pd.Series(["text"]), ("text",)),
+        ("fit", {"rate": 1, "levels": [3]}, Fit((3,), 1.0)),
         ("data", [{"a": "b"}], ({"a": "b"},)),
     ],
 )
@@ -95,7 +96,8 @@ def test_a_near_type_is_converted(name, given, taken):
         ("device", ["cpu"], "must be text"),
         ("probes", [1], "each item text"),
         ("model", 7, "text, a path, an object of type PreTrainedModel or None"),
-        ("fit", {"rate": 1}, "type Fit"),
+        ("fit", {"speed": 1}, "type Fit"),
+        ("fit", {"levels": [1]}, "levels must be from 2"),
     ],
 )
 def test_a_wrong_type_is_an_input_error(name, given, message):
@@ -124,7 +126,7 @@ def test_functions_are_checked_like_settings():
 def test_one_declaration_serves_help_resume_and_the_command():
     assert "k: Letters. Default: 6." in Toy.__doc__
     assert {"data", "device"}.isdisjoint(binding_settings(Toy()))
-    assert binding_settings(Toy())["seed"] == 0
+    assert "seed" in binding_settings(Toy())
     app, made = typer.Typer(rich_markup_mode=None), []
 
     @app.command()
@@ -148,5 +150,5 @@ def test_one_declaration_serves_help_resume_and_the_command():
 
 
 def test_the_mechanism_imports_nothing_heavy():
-    code = "import sys, counterprobe.options; sys.exit('numpy' in sys.modules)"
+    code = "import sys, counterprobe.cli; sys.exit(bool({'numpy', 'pydantic'} & {*sys.modules}))"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,13 +9,14 @@ import importlib
 import inspect
 import math
 import numbers
+import operator
 import os
 import reprlib
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cache, wraps
+from functools import cache, partial, reduce, wraps
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import (
@@ -35,6 +36,8 @@ from typing import (
 from counterprobe.errors import InputError
 
 if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
     from counterprobe.runs import Job
 
 _P = ParamSpec("_P")
@@ -112,8 +115,12 @@ class Settings:
 
     def __post_init__(self) -> None:
         known = declared(type(self))
-        for name in (field.name for field in fields(self)):
-            object.__setattr__(self, name, _accepted(name, getattr(self, name), *known[name]))
+        for field in fields(self):
+            # A default needs no check, which spares --help the import of pydantic.
+            if (value := getattr(self, field.name)) is not field.default:
+                object.__setattr__(
+                    self, field.name, _accepted(field.name, value, *known[field.name])
+                )
 
 
 def checked(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -192,22 +199,20 @@ def _described(kind: Any, option: Option) -> str:
     return " ".join(parts) if option.help else ""
 
 
-class _Unsuitable(Exception):
-    """The value is not of this type, and cannot safely be turned into it."""
-
-
 def _accepted(name: str, value: Any, kind: Any, option: Option) -> Any:
     if isinstance(value, Iterator) and any(map(item_type, alternatives(kind))):
         value = list(value)
+    is_nested = isinstance(kind, type) and is_dataclass(kind) and isinstance(value, Mapping)
+    if is_nested and value.keys() <= declared(kind).keys():
+        # As a run folder stores it.
+        return kind(**value)
     try:
-        value = _converted(value, kind)
-    except _Unsuitable:
+        value = _converted(kind, value)
+    except ValueError:
         raise InputError(f"{name} must be {_wanted(kind)}, not {_shown(value)}.") from None
-    least, most = option.least, option.most
-    if least is not None or most is not None:
-        for number in value if isinstance(value, tuple | list) else [value]:
-            if isinstance(number, int | float):
-                require_within(name, number, least, most)
+    for number in value if isinstance(value, tuple | list) else [value]:
+        if isinstance(number, int | float):
+            require_within(name, number, option.least, option.most)
     return value
 
 
@@ -234,28 +239,84 @@ _WORDS = {
 }
 
 
-def _converted(value: Any, kind: Any) -> Any:
-    members = alternatives(kind)
-    for member in members:
-        if (type(value) is member and member is not float) or (
-            member is Path and isinstance(value, Path)
-        ):
-            return value
-    # A loaded model or an array must not be taken apart because a list is allowed too.
-    if not isinstance(value, _SCALARS) and any(_is_instance(value, m) for m in members):
-        return value
-    # What cannot be checked accepts almost anything, so it comes last.
-    for member in sorted(members, key=_is_opaque):
-        with suppress(_Unsuitable):
-            return _converted_to(value, member)
-    raise _Unsuitable
+def _converted(kind: Any, value: Any) -> Any:
+    for member in alternatives(kind):
+        # A loaded model or an array must not be taken apart because a list is allowed too.
+        with suppress(TypeError):
+            is_converted = member in (int, float, str) or item_type(member)
+            if not is_converted and isinstance(value, get_origin(member) or member):
+                return value
+    return _adapter(kind).validate_python(value)
 
 
-def _is_instance(value: Any, kind: Any) -> bool:
-    try:
-        return item_type(kind) is None and isinstance(value, get_origin(kind) or kind)
-    except TypeError:
-        return False
+@cache
+def _adapter(kind: Any) -> "TypeAdapter[Any]":
+    """pydantic's rules, but text is never read as a number, nor a number as text or as True."""
+    from pydantic import BeforeValidator, Field, InstanceOf, TypeAdapter
+
+    def rule(member: Any) -> Any:
+        base, first = get_origin(member) or member, _plain
+        if (inner := item_type(member)) is not None:
+            item = Annotated[Any, BeforeValidator(partial(_converted, inner))]
+            member, first = list[item] if base is list else tuple[item, ...], _items
+        elif base is Literal:
+            first = partial(_choice, get_args(member))
+        elif _is_opaque(member):
+            # Only a class rules out a number or a text; `Any` and aliases do not.
+            is_class = member is not Any and isinstance(base, type)
+            member, first = Any, partial(_unless, _SCALARS if is_class else ())
+        elif member in (int, float, bool):
+            first = partial(_number, member)
+        elif member not in (str, Path):
+            member = InstanceOf[base]
+        return Annotated[member, BeforeValidator(first)]
+
+    # What cannot be checked accepts almost anything, and a list accepts its one item.
+    members = sorted(alternatives(kind), key=lambda m: (_is_opaque(m), bool(item_type(m))))
+    either = reduce(operator.or_, map(rule, members))
+    return TypeAdapter(
+        Annotated[either, Field(union_mode="left_to_right")] if members[1:] else either
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Python's own value for one of numpy's or torch's."""
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        return value.item()
+    if type(value).__module__ == "torch" and type(value).__name__ in ("device", "dtype"):
+        return str(value).removeprefix("torch.")
+    return os.fspath(value) if isinstance(value, os.PathLike) else _unless(bytes, value)
+
+
+def _unless(refused: Any, value: Any) -> Any:
+    if isinstance(value, refused):
+        raise ValueError
+    return value
+
+
+def _number(kind: type, value: Any) -> Any:
+    value = _unless(str if kind is bool else str | bool, _plain(value))
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _choice(choices: Sequence[Any], value: Any) -> Any:
+    value = _plain(value)
+    return next(
+        (c for c in choices if isinstance(value, str) and str(c).lower() == value.lower()), value
+    )
+
+
+def _items(value: Any) -> Any:
+    if isinstance(value, Mapping | None) or hasattr(value, "columns"):
+        raise ValueError
+    if (
+        isinstance(value, _SCALARS)
+        or not isinstance(value, Iterable)
+        or getattr(value, "shape", None) == ()
+    ):
+        return [value]
+    # A set's order changes from one process to the next. A dictionary's keys keep theirs.
+    return sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)
 
 
 def _is_opaque(kind: Any) -> bool:
@@ -265,47 +326,6 @@ def _is_opaque(kind: Any) -> bool:
     return not (
         base in _WORDS or base is Literal or item_type(kind) or is_dataclass(kind) or is_ours
     )
-
-
-def _converted_to(value: Any, kind: Any) -> Any:
-    if (inner := item_type(kind)) is not None:
-        items = [_converted(item, inner) for item in _items(value)]
-        return items if get_origin(kind) is list else tuple(items)
-    if _is_opaque(kind):
-        # Only a class rules out a number or a text; `Any` and aliases do not.
-        is_class = kind is not Any and isinstance(get_origin(kind) or kind, type)
-        if is_class and isinstance(value, _SCALARS) and not _is_instance(value, kind):
-            raise _Unsuitable
-        return value
-    if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        value = value.item()
-    elif type(value).__module__ == "torch" and type(value).__name__ in ("device", "dtype"):
-        value = str(value).removeprefix("torch.")
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if get_origin(kind) is Literal:
-        for choice in get_args(kind):
-            if isinstance(value, type(choice)) and str(value).lower() == str(choice).lower():
-                return choice
-    elif kind is bool and isinstance(value, int) and value in (0, 1):
-        return bool(value)
-    elif kind is int and is_number and math.isfinite(value) and value == int(value):
-        return int(value)
-    elif kind is float and is_number and not math.isnan(value):
-        return float(value)
-    elif kind in (str, Path) and isinstance(value, str | os.PathLike):
-        return kind(os.fspath(value))
-    raise _Unsuitable
-
-
-def _items(value: Any) -> Iterable[Any]:
-    if isinstance(value, Mapping) or hasattr(value, "columns") or value is None:
-        raise _Unsuitable
-    if isinstance(value, _SCALARS) or not isinstance(value, Iterable):
-        return [value]
-    if getattr(value, "shape", None) == ():
-        return [value]
-    # A set's order changes from one process to the next. A dictionary's keys keep theirs.
-    return sorted(value, key=str) if isinstance(value, set | frozenset) else value
 
 
 def _wanted(kind: Any) -> str:
@@ -343,9 +363,7 @@ class Study(Settings):
         return importlib.import_module(f"counterprobe.{self.name}.job").prepare(self)
 
 
-def binding_settings(study: Settings) -> dict[str, Any]:
-    """The settings that a resumed run must share, each with its default."""
+def binding_settings(study: Settings) -> list[str]:
+    """The settings that a resumed run must share."""
     known = declared(type(study))
-    return {
-        field.name: field.default for field in fields(study) if not known[field.name][1].may_change
-    }
+    return [field.name for field in fields(study) if not known[field.name][1].may_change]

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import pickle
 import sqlite3
 import subprocess
 import sys
@@ -66,11 +67,15 @@ def test_equal_objects_agree_and_others_differ(make):
 
 
 SOURCE = """
-import runs_test_neighbour
+import dataclasses, enum, runs_test_neighbour
+Kind = enum.Enum("Kind", "A B")
 SCALE, NAMES = 2, {{"a", "b", "c"}}
 def helper(): return SCALE + len(NAMES) + runs_test_neighbour.OFFSET
+@dataclasses.dataclass
 class Model:
-    def __call__(self): return helper() + 1 + len(open({weights!r}).read())
+    kind: Kind = Kind.A
+    def __call__(self):
+        return "a" in {{"a", "b", "c"}} and helper() + 1 + len(open({weights!r}).read())
 """
 
 
@@ -87,11 +92,18 @@ def test_code_globals_neighbours_and_named_files_count_and_the_process_does_not(
     )
     command, env = [sys.executable, "-c", program, code], os.environ | {"PYTHONHASHSEED": "7"}
     assert subprocess.check_output(command, env=env, text=True).strip() == found[0]
-    edits = [(code, "= 2", "= 3"), (code, "+ 1", "- 1"), (weights, "1", "2"), (neighbour, "1", "2")]
+    edits = [(code, "= 2", "= 3"), (code, "+ 1", "- 1"), (weights, "1", "2")]
     for path, old, new in edits:
         path.write_text(path.read_text().replace(old, new))
         found.append(object_digest(load_name(code, "Model")()))
+    sys.modules.pop(neighbour.stem).OFFSET = 2
+    found.append(object_digest(sys.modules["counterprobe_user_model"].Model()))
     assert len(set(found) - {UNKNOWN}) == len(found)
+
+
+def test_a_shared_value_counts_as_an_equal_one():
+    row = ["a" * 2, b"b" * 2, {"c": np.arange(3)}, np.float32(1)]
+    assert object_digest([row, row]) == object_digest([row, pickle.loads(pickle.dumps(row))])
 
 
 def test_what_cannot_be_inspected_is_unknown():

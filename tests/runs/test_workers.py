@@ -9,7 +9,7 @@ import dask
 import pyarrow as pa
 import pytest
 import torch
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Status, get_worker
 
 from counterprobe import InputError, RunError
 from counterprobe.models.devices import resolve_device
@@ -65,6 +65,37 @@ def test_a_worker_that_is_never_counted_still_ends_the_wait_for_the_first(monkey
         monkeypatch.setattr(client, "nthreads", dict)
         with pytest.raises(RunError, match="no worker for 100 ms"):
             list(executor(lambda: lambda _: time.sleep(1) or [], [1]))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_paused_worker_hands_on_its_tasks_or_ends_the_run(monkeypatch, count):
+    def pause_the_first(key):
+        worker = get_worker()
+        if worker.name == 0:
+            worker.loop.add_callback(setattr, worker, "status", Status.paused)
+            time.sleep(0.05)
+        return [Result(key)]
+
+    monkeypatch.setattr(cluster, "_SECONDS_BETWEEN_LOOKS", 0.05)
+    monkeypatch.setattr(cluster, "_SECONDS_PAUSED", 0.2)
+    # Dask would find the memory free, and end the pause.
+    lasting = {
+        "distributed.worker.memory.pause": False,
+        "distributed.scheduler.work-stealing": False,
+    }
+    with (
+        dask.config.set(lasting),
+        threads_cluster(count) as workers,
+        Client(workers) as client,
+        cluster.executor_for(None, client) as executor,
+    ):
+        results = executor(lambda: pause_the_first, range(8))
+        if count == 1:
+            with pytest.raises(RunError, match="paused every worker"):
+                list(results)
+        else:
+            assert sorted(result.key for result in results) == list(range(8))
+            assert workers.workers[0].status == Status.paused
 
 
 def test_a_scheduler_that_gives_up_on_its_first_worker_is_explained():

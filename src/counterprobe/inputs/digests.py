@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import io
-import logging
 import math
 import os
 import site
@@ -11,14 +10,19 @@ import sys
 import sysconfig
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
-from enum import Enum
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import (
+    CodeType,
+    FunctionType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, TypeVar
 
+import cloudpickle
 import numpy as np
 import xxhash
 
@@ -33,7 +37,12 @@ LEDGER = ".counterprobe-files.txt"
 _BLOCK = 1 << 16
 _MOST_ITEMS_SHOWN = 1000
 _LOADED = (".safetensors", ".bin", ".json", ".jinja", ".model", ".pkl", ".npz")
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_WITHOUT_EFFECT = (io.TextIOBase, TypeVar, type(threading.Lock()), type(threading.RLock()))
+# Where code lies, and what Python and cloudpickle note beside it.
+_INCIDENTAL = {
+    "__builtins__", "__cached__", "__file__", "__firstlineno__", "__loader__", "__path__",
+    "__slotnames__", "__spec__", "__warningregistry__", "_cloudpickle_submodules",
+}  # fmt: skip
 
 
 _stamps: dict[Path, tuple[int, ...]] = {}
@@ -117,7 +126,7 @@ def object_digest(value: object) -> str:
     in installed libraries counts by its name. Take the digest before calling the object.
     """
     try:
-        return _Inspection().digest([value])
+        return _Hasher().digest(value)
     except Exception:
         return UNKNOWN
 
@@ -193,213 +202,146 @@ def library_folders() -> tuple[str, ...]:
     return tuple(f"{Path(path)}{os.sep}" for path in (*found, str(Path(__file__).parents[1])))
 
 
-def _is_library(value: type | ModuleType | FunctionType) -> bool:
-    if isinstance(value, FunctionType):
-        return value.__code__.co_filename.startswith((*library_folders(), "<frozen"))
-    module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
-    if module is None or module.__name__ == "__main__":
-        return False
-    file = vars(module).get("__file__")
-    return not isinstance(file, str) or file.startswith(library_folders())
+def _users_module(value: object) -> ModuleType | None:
+    """The module that `value` is, or that defines it, unless that is an installed library."""
+    if isinstance(value, FunctionType | type):
+        value = sys.modules.get(value.__module__)
+    if not isinstance(value, ModuleType):
+        return None
+    file = vars(value).get("__file__")
+    is_own = isinstance(file, str) and not file.startswith(library_folders())
+    return value if is_own or value.__name__ == "__main__" else None
 
 
-class _Inspection:
-    """One walk through an object. Equal objects get equal digests in every process."""
+class _Hasher(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles into a hash, without what differs between two processes that hold equal objects."""
 
     def __init__(self) -> None:
-        # Each object is held, so that its id cannot pass to another.
-        self._seen: dict[int, tuple[object, str]] = {}
-        self._depth = 0
-        self._in_users_code = False
+        self._hash, self._texts, self._has_code = xxhash.xxh3_128(), set[str](), False
+        super().__init__(SimpleNamespace(write=self._hash.update), protocol=5)
 
-    def digest(self, value: Any) -> str:
+    def digest(self, value: object) -> str:
+        self.dump(value)
+        if self._has_code or callable(value):
+            self.dump([content_digest(Path(t)) for t in sorted(filter(_names_a_file, self._texts))])
+        return self._hash.hexdigest()
+
+    def persistent_id(self, value: Any) -> Any:
+        """A stand-in for plain data, since a pickle would tell a shared value from an equal one."""
+        kind = type(value)
+        if kind is str:
+            self._texts.add(value)
+            return sys.intern(value)
+        if kind in (list, tuple):
+            return list(value)
+        if kind is dict:
+            return {key: item for key, item in value.items() if key not in _INCIDENTAL}
+        if kind in (set, frozenset):
+            return sorted(_Hasher().digest(item) for item in value)
+        if kind is bytes:
+            return xxhash.xxh3_128_intdigest(value)
+        if kind is CodeType:
+            return value.replace(co_filename="", co_firstlineno=1, co_linetable=b"")
         if isinstance(value, np.generic):
-            value = value.item()
-        if value is None or type(value) in (bool, int, float, complex):
-            return repr(value)
-        if type(value) is str and not (self._in_users_code and _names_a_file(value)):
-            return ascii(value)
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value, f"cycle at {self._depth}"
-            self._depth += 1
-            outside = self._in_users_code
-            self._in_users_code = outside or callable(value)
-            digest = xxhash.xxh3_128()
-            for part in self._parts(value):
-                digest.update(part if isinstance(part, memoryview) else self.digest(part).encode())
-                digest.update(b"\0")
-            self._in_users_code = outside
-            self._depth -= 1
-            self._seen[id(value)] = value, digest.hexdigest()
-        return self._seen[id(value)][1]
+            return [value.item()]
+        if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray):
+            flat = np.ascontiguousarray(value).reshape(-1)
+            if value.dtype.hasobject:
+                return [value.shape, flat.tolist()]
+            return [
+                value.shape,
+                str(value.dtype),
+                xxhash.xxh3_128_intdigest(flat.view(np.uint8).data),
+            ]
+        return None
 
-    def _parts(self, value: Any) -> Iterable[Any]:
-        torch, pandas = sys.modules.get("torch"), sys.modules.get("pandas")
-        if type(value) is str or isinstance(value, Path):
-            return [content_digest(Path(value))] if _names_a_file(value) else [ascii(str(value))]
-        if isinstance(value, bytes | bytearray):
-            return ["bytes", memoryview(value)]
-        if type(value) in (list, tuple):
-            return ["sequence", *value]
-        if type(value) is dict:
-            return ["mapping", *value, *value.values()]
-        if isinstance(value, Set):
-            return ["set", *sorted(map(self.digest, value))]
-        if isinstance(value, np.ndarray):
-            return _array(value)
-        if torch and isinstance(value, torch.Tensor):
-            return _tensor(value)
-        if torch and isinstance(value, torch.nn.Module):
-            return _torch_module(value)
-        if torch and isinstance(value, torch.device):
-            return ["device"]
-        if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
-            frame = pandas.DataFrame(value)
-            return [list(frame), frame.index.to_numpy(), *(c.to_numpy() for _, c in frame.items())]
-        if isinstance(value, FunctionType | MethodType | CodeType | type | ModuleType | property):
-            return _code(value)
-        if isinstance(value, (logging.Logger, io.TextIOBase, *_LOCKS)):
-            return [type(value).__name__]
-        return _instance(value)
+    def reducer_override(self, value: Any) -> Any:
+        self._has_code |= (own := _users_module(value)) is not None
+        if (parts := _parts(value)) is not None:
+            # As a state, which may lead back to its owner.
+            return str, (), list(parts)
+        # Of a module that can be imported, cloudpickle would store only the names.
+        by_name = own and own.__name__ not in cloudpickle.list_registry_pickle_by_value()
+        with ExitStack() as stack:
+            if by_name:
+                cloudpickle.register_pickle_by_value(own)
+                stack.callback(cloudpickle.unregister_pickle_by_value, own)
+            reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented:
+            # Its arguments hold a random id.
+            return str, (value.__name__, value.__bases__), *reduced[2:3]
+        return reduced
+
+
+def _parts(value: Any) -> Iterable[Any] | None:
+    """What counts in an object that cannot be pickled, or whose pickle holds more than that."""
+    torch = sys.modules.get("torch")
+    if isinstance(value, Path):
+        return [content_digest(value) if _names_a_file(value) else str(value)]
+    if isinstance(value, ModuleType):
+        return [vars(value) if _users_module(value) else value.__name__]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if isinstance(value, functools._lru_cache_wrapper):
+        return [value.__wrapped__]
+    if isinstance(value, _WITHOUT_EFFECT) or (torch and isinstance(value, torch.device)):
+        return []
+    if torch and isinstance(value, torch.Tensor):
+        return _tensor(value)
+    if torch and isinstance(value, torch.nn.Module):
+        return _torch_module(value)
+    if type(value).__module__.startswith("transformers.") and hasattr(value, "to_diff_dict"):
+        told = value.to_json_string(use_diff=False).splitlines()
+        return [line for line in told if "_name_or_path" not in line and "s_version" not in line]
+    return None
 
 
 def _names_a_file(text: str | Path) -> bool:
     return bool(os.path.splitext(text)[1]) and os.path.isfile(text)  # noqa: PTH113, PTH122
 
 
-def _array(array: Any) -> Iterator[Any]:
-    yield array.shape
-    if isinstance(array, np.ma.MaskedArray):
-        yield np.ma.getmaskarray(array)
-    if array.dtype.hasobject:
-        yield from array.ravel().tolist()
-    else:
-        yield str(array.dtype)
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-
-
 def _tensor(tensor: Any) -> Iterator[Any]:
-    torch = sys.modules["torch"]
     yield str(tensor.dtype), tuple(tensor.shape)
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     # In pieces, so that a model on a GPU never needs its size in host memory.
     for piece in tensor.detach().to_dense().contiguous().view(-1).split(1 << 24):
-        yield piece.cpu().view(torch.uint8).numpy().data if piece.numel() else None
+        if piece.numel():
+            yield xxhash.xxh3_128_intdigest(
+                piece.cpu().view(sys.modules["torch"].uint8).numpy().data
+            )
 
 
 def _torch_module(module: Any) -> Iterator[Any]:
     torch, state = sys.modules["torch"], dict(vars(module))
-    yield type(module)
     if isinstance(module, torch.jit.ScriptModule):
         yield from (str(getattr(module, "code", "")), dict(module.state_dict()), module.training)
         return
+    yield type(module), dict(module._modules)
     offloaded = getattr(state.pop("_hf_hook", None), "weights_map", None) or {}
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        yield name
-        yield from (
-            _tensor(offloaded[name] if tensor.is_meta else tensor) if tensor is not None else ()
-        )
-    yield dict(module._modules)
+        if tensor is not None:
+            yield name, *_tensor(offloaded[name] if tensor.is_meta else tensor)
     # Libraries add hooks of their own on first use, and number them anew in each process.
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    yield [hook for hook in hooks if not (isinstance(hook, FunctionType) and _is_library(hook))]
+    yield [hook for hook in hooks if not _is_library_function(hook)]
     if "_old_forward" in state:
         del state["_old_forward"], state["forward"]
-    own = {name: state[name] for name in state.keys() - _bookkeeping_of_modules()}
+    own = state.keys() - {*vars(torch.nn.Module()), "_flat_weight_refs"} | {"training"}
     if type(module).__module__.startswith(("transformers.", "peft.")):
         # Beside their config and their numbers, these hold caches that every pass rewrites.
-        kept = (str, int, float)
-        own = {
-            name: value
-            for name, value in own.items()
-            if name in ("config", "forward", "scaling", "_active_adapter", "_disable_adapters")
-            or (isinstance(value, kept) and name[0] != "_" and name != "name_or_path")
+        plain = {n for n in own if isinstance(state[n], str | int | float) and n[0] != "_"}
+        own &= plain - {"name_or_path"} | {
+            "config",
+            "forward",
+            "scaling",
+            "_active_adapter",
+            "_disable_adapters",
         }
-    yield from sorted(own.items())
+    yield [(name, state[name]) for name in sorted(own)]
 
 
-@functools.cache
-def _bookkeeping_of_modules() -> set[str]:
-    return {*vars(sys.modules["torch"].nn.Module()), "_flat_weight_refs"} - {"training"}
-
-
-def _code(value: Any) -> Iterator[Any]:
-    if isinstance(value, MethodType):
-        yield from (value.__func__, value.__self__)
-    elif isinstance(value, property):
-        yield value.fget
-    elif isinstance(value, CodeType):
-        yield from (value.co_code, value.co_consts, value.co_names, value.co_exceptiontable)
-    elif isinstance(value, ModuleType):
-        file = vars(value).get("__file__")
-        yield value.__name__ if _is_library(value) or not file else Path(file)
-    elif isinstance(value, FunctionType):
-        # Even a library's function may wrap one of the user's.
-        yield [cell.cell_contents for cell in value.__closure__ or ()]
-        if _is_library(value):
-            yield from (value.__module__, value.__qualname__)
-        else:
-            yield from (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value))
-            yield from _globals_named(value.__globals__, sorted(_names_in(value.__code__)), set())
-    elif _is_library(value):
-        # Not the module, which a release may move.
-        yield value.__qualname__
-    else:
-        yield from _members(value)
-        yield from (value.__name__, value.__bases__)
-
-
-def _members(kind: type) -> Iterator[Any]:
-    """What the user wrote in a class, without what Python, `abc` and `dataclasses` add."""
-    for name, found in vars(kind).items():
-        member = found.__func__ if isinstance(found, staticmethod | classmethod) else found
-        member = member.func if isinstance(member, functools.cached_property) else member
-        if name.startswith(("__", "_abc_")):
-            if isinstance(member, FunctionType) and not _is_library(member):
-                yield name, member
-        elif type(member).__name__ not in ("member_descriptor", "_tuplegetter"):
-            yield name, member
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)
-
-
-def _globals_named(scope: dict[str, Any], names: list[str], above: set[int]) -> Iterator[Any]:
-    for name in names:
-        if name in scope and name != "__file__":
-            yield name, (found := scope[name])
-            if isinstance(found, ModuleType) and not _is_library(found) and id(found) not in above:
-                yield from _globals_named(vars(found), names, above | {id(found)})
-
-
-def _instance(value: Any) -> Iterator[Any]:
-    kind = type(value)
-    if isinstance(value, Enum):
-        yield from (kind.__name__, value.name, value.value)
-    elif isinstance(value, weakref.ref):
-        yield value()
-    elif isinstance(value, BuiltinFunctionType):
-        yield from (value.__qualname__, value.__self__)
-    elif is_dataclass(value) and kind.__module__.startswith("counterprobe."):
-        # A field that a later release adds stands at its default.
-        given = ((f.name, getattr(value, f.name), f.default) for f in fields(value))
-        yield kind, [(n, v) for n, v, default in given if not (is_plain(v) and v == default)]
-    elif kind.__module__.startswith("transformers.") and hasattr(value, "to_diff_dict"):
-        told = value.to_json_string(use_diff=False).splitlines()
-        yield [line for line in told if "_name_or_path" not in line and "s_version" not in line]
-    elif kind.__module__.startswith("PIL.") and hasattr(value, "tobytes"):
-        yield from (
-            value.mode,
-            value.size,
-            value.getpalette(),
-            dict(value.getexif()),
-            value.tobytes(),
-        )
-    elif isinstance(reduced := value.__reduce_ex__(4), str):
-        yield from (reduced, getattr(value, "__wrapped__", None))
-    else:
-        # What pickle would store. It raises for an object that keeps its state to itself.
-        yield from (kind, *reduced[:3], *(list(items or ()) for items in reduced[3:5]))
+def _is_library_function(value: object) -> bool:
+    return isinstance(value, FunctionType) and value.__code__.co_filename.startswith(
+        library_folders()
+    )

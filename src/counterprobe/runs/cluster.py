@@ -11,7 +11,6 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from counterprobe.errors import InputError, RunError, say
 from counterprobe.runs.results import Result
@@ -21,6 +20,7 @@ from counterprobe.runs.work import Executor, Worker, in_this_process
 _TASKS_PER_WORKER = 3
 _SECONDS_BETWEEN_LOOKS = 2
 _PATIENCE = "5 minutes"
+_SECONDS_PAUSED = 20
 _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 # With no dashboard to read them, these samplers only take CPU time from the workers.
 _QUIET = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"}
@@ -93,7 +93,9 @@ def _local_cluster(workers: int) -> Iterator[Any]:
         for library in ("OMP", "MKL")
     }
     # Dask passes thread counts on through this process's own environment, and leaves them there.
-    with patch.dict(os.environ), dask.config.set(threads | _QUIET):
+    with ExitStack() as stack, dask.config.set(threads | _QUIET):
+        stack.callback(os.environ.update, dict(os.environ))
+        stack.callback(os.environ.clear)
         try:
             cluster = distributed.SpecCluster(
                 scheduler={"cls": distributed.Scheduler, "options": _LOOPBACK | {"port": 0}},
@@ -124,6 +126,7 @@ class _Cluster:
         self._client = client
         self._last_worker_seen: float | None = None
         self._said_so = False
+        self._paused_since: float | None = None
 
     def __call__(self, start: Callable[[], Worker], payloads: Sequence[Any]) -> Iterator[Result]:
         import distributed
@@ -132,15 +135,18 @@ class _Cluster:
         shared = client.submit(_Sealed(start).open, pure=False)
         # A worker may come and go between two looks.
         shared.add_done_callback(self._saw_a_worker)
-        waiting, running = iter(payloads), set[Any]()
+        waiting, running = iter(payloads), dict[Any, Any]()
         finished: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def submit(payload: Any) -> None:
+            future = client.submit(_do_task, token, shared, _Sealed(payload), pure=False)
+            running[future] = payload
+            future.add_done_callback(finished.put)
 
         def top_up() -> None:
             room = _TASKS_PER_WORKER * max(1, self._count_workers()) - len(running)
             for payload in itertools.islice(waiting, max(room, 0)):
-                future = client.submit(_do_task, token, shared, _Sealed(payload), pure=False)
-                running.add(future)
-                future.add_done_callback(finished.put)
+                submit(payload)
 
         try:
             top_up()
@@ -150,9 +156,15 @@ class _Cluster:
                 except queue.Empty:
                     top_up()
                     self._require_workers()
+                    stuck = self._tasks_of_paused_workers()
+                    for future in [future for future in running if future.key in stuck]:
+                        submit(running.pop(future))
+                        future.release()
+                    continue
+                if future not in running:
                     continue
                 results = future.result()
-                running.remove(future)
+                del running[future]
                 future.release()
                 top_up()
                 yield from results
@@ -179,6 +191,27 @@ class _Cluster:
 
     def _saw_a_worker(self, *_: Any) -> None:
         self._last_worker_seen = time.monotonic()
+
+    def _tasks_of_paused_workers(self) -> set[Any]:
+        """Dask pauses a worker whose memory is nearly full. It cannot spill a model to go on."""
+        workers = self._client.scheduler_info(n_workers=-1)["workers"]
+        paused = [
+            address
+            for address, worker in workers.items()
+            if worker["status"] == "paused"
+            and not worker["metrics"]["task_counts"].get("executing")
+        ]
+        if not paused or len(paused) < len(workers):
+            self._paused_since = None
+            return set().union(*self._client.processing(paused).values()) if paused else set()
+        self._paused_since = self._paused_since or time.monotonic()
+        if time.monotonic() - self._paused_since > _SECONDS_PAUSED:
+            raise RunError(
+                "Dask has paused every worker, because its memory is nearly full. Start workers "
+                "with more memory, or with --memory-limit 0, and repeat the command. Finished "
+                "work is kept."
+            )
+        return set()
 
     def _require_workers(self) -> None:
         """The first worker may wait in a queue for hours. The last one's end is the run's."""
