@@ -79,3 +79,24 @@ def tiny_models(folder):
         for part in parts:
             part.save_pretrained(folder / name)
     return {name: folder / name for name in built}
+
+
+def tiny_whisper(folder):
+    """A random Whisper that knows the one word `a`."""
+    marks = ["<|endoftext|>", "<|startoftranscript|>", "<|nospeech|>", "<|notimestamps|>"]
+    vocabulary = {token: n for n, token in enumerate(["Ġ", "a", "Ġa", *marks])}
+    tokenizer = hf.WhisperTokenizer(vocabulary, [("Ġ", "a")], extra_special_tokens=marks[1:])
+    sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 4}
+    config = hf.WhisperConfig(
+        vocab_size=len(vocabulary),
+        d_model=4,
+        **{f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in sizes.items()},
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 3),
+        decoder_start_token_id=4,
+        begin_suppress_tokens=None,
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        hf.WhisperForConditionalGeneration(config).save_pretrained(folder)
+    hf.WhisperProcessor(hf.WhisperFeatureExtractor(), tokenizer).save_pretrained(folder)
+    return folder

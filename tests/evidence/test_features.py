@@ -1,5 +1,6 @@
 import itertools
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from transformers import audio_utils
 
 from counterprobe import InputError, RunError
 from counterprobe.evidence import Features, extract_features, read_dataset
+from counterprobe.evidence.data.raw import read_raw
 from counterprobe.evidence.data.transcript import read_transcript
 from counterprobe.evidence.data.video import find_video
 from counterprobe.evidence.features import encoders as rows
@@ -16,7 +18,7 @@ from counterprobe.evidence.features import speech, worker
 from counterprobe.inputs.audio import read_sound
 from counterprobe.inputs.video import Video
 from counterprobe.models.hub import locate_model
-from tests.evidence.recordings import RATE, beep, record
+from tests.evidence.recordings import RATE, beep, record, tiny_whisper
 
 CPU = torch.device("cpu")
 
@@ -157,6 +159,88 @@ def test_labels_as_a_spreadsheet_saves_them(folder):
     assert [(s.intensity, s.cluster) for s in data.samples] == [(0.5, ""), (-2, "")]
 
 
+def test_mmsas_table_opens_as_published(tmp_path):
+    lines = ["video_id,clip_id,text,label,label_T,annotation,mode"]
+    for video, clip, label, mode in [
+        ("v", "01", -1, "train"),
+        ("v", "02", 2, "train"),
+        ("w", "01", 0, "test"),
+    ]:
+        record(tmp_path / f"clips/{video}/{clip}.wav", beep(0, 0.1, seconds=0.2))
+        lines.append(f"{video},{clip},a,{label},0,{'Negative' if label < 0 else 'Positive'},{mode}")
+    done = extract(tmp_path, labels="\n".join(lines))
+    assert "layout mmsa-table, in 2 clusters by video_id" in str(done)
+    found = [
+        (s.id, s.cluster, s.intensity, s.label, s.split) for s in read_dataset(done.path).samples
+    ]
+    assert found == [
+        ("v$_$01", "v", -1, 0, "train"),
+        ("v$_$02", "v", 2, 1, "train"),
+        ("w$_$01", "w", 0, 1, "test"),
+    ]
+
+
+MELD = """Sr No.,Utterance,Speaker,Emotion,Sentiment,Dialogue_ID,Utterance_ID
+1,good,Ann,joy,positive,0,0
+2,bad,Ann,anger,negative,0,1
+3,a film,Bo,fear,negative,1,0
+"""
+
+
+def test_meld_opens_as_published_and_says_which_labels_it_took(tmp_path):
+    for name in ("dia0_utt0", "dia0_utt1", "dia1_utt0"):
+        record(tmp_path / f"clips/{name}.wav", beep(0, 0.1, seconds=0.2))
+    done = extract(tmp_path, labels=MELD)
+    assert "give --column label=sentiment" in str(done)
+    assert read_dataset(done.path).class_names == ("anger", "fear", "joy")
+    other = read_dataset(done.path, columns={"label": "Sentiment"})
+    assert [(s.label, s.cluster) for s in other.samples] == [(1, "Ann"), (0, "Ann"), (0, "Bo")]
+    for classes, count in [(["joy", "anger"], 3), (["NEGATIVE", "POSITIVE"], 2)]:
+        data, texts = read_raw(tmp_path / "labels.csv", "text", None, classes=classes)
+        assert (data.layout, len(data.class_names), texts[2]) == ("meld", count, "a film")
+    with pytest.raises(InputError, match="sentiment and emotion could each be the label"):
+        extract(tmp_path, labels=MELD, layout="table", columns={"id": "Sr No."})
+
+
+def test_columns_of_a_table_are_named_also_inside_a_field(folder):
+    line = '{{"clip": {{"name": "{}"}}, "y": [{}], "room": "{}", "duration": "1:00"}}'
+    lines = "\n".join(line.format(*row) for row in [("a", 1, "r"), ("b", 2, "r"), ("c", 3, "s")])
+    columns = ["file=clip.name", "label=y.0", "cluster=room"]
+    data = read_dataset(extract(folder, labels=lines, columns=columns).path)
+    assert [(s.label, s.cluster) for s in data.samples] == [(0, "r"), (1, "r"), (2, "s")]
+    assert (data.class_names, data.classes_sorted) == (("1", "2", "3"), False)
+
+
+def test_rs_na_is_no_speaker_and_no_absolute_path_is_stored(folder, encoders):
+    lines = [
+        f"{folder}/clips/{name}.wav,{who}"
+        for name, who in zip("abcd", ["NA", "x", "y", "NA"], strict=True)
+    ]
+    done = extract(folder, labels="\n".join(["path,speaker", *lines]), audio=encoders["audio"])
+    assert [s.cluster for s in read_dataset(done.path).samples] == ["", "x", "y"]
+    assert done.left_out[0].place == "d.wav"
+    stored = str(
+        [array.tolist() for array in np.load(done.path).values() if array.dtype.kind == "U"]
+    )
+    assert str(folder.parent) not in stored
+
+
+def test_a_recording_that_changes_while_it_is_encoded_is_no_result(folder, monkeypatch):
+    fresh, encode = extract(folder, "fresh.npz").path.read_bytes(), worker.Worker.encode
+
+    def tampering(self, path, text):
+        original = path.read_bytes()
+        record(path, beep(0.5, 0.6))
+        arrays = encode(self, path, text)
+        path.write_bytes(original)
+        return arrays
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"a\.wav has changed"):
+        patch.setattr(worker.Worker, "encode", tampering)
+        extract(folder)
+    assert extract(folder).path.read_bytes() == fresh
+
+
 def test_what_cannot_be_used_is_listed_and_the_rest_go_on(folder):
     (folder / "clips/broken.mp4").write_bytes(b"not a video")
     record(folder / "clips/silent.wav", np.zeros(RATE))
@@ -276,19 +360,59 @@ def test_a_given_text_is_shared_out_among_the_windows():
     assert [len(part.split()) for part in parts] == [150, 150]
 
 
-def test_a_transcript_that_whisper_ran_away_with_costs_only_the_text(folder, encoders, monkeypatch):
-    def loop(self, sound, text):
-        raise speech.Unalignable("too many")
+class Scripted:
+    """A `generate` that writes `rate` tokens a second, each with the log-probability `sure`."""
 
-    monkeypatch.setattr(worker.Worker, "speech", loop)
-    models = {name: encoders[name] for name in ("text", "speech")}
-    done = extract(folder, labels="id,text\na,\nb,good", **models)
-    assert (done.ids, list(done.shapes), done.left_out[0].reason) == (
-        ["a"],
-        ["audio"],
-        "text_too_long",
-    )
-    assert "a: Whisper wrote more words" in done.notes[0]
+    def __init__(self, whisper, monkeypatch, rate, sure=0.0, no_speech=False):
+        self.token, self.end = whisper._words("a")[0][0], whisper._tokenizer.eos_token_id
+        self.rate, self.sure, start = rate, sure, speech._Window.__init__
+
+        def noting(window, *arguments):
+            start(window, *arguments)
+            self.seconds, window._may_be_silent = window.seconds, no_speech
+
+        monkeypatch.setattr(speech._Window, "__init__", noting)
+        monkeypatch.setattr(whisper.model, "generate", self)
+
+    def __call__(self, max_new_tokens, **_):
+        tokens = torch.tensor([*[self.token] * int(self.rate * self.seconds), self.end])
+        tokens = tokens[:max_new_tokens]
+        chances = torch.full((len(tokens), self.end + 1), (1 - np.exp(self.sure)) / self.end)
+        chances[torch.arange(len(tokens)), tokens] = float(np.exp(self.sure))
+        return SimpleNamespace(sequences=tokens[None], scores=chances.log().split(1))
+
+
+@pytest.fixture(scope="module")
+def whisper(tmp_path_factory):
+    return speech.Whisper(locate_model(tiny_whisper(tmp_path_factory.mktemp("whisper"))), None, CPU)
+
+
+@pytest.mark.parametrize(
+    ("no_speech", "sure", "words"), [(True, -0.9, 4), (True, -1.1, 0), (False, -1.1, 4)]
+)
+def test_a_window_is_dropped_only_if_whisper_is_unsure_too(
+    whisper, monkeypatch, no_speech, sure, words
+):
+    Scripted(whisper, monkeypatch, 2, sure, no_speech)
+    assert len(whisper(beep(0, 2))[1]) == words
+
+
+def test_a_script_of_many_tokens_is_neither_cut_nor_refused(whisper, monkeypatch):
+    Scripted(whisper, monkeypatch, 24)
+    sound = beep(0, 28, seconds=28)
+    assert len(whisper(sound)[1]) == pytest.approx(24 * 28, abs=2)
+    times = whisper(sound, "a " * 24 * 28)[1]
+    assert len(times) == 24 * 28
+    assert (np.diff(times[:, 0]) >= 0).all()
+    with pytest.raises(speech.Unalignable, match="more than anyone can say"):
+        whisper(sound, "a " * 10**6)
+
+
+def test_a_loop_of_whispers_gives_no_words_but_a_note(whisper, monkeypatch):
+    Scripted(whisper, monkeypatch, 1000)
+    notes = []
+    assert whisper(beep(0, 2), "", notes)[0] == ""
+    assert "more words than 2.0 s can hold" in notes[0]
 
 
 def test_whisper_times_real_words_also_past_its_window(real_data):
@@ -303,4 +427,3 @@ def test_whisper_times_real_words_also_past_its_window(real_data):
     text, times = whisper(sound)
     assert "blue" in text.lower()
     assert times[1] == pytest.approx(truth[1], abs=0.15)
-    assert whisper(np.random.default_rng(0).normal(0, 0.01, RATE).astype("f4"))[0] == ""

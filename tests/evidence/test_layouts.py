@@ -76,6 +76,11 @@ def column(data, field):
         ({"labels": [1, 1, -1, -1], "split": list("aabb")}, [1, 1, 0, 0], ("-1", "1")),
         ({"labels": [1, 0, -1, -1], "split": list("abcc")}, [2, 1, 0, 0], ("-1", "0", "1")),
         ({"labels": [0, 1, 2, 1], "class_names": None, "split": None}, [0, 1, 2, 1], ""),
+        ({"labels": [1, 2, 3, 1]}, [0, 1, 2, 0], "123"),
+        ({"labels": ["2", "10", "2", ""]}, [0, 1, 0, None], ("2", "10")),
+        ({"labels": [1, 3, 3, 1], "class_names": list("abc")}, [0, 2, 2, 0], "abc"),
+        ({"classification_labels": [1, 2, 2, 1]}, [1, 2, 2, 1], ""),
+        ({"labels": [-1.0, 1.0, 1.0, 1.0]}, [0, 1, 1, 1], ("-1", "1")),
         ({"labels": [0, 1, 1, 0], "class_names": {"b": 1, "a": 0}}, [0, 1, 1, 0], "ab"),
     ],
 )
@@ -89,6 +94,61 @@ def test_intensities_as_text_and_as_objects():
     for given in (["2,5", "−1", "", "0.5"], np.array([2.5, -1, None, 0.5], object)):
         data = read_dataset({"audio": rows(), "labels": given})
         assert column(data, "intensity") == [2.5, -1, None, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("texts", "amounts"),
+    [
+        (["1,200", "0,5"], [1.2, 0.5]),
+        (["1,200", "2.5"], [1200, 2.5]),
+        (["1,200", "1,200,000"], [1200, 1_200_000]),
+        (["1.200", "3,25"], [1200, 3.25]),
+        (["1.200", "3"], [1.2, 3]),
+        (["1\u202f200,5", "0,125"], [1200.5, 0.125]),
+    ],
+)
+def test_the_whole_column_settles_what_a_comma_is(texts, amounts):
+    data = read_dataset({"audio": rows(2), "regression_labels": texts})
+    assert column(data, "intensity") == amounts
+
+
+def test_the_user_says_what_the_labels_are():
+    given = {"audio": rows(12), "labels": np.arange(12.0), "meta": {"Mood": list("ab") * 6}}
+    given["ratings"] = np.arange(24).reshape(12, 2) / 4
+    with pytest.raises(InputError, match="--column class=labels or --column intensity=labels"):
+        read_dataset(given)
+    for columns, field, expected in [
+        ({"class": "labels"}, "label", list(range(12))),
+        (["intensity=labels"], "intensity", list(range(12))),
+        ({"label": "meta.mood"}, "label", [0, 1] * 6),
+        ({"label": "ratings.1"}, "intensity", given["ratings"][:, 1].tolist()),
+    ]:
+        data = read_dataset(given, columns=columns)
+        assert column(data, field) == expected
+        assert column(data, {"label": "intensity", "intensity": "label"}[field]) == [None] * 12
+    for columns, message in [({"label": "mod"}, "no key 'mod'"), ({"lable": "labels"}, "no field")]:
+        with pytest.raises(InputError, match=message):
+            read_dataset(given, columns=columns)
+    data = read_dataset({"audio": rows(2), "y": [1, 2]}, columns={"class": "y"})
+    assert (column(data, "label"), data.class_names) == ([1, 2], ())
+
+
+def test_a_modality_inside_another_dict_is_named_with_its_lengths():
+    given = {s: {"x": {"mfcc": [rows()[0, :2], rows()[0]]}, "y": [0, 1]} for s in ("train", "dev")}
+    data = read_dataset(given, columns={"audio": "x.mfcc"})
+    assert observed(data) == [[0, 1], [0, 1, 2, 3, 4]] * 2
+    assert (column(data, "split")[1:3], data.held_out) == (["train", "valid"], ["valid"])
+
+
+def test_the_layout_is_named_and_can_be_overridden(tmp_path):
+    audio = np.ones((2, 5, 3))
+    audio[:, 2] = 0
+    path = pickled(tmp_path, {"train": {"audio": audio}})
+    for layout, name, seen in [(None, "multibench", 4), ("arrays", "arrays", 5)]:
+        data = read_dataset(path, layout=layout)
+        assert (data.reading, len(observed(data)[0])) == (f"Read in the layout {name}.", seen)
+    with pytest.raises(InputError, match="--layout is arrays, mmsa and multibench"):
+        read_dataset(path, layout="meld")
 
 
 @pytest.mark.parametrize(("other", "expected"), [(-2.5, None), (-80.5, -100)])
@@ -113,6 +173,12 @@ def test_minus_100_is_unknown_unless_it_is_on_the_scale(other, expected):
         ({"labels": np.eye(2)[RNG.integers(2, size=(4, 4))]}, "8 values a sample"),
         ({"labels": np.array([[-0.3, 0.2], [0.4, -0.6]] * 2)}, "2 values a sample"),
         ({"labels": ["1.5", "?", "2", "0.5"]}, r"such as '\?'"),
+        ({"labels": ["1,200", "950", "3", "4"]}, "decimals or the thousands.*--column"),
+        ({"labels": ["0", "1", "?", "1"]}, "--column class=labels"),
+        ({"labels": np.array([0, 1, 255, 1], "u1")}, "255 could be a class or mean unknown"),
+        ({"labels": [1, 2, 2, 1], "class_names": list("abc")}, "--column class=labels"),
+        ({"y": [0, 1, 0, 1], "Target": [1, 1, 0, 0]}, "y and Target .* --column label=y"),
+        ({"labels": {"a": 0, "b": 1, "c": 0, "d": 1}}, "labels is a dict"),
         ({"labels": [0, 1, 0, 1], "class_names": list("abab")}, "a name twice"),
     ],
 )
@@ -124,21 +190,18 @@ def test_labels_with_two_readings_are_refused(tmp_path, extra, message):
 @pytest.mark.parametrize(
     ("extra", "note"),
     [
-        ({"labels": [1, 2, 3, 1]}, "No sample has class 0"),
-        ({"labels": [0.0, 1.0, 2.0, 1.0]}, "read as an intensity"),
-        ({"labels": [-1, 0, 1, 1]}, "-1 was read as a class"),
+        ({"labels": [1, 2, 3, 1]}, "If they count from 0, give --column class=labels"),
+        ({"classification_labels": [1, 2, 3, 1]}, "No sample has class 0"),
+        ({"labels": [-1, 0, 1, 1]}, "-1, 0 and 1 were read as all the classes"),
+        ({"label": [0, 1, 0, 1], "y": [1, 1, 0, 0]}, "y is not read: the labels are from label"),
         ({"emotion": list("abab")}, "emotion is not read"),
         ({"emotion_labels": np.ones((4, 4, 2))}, "was used as a modality"),
-        ({"labels": ["0", "1", "?", "1"]}, "'?' was read as a class"),
         ({"class": [0, 1, 0, 1]}, "class is not read"),
-        ({"labels": np.array([0, 1, 255, 1], "u1")}, "255 was read as a class"),
-        ({"labels": {"a": 0, "b": 1, "c": 0, "d": 1}}, "labels is not read"),
-        ({"meta": pd.DataFrame({"Label": [0, 1, 0, 1]})}, "meta is not read"),
+        ({"meta": pd.DataFrame({"Label": [0, 1, 0, 1]})}, "--column label=meta.Label"),
         ({"audio_timestamps": np.ones((4, 5, 2))}, "was used as a modality"),
         ({"spectrum": np.ones((4, 5, 2), complex)}, "spectrum is not read"),
         ({"folds": [([0, 1], [2]), ([1], [0, 2])]}, "folds is not read"),
         ({"fold": [0, 1, 0, 1]}, "fold is not read"),
-        ({"speaker": list("aabb")}, "count as independent"),
         ({"audio_mask": np.ones((4, 5), bool)}, "audio_mask is not read"),
         ({"train_idx": [0, 1], "test_idx": [2, 3]}, "train_idx and test_idx"),
         ({"split": ["test", "", "train", "nan"]}, "empty in 2 samples"),
@@ -244,9 +307,16 @@ def test_a_folder_of_one_pickle_for_each_split(tmp_path):
 def test_a_file_or_a_dict_for_each_modality_does_not_double_the_samples(tmp_path):
     pickled(tmp_path, {"audio": AUDIO}, "a.pkl")
     pickled(tmp_path, {"gaze": AUDIO}, "b.pkl")
-    for source in (tmp_path, {"audio": {"features": AUDIO}, "text": {"features": AUDIO}}):
-        with pytest.raises(InputError, match="another modality of the samples"):
-            read_dataset(source)
+    with pytest.raises(InputError, match="another modality of the samples"):
+        read_dataset(tmp_path)
+    with pytest.raises(InputError, match=r"--modalities from: audio\.features"):
+        read_dataset({"audio": {"features": AUDIO}, "text": {"features": AUDIO}})
+
+
+def test_a_folder_that_lacks_a_shard_is_refused(tmp_path):
+    pickled(tmp_path, BY_SPLIT["train"], "train-00001-of-00004.pkl")
+    with pytest.raises(InputError, match="1 of its 4 shards"):
+        read_dataset(tmp_path)
 
 
 def test_pooled_features_in_a_pickle_are_samples_and_not_rows(tmp_path):
@@ -259,9 +329,9 @@ def test_pooled_features_in_a_pickle_are_samples_and_not_rows(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"happy": BY_SPLIT, "sad": BY_SPLIT}, "one level down, under the keys happy and sad"),
-        ({"a": {"audio": AUDIO[0]}, "b": {"audio": AUDIO[1]}}, "a key for each sample"),
-        ({"train": {"a": {"audio": AUDIO[0]}}}, "one level below the splits train"),
+        ({"happy": BY_SPLIT, "sad": BY_SPLIT}, "from: happy.train.audio"),
+        ({"a": {"audio": AUDIO[0]}, "b": {"audio": AUDIO[1]}}, "a list with a dict for each"),
+        ({"train": {"a": {"audio": AUDIO[0]}}}, "a list with a dict for each"),
         (BY_SPLIT | {"labels": LABELS}, "labels stands outside"),
         ({"train_audio": AUDIO, "unseen_audio": AUDIO}, "unseen_audio seems to be one more split"),
         ({"audio": {"train": AUDIO, "unseen": AUDIO}}, "seems to be one more split"),
@@ -300,13 +370,13 @@ WRITERS = {
     "Arrow": lambda p: pd.DataFrame({"a": [1]}).to_feather(p),
     "joblib.load": lambda p: joblib.dump(BY_SPLIT, p),
     "as joblib does": lambda p: joblib.dump(BY_SPLIT, p, compress=3),
-    "a table or a text file": lambda p: p.write_text("id,text\n1,good\n"),
+    "A table of texts": lambda p: p.write_text("id,text\n1,good\n"),
     "Git LFS": lambda p: p.write_text("version https://git-lfs.github.com/spec/v1\n"),
     "web page": lambda p: p.write_text("<!DOCTYPE html><title>Virus scan warning</title>"),
     "is empty": lambda p: p.touch(),
-    "an archive": lambda p: zipped(p, "inner/data.pkl"),
+    "a zip archive": lambda p: zipped(p, "inner/data.pkl"),
     "Unpack it": tarred,
-    "spreadsheet": lambda p: zipped(p, "[Content_Types].xml"),
+    "Excel workbook": lambda p: zipped(p, "[Content_Types].xml"),
     "several times": lambda p: p.write_bytes(pickle.dumps(BY_SPLIT) * 2),
     "counterprobe features": lambda p: p.mkdir() or (p / "a.mp4").touch(),
 }
@@ -324,6 +394,40 @@ def test_ids_that_name_their_video():
     assert column(read_dataset({"audio": rows(), "id": ids}), "cluster") == ["a", "a", "b", ""]
     data = read_dataset({"audio": rows(), "video": ["a", "nan", "", "a "]})
     assert column(data, "cluster") == ["a", "", "", "a"]
+
+
+def clusters(columns=None, **given):
+    count = len(next(iter(given.values())))
+    data = read_dataset({"audio": rows(count)} | given, columns=columns)
+    return pd.factorize(np.array(column(data, "cluster")))[0].tolist(), data.clustered_by
+
+
+@pytest.mark.parametrize("key", ["speaker", "Subject_ID", "patient", "groups", "meta.session"])
+def test_a_column_that_says_which_samples_belong_together_is_the_cluster(key):
+    assert clusters(**{key: [7, 7, 3, 3]}) == ([0, 0, 1, 1], [key.lower()])
+
+
+def test_several_such_columns():
+    pairs, fours = np.arange(40) // 2, np.arange(40) // 4
+    assert clusters(video_id=pairs, speaker=fours) == (fours.tolist(), ["speaker"])
+    # Two speakers who share a dialogue are one cluster.
+    both = clusters(speaker=list("aabbccdd"), dialogue_id=[1, 2, 2, 3, 4, 5, 6, 6])
+    assert both == ([0, 0, 0, 0, 1, 1, 2, 2], ["speaker", "dialogue_id"])
+    assert clusters(subject=pairs, session=[1, 2] * 20)[1] == ["subject"]
+    assert clusters(subject=pairs, group=np.arange(40) // 20)[1] == ["subject"]
+    crossed = {"speaker": np.arange(40) % 9, "dialogue_id": pairs}
+    assert clusters(**crossed)[1] == ["speaker"]
+    assert "--column cluster=dialogue_id" in read_dataset({"audio": rows(40)} | crossed).notes[0]
+    assert clusters({"cluster": "room"}, room=fours, **crossed) == (fours.tolist(), ["room"])
+    assert clusters({"cluster": "none"}, **crossed)[1] == []
+    assert clusters(speaker=["NA", "NA", "a", "a"], speaker_age=[1, 1, 2, 2])[1] == []
+
+
+def test_other_columns_are_fields_and_no_absolute_path_is_kept():
+    ids = ["/home/ann/a/1.wav", "/home/ann/b/1.wav", r"C:\Users\ann\c\2.wav", ""]
+    data = read_dataset({"audio": rows(), "id": ids, "Accent": ["x", "NA", "y", "x"], "src": ids})
+    assert column(data, "id") == ["a/1.wav", "b/1.wav", "c/2.wav", "row-3"]
+    assert column(data, "fields")[1] == {"accent": "", "src": "b/1.wav"}
 
 
 def test_copies_are_held_out_together():

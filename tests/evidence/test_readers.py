@@ -65,7 +65,7 @@ def test_a_pickle_from_numpy_1_is_read(tmp_path):
 def test_multibench_is_padded_on_the_left_and_stays_aligned(tmp_path):
     text, audio = np.zeros((1, 8, 2)), np.zeros((1, 8, 3))
     text[0, 3:], audio[0, 5:] = 1, 1
-    ids, labels = np.array([[b"film", b"1.5", b"4.0"]]), np.array([[[-0.4, 1, 0]]])
+    ids, labels = np.array([[b"film", b"1.5", b"4.0"]]), np.array([[[-0.4, 1, 0, 0, 0.3, 0, 0]]])
     content = {"test": {"text": text, "audio": audio, "labels": labels, "id": ids}}
     (sample,) = read_dataset(dump(tmp_path / "d.pkl", content)).samples
     assert observed(sample, "text") == [3, 4, 5, 6, 7]

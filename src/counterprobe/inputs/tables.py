@@ -138,16 +138,14 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
 
 
 def _require_one_whole_split(files: Sequence[Path], *, any_folder: bool) -> None:
-    splits: dict[Path, set[int]] = {}
-    totals: dict[Path, int] = {}
+    splits: dict[Path, None] = {}
     for path in files:
         if shard := _SHARD.match(path.name):
-            splits.setdefault(split := path.with_name(shard[1]), set()).add(int(shard[2]))
-            totals[split] = int(shard[3])
+            splits[path.with_name(shard[1])] = None
         elif re.fullmatch(r"train|test|val|validation|dev", path.stem):
-            splits[path.with_name(path.stem)] = set()
+            splits[path.with_name(path.stem)] = None
         elif re.fullmatch(r"train|test|val|validation|dev", path.parent.name):
-            splits[path.parent / "_"] = set()
+            splits[path.parent / "_"] = None
     names = {split.parent.name if split.name == "_" else split.name for split in splits}
     if len(names if any_folder else splits) > 1:
         patterns = [f"'{split}*.parquet'".replace("_*", "*") for split in list(splits)[:5]]
@@ -157,9 +155,18 @@ def _require_one_whole_split(files: Sequence[Path], *, any_folder: bool) -> None
             f"These Parquet files are {len(splits)} splits or subsets, which must not be mixed. "
             f"Name one by a pattern in quotes: {' or '.join(patterns)}."
         )
-    for split, total in totals.items():
-        if len(splits[split]) < total:
+    require_all_shards(files)
+
+
+def require_all_shards(files: Sequence[Path]) -> None:
+    """For files with names such as `test-00000-of-00004`."""
+    found: dict[tuple[Path, int], set[int]] = {}
+    for path in files:
+        if shard := _SHARD.match(path.name):
+            found.setdefault((path.with_name(shard[1]), int(shard[3])), set()).add(int(shard[2]))
+    for (split, total), numbers in found.items():
+        if len(numbers) < total:
             raise InputError(
-                f"{split} has {len(splits[split])} of its {total} shards. Download the rest, or "
-                "name a single shard."
+                f"{split} has {len(numbers)} of its {total} shards. Download the rest, or name a "
+                "single shard."
             )

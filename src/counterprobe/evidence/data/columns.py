@@ -1,55 +1,58 @@
-"""The keys of a data set, and its values as arrays."""
+"""Which column or key holds which field. A spelling or the user settles it, and never a guess."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pandas as pd
 
-from counterprobe.arrays import Array, as_array
+from counterprobe.arrays import Array
 from counterprobe.errors import InputError
 from counterprobe.inputs.records import field_name
+from counterprobe.report import listed
 
 USUAL_MODALITIES = ("text", "audio", "vision")
 SUFFIXES = ("_lengths", "_rate", "_times", "_spans")
-LABELS = ("labels", "classification_labels", "regression_labels")
-PER_SAMPLE = (
-    *("id", "video_id", "split", "raw_text", "text_bert", "words", "word_times", "duration"),
-    *LABELS,
-)
+KEYS = {"label": "labels", "class": "classification_labels", "intensity": "regression_labels"}
+"""The key of a field, where `--column` has a shorter name for it."""
+LABELS = tuple(KEYS.values())
+PER_SAMPLE = ("id", "split", "raw_text", "text_bert", "words", "word_times", "duration", *LABELS)
 
-_SPELLINGS = {
-    **{key: key for key in (*PER_SAMPLE, "class_names")},
-    **dict.fromkeys(("label", "y", "target", "targets"), "labels"),
-    **dict.fromkeys(("video", "video_ids"), "video_id"),
-    **dict.fromkeys(("label_names", "target_names"), "class_names"),
-    "classification_label": "classification_labels",
-    "regression_label": "regression_labels",
-    "ids": "id",
-    "splits": "split",
+SPELLINGS = {
+    "labels": ("labels", "label", "y", "target", "targets"),
+    "classification_labels": ("classification_labels", "classification_label"),
+    "regression_labels": ("regression_labels", "regression_label"),
+    "class_names": ("class_names", "label_names", "target_names"),
+    "id": ("id", "ids"),
+    "split": ("split", "splits"),
+    **{key: (key,) for key in ("raw_text", "words", "duration", "cluster")},
 }
-_LENGTHS = re.compile(r"(.+)_(?:length|len|lens)")
-_NO_MODALITY = re.compile(
-    "(^|_)(labels?|targets?|y|masks?|logits|time(stamp)?s|intervals)$", re.IGNORECASE
-)
-# Keys that are not read although they probably matter: what is then wrong, and the key to use.
-_LOOK_ALIKES = {
-    "label|target|emotion|sentiment|category|^(y|class(es)?|ratings?)$": (
-        "the samples have no labels",
-        LABELS,
-    ),
-    "split|fold|partition|^(mode|set|subset)$": ("the samples have no splits", ("split",)),
-    "speaker|subject|participant|patient|session|group|dialog|^(spk|actor|vids?$|video_?name)": (
-        "all samples count as independent",
-        ("video_id",),
-    ),
-}
+_LABEL_LIKE = "label|target|emotion|sentiment|category|(^|[.])(y|class(es)?|ratings?)$"
+_RIVAL = "labels?|y|targets?|class|emotion|sentiment|category"
+_SPLIT_LIKE = "split|fold|partition|^(mode|set|subset)$"
+_NO_MODALITY = "(^|_)(labels?|targets?|y|masks?|logits|time(stamp)?s|intervals)$"
+
+
+@dataclass(frozen=True)
+class Block:
+    """Columns with one entry per sample: a whole file, or one of its splits."""
+
+    columns: dict[str, Array]
+    place: str
+    layout: str = "arrays"
+    split: str = ""
+    name: str = ""
+    """The file's stem, where the file is one sample."""
+    file: str = ""
+    """The file's stem, where it holds several of a folder's samples."""
+    sources: Mapping[str, str] = field(default_factory=dict)
+    """The file's own names for our keys."""
+    notes: list[str] = field(default_factory=list)
 
 
 def our_key(key: str) -> str:
-    """The key that this spelling probably stands for, or itself."""
-    return _SPELLINGS.get(field_name(key), key)
+    return next((ours for ours, names in SPELLINGS.items() if field_name(key) in names), key)
 
 
 def is_features(key: str, array: Array) -> bool:
@@ -58,160 +61,103 @@ def is_features(key: str, array: Array) -> bool:
     return numeric and key not in PER_SAMPLE and not key.endswith(SUFFIXES)
 
 
-def as_columns(
-    content: Mapping[Any, Any], place: str, faults: dict[str, InputError]
-) -> dict[str, Array]:
-    """Each value as an array. Samples of unequal lengths are padded, and their lengths added.
-
-    A value that makes no array goes into `faults`, since it may be one that nothing needs.
-    """
-    columns, lengths = {}, {}
-    for key, value in ((str(key), value) for key, value in content.items()):
-        try:
-            array, own = _as_column(key, value, f"{place}: {key}")
-        except InputError as error:
-            faults.setdefault(key, error)
-            continue
-        if own is not None:
-            lengths[f"{key}_lengths"] = own
-        # As in numpy.savez(file, labels=None).
-        if array.ndim or array.item() is not None:
-            columns[key] = array
-    return lengths | columns
-
-
-def _as_column(key: str, value: Any, name: str) -> tuple[Array, Array | None]:
-    """The array, and the samples' lengths if it was padded."""
-    if key == "class_names" and isinstance(value, Mapping):
-        value = _names_in_order(value, name)
-    if not _is_list(value):
-        return _unmasked(value, name), None
-    entries = [None if entry is None else _unmasked(entry, name) for entry in value]
-    given = [entry for entry in entries if entry is not None]
-    if len(given) == len(entries) and len({entry.shape for entry in given}) == 1:
-        return np.stack(given), None
-    in_rows = all(is_features(key, entry) or not entry.size for entry in given)
-    # Padding would turn an unknown label into class 0.
-    is_label = in_rows and our_key(key) in LABELS and all(len(entry) < 2 for entry in given)
-    if (in_rows and not is_label) or (key.endswith("_times") and key != "word_times"):
-        return _padded(entries, name)
-    return np.fromiter(entries, object), None
-
-
-def _is_list(value: Any) -> bool:
-    """Whether the value is a sequence of arrays or lists, which may differ in length."""
-    if isinstance(value, list | tuple) or (
-        getattr(value, "dtype", None) == np.dtype(object) and value.ndim == 1
-    ):
-        return any(isinstance(entry, list | tuple) or getattr(entry, "ndim", 0) for entry in value)
-    return False
-
-
-def _unmasked(value: Any, name: str) -> Array:
-    """What a masked array hides is missing."""
-    if isinstance(value, list | tuple) and any(entry is None for entry in value):
-        return np.array(value, object)
-    if isinstance(value, pd.Series | pd.api.extensions.ExtensionArray):
-        # With an empty cell, pandas' nullable integers would become floats, and so an intensity.
-        has_gaps = value.dtype.kind in "biu" and value.isna().any()
-        value = value.to_numpy(object, na_value=None) if has_gaps else np.asarray(value)
-    if np.ma.is_masked(value) and (value.ndim < 2 or value.dtype.kind not in "biuf"):
-        missing = np.nan if value.dtype.kind == "f" else None
-        return np.where(value.mask, np.array(missing), value.data)
-    array = as_array(value, name, masked_as_nan=True)
-    if array.dtype.kind == "c":
-        raise InputError(f"{name} holds complex numbers. Store their magnitude, or both parts.")
-    if array.dtype.hasobject and array.ndim > 2:
-        return as_array(array.tolist(), name)
-    return array
-
-
-def _padded(entries: Sequence[Array | None], name: str) -> tuple[Array, Array]:
-    filled = {index: e for index, e in enumerate(entries) if e is not None and e.size}
-    if len(shapes := {entry.shape[1:] for entry in filled.values()}) > 1:
-        first, second, *_ = (" × ".join(map(str, shape)) for shape in sorted(shapes))
-        raise InputError(
-            f"{name} has rows of {first} features in some samples and of {second} in others. Give "
-            "each sample as time × features, from one feature extractor."
-        )
-    lengths = np.array([len(filled.get(index, ())) for index in range(len(entries))])
-    dtype = np.result_type(*{entry.dtype for entry in filled.values()} or {np.dtype(float)})
-    padded = np.zeros((len(entries), lengths.max(), *next(iter(shapes), ())), dtype)
-    for index, entry in filled.items():
-        padded[index, : len(entry)] = entry
-    return padded, lengths
-
-
-def _names_in_order(names: Mapping[Any, Any], place: str) -> list[Any]:
-    """From a dict like transformers' `id2label` or `label2id`."""
-    for pairs in ([(number, name) for name, number in names.items()], list(names.items())):
-        by_number = {str(number): name for number, name in pairs}
-        if set(by_number) == set(numbers := [str(number) for number in range(len(names))]):
-            return [by_number[number] for number in numbers]
-    raise InputError(f"{place} must list the classes in the order of their numbers, from 0.")
-
-
-def respelt(columns: Mapping[str, Array], wanted: Collection[str] = ()) -> dict[str, Array]:
-    """With our keys in place of spellings that can mean nothing else, such as `Label`."""
-    named = {}
-    for key, array in columns.items():
-        ours = key if key in wanted else our_key(key)
-        if (found := _LENGTHS.fullmatch(key)) and found[1] in columns:
-            ours = f"{found[1]}_lengths"
-        taken = ours in columns or ours in named
-        taken |= ours == "labels" and any(label in columns for label in LABELS)
-        # Under another spelling, only a plain list is certain: `video` may be a modality.
-        plain = array.ndim < 2 or set(array.shape[1:]) == {1}
-        if ours == "labels" and not plain and array.shape[1:-1] in ((), (1,)):
-            plain = array.dtype.kind in "biuf" and is_one_hot(array)
-        if ours == "class_names" and not taken:
-            plain = array.dtype.kind in "SUO" and len(set(array.flat)) == array.size
-        named[ours if plain and not taken else key] = array
-    return named
-
-
 def is_one_hot(rows: Array) -> bool:
     """Along the last axis, apart from rows that are all NaN."""
     known = rows[~np.isnan(rows).all(axis=-1)]
     return bool(np.isin(known, (0, 1)).all() and (known.sum(axis=-1) == 1).all())
 
 
-def unused_key_notes(
-    columns: Mapping[str, Array],
-    modalities: Collection[str],
-    known: Collection[str],
-    spelt: Mapping[str, str] | None = None,
-) -> list[str]:
-    """For keys that look as if they were meant to be read.
+def column_at(columns: Mapping[str, Array], name: str) -> tuple[str, Array] | None:
+    """A column as the file spells it, and its values. `labels.0` is the first of several values."""
+    for key in (name, *columns):
+        if key in columns and field_name(key) == field_name(name):
+            return key, columns[key]
+    outer, _, index = name.rpartition(".")
+    if index.isdecimal() and (found := column_at(columns, outer)) and found[1].ndim > 1:
+        with suppress(IndexError):
+            return name, found[1][..., int(index)]
+    return None
 
-    `known` are our keys that are filled, and `spelt` has a table's names for some.
-    """
-    unused = [key for key in columns if key not in (*PER_SAMPLE, *modalities, "class_names")]
-    unused = [key for key in unused if 0 < columns[key].ndim < 3]
-    # One speaker for all, say, ties no samples together more than others.
-    unused = [
-        key for key in unused if columns[key].ndim > 1 or len(set(map(str, columns[key]))) > 1
-    ]
-    notes = [
-        f"{key} is not read, so {wrong}. If it should be, call it "
-        f"{(spelt or {}).get(ours[0], ours[0])}."
-        for pattern, (wrong, ours) in _LOOK_ALIKES.items()
-        if not set(ours) & set(known)
-        for key in unused
-        if re.search(pattern, key, re.IGNORECASE)
-    ]
-    notes += [
-        f"{name} was used as a modality, like every N × T × D array of floats. If it is none, name "
-        "the others with --modalities."
-        for name in modalities
-        if _NO_MODALITY.search(name)
-    ]
-    if any(f"{name}_lengths" not in columns for name in modalities) and "text_bert" not in columns:
-        notes += [
-            f"{key} is not read, so only rows of zeros or NaN count as padding. To state "
-            "where the data end, add MODALITY_lengths."
-            for key in unused
-            if re.search("mask|(^|_)len(gth)?s?$", key, re.IGNORECASE)
-            if key.removesuffix("_lengths") not in columns or not key.endswith("_lengths")
-        ]
+
+def settled(
+    block: Block, chosen: Mapping[str, str], spellings: Mapping[str, Sequence[str]]
+) -> Block:
+    """The block under our keys. `chosen` names a field's column, in place of its `spellings`."""
+    columns, sources = dict(block.columns), dict[str, str]()
+    chosen = {KEYS.get(field, field): name for field, name in chosen.items()}
+    displaced = {*chosen, *(LABELS if "labels" in chosen else ())}
+    displaced |= {"labels"} if "classification_labels" in chosen else set()
+    ours = {}
+    for key, name in chosen.items():
+        if found := column_at(block.columns, name):
+            sources[key], ours[key] = found
+            # A speaker may be the cluster, and stay a field too.
+            if key not in ("cluster", "id", "split"):
+                columns.pop(found[0], None)
+            for end in (end for end in SUFFIXES if found[0] + end in columns):
+                ours[key + end] = columns.pop(found[0] + end)
+    if displaced & {"labels", "classification_labels"} & set(columns):
+        # They are the names of the classes that were passed over.
+        columns.pop("class_names", None)
+    columns = {key: array for key, array in columns.items() if key not in displaced}
+    if any(key in columns for key in LABELS):
+        displaced.add("labels")
+    for key in (key for key in spellings if key not in displaced and key not in columns):
+        if name := _spelt(block.place, columns, key, spellings[key]):
+            sources[key], columns[key] = name, columns.pop(name)
+    for key in list(columns):
+        if (short := re.fullmatch("(.+)_(length|lens?)", key)) and short[1] in columns:
+            columns.setdefault(f"{short[1]}_lengths", columns.pop(key))
+    if chosen.get("cluster", "").lower() == "none" and "cluster" not in ours:
+        ours["cluster"] = np.array("")
+    return replace(block, columns=columns | ours, sources=sources)
+
+
+def _spelt(place: str, columns: Mapping[str, Array], key: str, names: Sequence[str]) -> str | None:
+    def fits(array: Array) -> bool:
+        if key == "class_names":
+            return array.dtype.kind in "SUO" and len(set(array.flat)) == array.size
+        # Under another spelling only a plain list is certain, since `y` may be a modality.
+        may_be_hot = key == "labels" and array.shape[1:-1] in ((), (1,))
+        plain = set(array.shape[1:]) <= {1}
+        return plain or (may_be_hot and array.dtype.kind in "biuf" and is_one_hot(array))
+
+    found = [own for own in columns if field_name(own) in names and fits(columns[own])]
+    found.sort(key=lambda own: names.index(field_name(own)))
+    flag = "label" if key == "labels" else key
+    found = [own for own in found if field_name(own) in (key, flag)] or found
+    # Two names of a file lead to the same one, or the search for it says that they do not.
+    if key != "file" and len({str(columns[own].tolist()) for own in found}) > 1:
+        raise InputError(
+            f"{place}: {listed(found)} could each be the {flag}. Choose one, as in "
+            f"--column {flag}={found[0]}."
+        )
+    return found[0] if found else None
+
+
+def unread_notes(blocks: Sequence[Block], modalities: Collection[str], split: bool) -> list[str]:
+    """For columns that look as if they were meant to be read. `split`: the samples have splits."""
+    columns = {key: array for block in blocks for key, array in block.columns.items()}
+    labels = [blocks[0].sources.get(key, key) for key in LABELS if key in columns]
+    unpadded = "text_bert" not in columns and any(f"{m}_lengths" not in columns for m in modalities)
+    notes = []
+    for key, array in columns.items():
+        name = field_name(key)
+        if key in modalities and re.search(_NO_MODALITY, name):
+            notes.append(
+                f"{key} was used as a modality, like every N × T × D array of floats. If it is "
+                "none, name the others with --modalities."
+            )
+        if key in (*PER_SAMPLE, *modalities, "class_names") or not 0 < array.ndim < 3:
+            continue
+        if re.fullmatch(_RIVAL, name) if labels else re.search(_LABEL_LIKE, name):
+            read = f"the labels are from {listed(labels)}" if labels else "there are no labels"
+            notes.append(f"{key} is not read: {read}. To use it, give --column label={key}.")
+        elif not split and re.search(_SPLIT_LIKE, name) and len(set(map(str, array))) > 1:
+            notes.append(f"{key} is not read: there are no splits. Give --column split={key}.")
+        elif unpadded and re.search("mask|(^|_)len(gth)?s?$", name) and not key.endswith(SUFFIXES):
+            notes.append(
+                f"{key} is not read, so only rows of zeros or NaN count as padding. To state where "
+                "the data end, add MODALITY_lengths."
+            )
     return notes

@@ -74,22 +74,13 @@ def _file_behind(rows: Any) -> _MappedFile | None:
 
 
 def read_npz(path: Path) -> dict[str, Array]:
-    with reading(path):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
-                require_size(path, sum(member.file_size for member in members))
-                return {m.filename[:-4]: _read_member(archive, m, path) for m in members}
-        except InputError:
-            raise
-        except (zipfile.BadZipFile, zlib.error, ValueError, MemoryError) as error:
-            raise InputError(
-                f"{path} is cut short, damaged or too large for memory ({error}). Copy it again, "
-                "or save it again with numpy.savez."
-            ) from None
+    with reading(path), _whole(path), zipfile.ZipFile(path) as archive:
+        members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
+        require_size(path, sum(member.file_size for member in members))
+        return {m.filename[:-4]: _read_member(archive, m, path) for m in members}
 
 
-def require_size(path: Path, size: int) -> None:
+def require_size(path: Path | str, size: int) -> None:
     if size > MOST_UNPACKED_BYTES:
         raise InputError(
             f"{path} unpacks to {size / 2**30:,.0f} GiB, past the limit of "
@@ -98,12 +89,25 @@ def require_size(path: Path, size: int) -> None:
 
 
 def read_npy(file: IO[bytes], place: str) -> Array:
-    *_, dtype = _header(file)
-    # A dict, or a column of text from pandas, is saved as a pickle.
-    if dtype.hasobject:
-        return np.asarray(unpickle(file, place))
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
+    with _whole(place):
+        # A dict, or a column of text from pandas, is saved as a pickle.
+        if _header(file)[2].hasobject:
+            return np.asarray(unpickle(file, place))
+        file.seek(0)
+        return npy.read_array(file, allow_pickle=False)
+
+
+@contextmanager
+def _whole(place: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, ValueError, MemoryError) as error:
+        raise InputError(
+            f"{place} is cut short, damaged or too large for memory ({error}). Copy it again, "
+            "or save it again with numpy.savez."
+        ) from None
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

@@ -7,20 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from counterprobe.arrays import Array
 from counterprobe.errors import InputError
-from counterprobe.evidence.data.columns import is_features
+from counterprobe.evidence.data.columns import Block, settled
 from counterprobe.evidence.data.labels import as_text
-from counterprobe.evidence.data.layouts import IN_MEMORY, Block, read_blocks, some
+from counterprobe.evidence.data.layouts import ARRAY_LAYOUTS, IN_MEMORY, read_blocks, some
 from counterprobe.evidence.data.reader import dataset_of
-from counterprobe.evidence.data.recordings import (
-    COLUMNS,
-    Row,
-    RowTable,
-    match_recordings,
-    read_rows,
-)
-from counterprobe.evidence.data.samples import Dataset, Sample
+from counterprobe.evidence.data.recordings import find_files, read_recordings
+from counterprobe.evidence.data.samples import Dataset
+from counterprobe.evidence.data.table import FILES, TEXTS, Fault, read_table
+from counterprobe.evidence.settings import named_columns
+from counterprobe.inputs.tables import parquet_files
 from counterprobe.report import counted
 
 _OF_ARRAYS = (".npz", ".npy", ".pkl", ".pickle")
@@ -33,121 +29,110 @@ def read_raw(
     videos: str | Path | None,
     columns: Mapping[str, str] | Sequence[str] | None = None,
     layout: str | None = None,
+    classes: Sequence[str] = (),
 ) -> tuple[Dataset, list[Any]]:
     """Samples without features, and each one's text or file. One that has none has a `fault`."""
     path = IN_MEMORY if isinstance(source, Mapping) else Path(source).expanduser()
-    column: Any = "text" if modality == "text" else "file"
-    table = None
-    if path.is_dir() and modality == "audio":
-        table = match_recordings(path, None)
-    elif not (isinstance(source, Mapping) or path.is_dir() or path.suffix.lower() in _OF_ARRAYS):
-        table = read_rows(path, column)
-    if table is None:
-        blocks = read_blocks(source if isinstance(source, Mapping) else path)
-        given = [_text_column(block, COLUMNS[column]) for block in blocks]
+    chosen, needed = named_columns(columns), "text" if modality == "text" else "file"
+    is_folder = path.is_dir() and not parquet_files(path)
+    is_arrays = path is IN_MEMORY or is_folder or path.suffix.lower() in _OF_ARRAYS
+    inputs: Sequence[str | Path | Fault]
+    if is_folder and needed == "file":
+        data, inputs, _ = read_recordings(path, None, chosen, layout)
     else:
-        blocks = [Block(table.columns(table.rows), str(path), "npz")]
-        given = [[row.cells.get(column, "") for row in table.rows]]
-    for block, cells in zip(blocks, given, strict=True):
-        for key in [key for key in block.columns if key.startswith(("text", "audio", "word"))]:
-            del block.columns[key]
-        for key in [key for key, array in block.columns.items() if is_features(key, array)]:
-            del block.columns[key]
-        block.columns[modality] = np.ones((len(cells), 1, 1), np.float32)
-    data = dataset_of(path, blocks, None, [modality])
-    cells = [cell for own in given for cell in own]
-    if table is None:
-        pairs = enumerate(zip(data.samples, cells, strict=True))
-        table = RowTable(path, [Row(n, s.id, {column: cell}) for n, (s, cell) in pairs])
-    else:
-        data = replace(data, notes=table.notes)
-    if modality == "audio" and not path.is_dir():
-        table = match_recordings(Path(videos or path.parent).expanduser(), table, whole=False)
-    samples = [
-        replace(s, transcript=row.text or s.transcript, fault=_fault(row, column))
-        for s, row in zip(data.samples, table.rows, strict=True)
-    ]
-    inputs = [None if row.fault else row.path or row.text for row in table.rows]
-    return replace(data, samples=samples), inputs
+        faults: dict[int, Fault | None] = {}
+        if layout in ARRAY_LAYOUTS or (is_arrays and not layout):
+            given = source if isinstance(source, Mapping) else path
+            blocks = [_with(needed, block) for block in read_blocks(given, (), chosen, layout)]
+        else:
+            table, rows = read_table(path, needed, chosen, layout, classes)
+            blocks, faults = [table], dict(enumerate(rows))
+        inputs = cells = [as_text(c).strip() for block in blocks for c in block.columns[needed]]
+        if needed == "file":
+            inputs = find_files(Path(videos or path.parent).expanduser(), cells)
+            blocks = [replace(b, columns={"id": b.columns["file"]} | b.columns) for b in blocks]
+        data = dataset_of(path, blocks, ())
+        empty = "empty", f"Its {needed} is empty."
+        inputs = [faults.get(n) or (own if cells[n] else empty) for n, own in enumerate(inputs)]
+    pairs = zip(data.samples, inputs, strict=True)
+    samples = [replace(s, fault=own) if isinstance(own, tuple) else s for s, own in pairs]
+    return replace(data, samples=samples), [None if isinstance(i, tuple) else i for i in inputs]
 
 
-def _fault(row: Row, column: str) -> tuple[str, str]:
-    return row.fault or ("empty", f"Its {column} is empty.")
-
-
-def _text_column(block: Block, names: Sequence[str]) -> list[str]:
-    def is_text(array: Array | None) -> bool:
-        return array is not None and array.ndim == 1 and array.dtype.kind in "SUO"
-
-    if not (key := next((name for name in names if is_text(block.columns.get(name))), None)):
+def _with(needed: str, block: Block) -> Block:
+    """The block with its texts or files under `needed`, and without what goes with features."""
+    names = TEXTS if needed == "text" else (*FILES, "id")
+    kept = {k: a for k, a in block.columns.items() if a.ndim < 2 or "label" in k or k == "id"}
+    strings = {k: a for k, a in kept.items() if a.ndim == 1 and a.dtype.kind in "SUO"}
+    cells = settled(Block(strings, block.place), {}, {needed: names}).columns.get(needed)
+    if cells is None:
         raise InputError(
-            f"{block.place} has no {names[0]} for the classifier, only "
-            f"{some(list(block.columns) or ['nothing'])}. Add the key {names[0]} or {names[1]}, "
-            "with one string for each sample."
+            f"{block.place} has no {needed} for the classifier, only {some(list(block.columns))}. "
+            f"Name a key with one string for each sample, as in --column {needed}=NAME."
         )
-    return [as_text(value).strip() for value in block.columns[key]]
+    key = "raw_text" if needed == "text" else needed
+    return replace(block, columns=kept | {needed: cells, key: cells})
 
 
 def in_classes_of_model(data: Dataset, known: Sequence[str], model: str) -> Dataset:
     """The data with its labels renumbered as the model's classes, by name wherever possible."""
     used = sorted({sample.label for sample in data.samples if sample.label is not None})
     names = {label: data.class_names[label] if data.class_names else str(label) for label in used}
+    whole = {label: int(n) for label, n in names.items() if n.removeprefix("-").isdecimal()}
+    are_numbers = bool(used) and len(whole) == len(used)
+    # The model's classes settle what the reader had to leave open.
+    notes = [n for n in data.notes if "all the classes" not in n and "class 0" not in n]
+    if not known:
+        # The model gives one number, so whole numbers were meant as such.
+        if not are_numbers or any(sample.intensity is not None for sample in data.samples):
+            return data
+        own = [
+            replace(s, intensity=whole.get(-1 if s.label is None else s.label), label=None)
+            for s in data.samples
+        ]
+        return replace(data, samples=own, class_names=(), classes_sorted=False, notes=notes)
     signs = {sign: _class_named(name, known) for sign, name in _SIGNS.items()}
     is_sentiment = signs[-1] is not None and signs[1] is not None
     numbers = {label: _class_named(name, known) for label, name in names.items()}
     unknown = [names[label] for label in used if numbers[label] is None]
-    signed = [s.intensity for s in data.samples if s.intensity is not None and s.intensity < 0]
-    notes, label_of = list[str](), None
-
-    def by_sign(sample: Sample) -> int | None:
-        return None if sample.intensity is None else signs[int(np.sign(sample.intensity))]
-
-    whole = {label: int(n) for label, n in names.items() if n.removeprefix("-").isdecimal()}
-    are_numbers = len(whole) == len(used)
-    if not known:
-        # The model gives one number, so whole numbers were meant as such.
-        if are_numbers and all(sample.intensity is None for sample in data.samples):
-            samples = [
-                replace(s, intensity=None if s.label is None else whole[s.label], label=None)
-                for s in data.samples
-            ]
-            notes = [note for note in data.notes if "class" not in note]
-            return replace(data, samples=samples, class_names=(), classes_sorted=False, notes=notes)
-        return data
-    if used and not data.class_names and unknown and used[-1] < len(known):
+    low, high = min(whole.values(), default=0), max(whole.values(), default=0)
+    by_sign = False
+    if are_numbers and unknown and not data.class_names and high < len(known):
         numbers = {label: label for label in used}
-        if used[-1] < len(known) - 1:
+        if high < len(known) - 1:
             notes.append(
-                f"The labels stop at {used[-1]}, which for {model} is {known[used[-1]]}, one of "
+                f"The labels stop at {high}, which for {model} is {known[high]}, one of "
                 f"{len(known)} classes. If yours are numbered otherwise, give them as names."
             )
-    elif is_sentiment and are_numbers and unknown and min(whole.values()) < 0:
+    elif are_numbers and unknown and low > 0 and high == len(known):
+        numbers = {label: number - 1 for label, number in whole.items()}
+        notes.append(f"The labels count from 1, so 1 is {known[0]} and {high} is {known[-1]}.")
+    elif are_numbers and unknown and is_sentiment and low < 0:
         numbers = {label: signs[int(np.sign(number))] for label, number in whole.items()}
-        if max(map(abs, whole.values())) > 1:
-            notes.append("The true class was taken from the sign of the label.")
-    elif is_sentiment and signed and len(unknown) == len(used):
-        label_of = by_sign
-        neutral = "" if signs[0] is not None else " A sample at 0 has no class."
+        notes.append("The true class was taken from the sign of the label.")
+    elif (
+        is_sentiment
+        and len(unknown) == len(used)
+        and any((s.intensity or 0) < 0 for s in data.samples)
+    ):
+        by_sign, neutral = True, " A sample at 0 has no class." * (signs[0] is None)
         notes.append(f"The true class was taken from the sign of the intensity.{neutral}")
-    elif unknown and (len(unknown) == len(used) or not data.class_names):
-        listing = some([f"{number} {name}" for number, name in enumerate(known)])
+    elif unknown and (len(unknown) == len(used) or are_numbers):
         raise InputError(
             f"{data.path} has the labels {some(list(names.values()))}, but the classes of {model} "
-            f"are {listing}. Give each label as one of these names or numbers."
+            f"are {some([f'{n} {name}' for n, name in enumerate(known)])}. Name a column of these "
+            "names with --column label=NAME, or one of these numbers with --column class=NAME."
         )
-    if not label_of and (lost := [label for label in used if numbers[label] is None]):
+    if not by_sign and (lost := [label for label in used if numbers[label] is None]):
         count = counted(sum(sample.label in lost for sample in data.samples), "sample")
-        notes.append(
-            f"{model} has no class {some([repr(names[label]) for label in lost])}, which leaves "
-            f"{count} without a label."
-        )
+        lacking = some([repr(names[label]) for label in lost])
+        notes.append(f"{model} has no class {lacking}, which leaves {count} without a label.")
     samples = [
-        replace(
-            s, label=label_of(s) if label_of else numbers.get(-1 if s.label is None else s.label)
-        )
+        replace(s, label=signs[int(np.sign(s.intensity))])
+        if by_sign and s.intensity is not None
+        else replace(s, label=numbers.get(-1 if s.label is None else s.label))
         for s in data.samples
     ]
-    notes = [*(note for note in data.notes if unknown or "class 0" not in note), *notes]
     return replace(data, samples=samples, class_names=known, classes_sorted=False, notes=notes)
 
 

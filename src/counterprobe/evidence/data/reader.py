@@ -1,44 +1,36 @@
-"""Reading a data set."""
+"""Reading a data set: from blocks of columns to samples."""
 
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from itertools import count
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
-from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.columns import (
     PER_SAMPLE,
     SUFFIXES,
     USUAL_MODALITIES,
+    Block,
     is_features,
-    unused_key_notes,
+    unread_notes,
 )
 from counterprobe.evidence.data.formats import data_files
+from counterprobe.evidence.data.independence import CLIP_MARK, find_clusters
 from counterprobe.evidence.data.labels import MISSING, as_text, read_labels
-from counterprobe.evidence.data.layouts import (
-    IN_MEMORY,
-    Block,
-    every_array,
-    read_blocks,
-    some,
-    split_name,
-)
+from counterprobe.evidence.data.layouts import IN_MEMORY, every_array, read_blocks, some, split_name
 from counterprobe.evidence.data.samples import Dataset, Sample, Stream
 from counterprobe.evidence.data.streams import fault, numbers, padded_in_front, read_streams
-from counterprobe.evidence.settings import MOST_DIMENSIONS, MOST_MODALITIES, Layout
+from counterprobe.evidence.settings import MOST_DIMENSIONS, MOST_MODALITIES, Layout, named_columns
 from counterprobe.inputs.digests import file_digest, object_digest
+from counterprobe.inputs.records import field_name
 from counterprobe.options import checked
 from counterprobe.report import counted
 
-CLIP_MARK = "$_$"
-
-# MMSA's `video$_$clip`, and the CMU Multimodal SDK's `video[clip]`.
-_CLIP_OF_VIDEO = re.compile(rf"(.*?){re.escape(CLIP_MARK)}.*|(.+)\[\d+\]", re.DOTALL)
+_NO_FIELDS = (*PER_SAMPLE, "class_names", "keys", "notes", "file", "text")
 
 
 @checked
@@ -57,53 +49,76 @@ def read_dataset(
             values are arrays, tensors, or lists with an entry for each sample.
         split: keep only this split.
         modalities: the arrays to use. By default, every N × T × D array of floats.
+        columns: the key to read a field from, as in `{"label": "meta.emotion"}`.
+        layout: the layout, in place of the one that is recognised.
     """
     source = path if isinstance(path, Mapping) else Path(path).expanduser()
-    blocks = read_blocks(source, modalities or ())
-    place = source if isinstance(source, Path) else IN_MEMORY
-    return dataset_of(place, blocks, split, modalities)
+    place, chosen = source if isinstance(source, Path) else IN_MEMORY, named_columns(columns)
+    blocks = read_blocks(source, modalities or (), chosen, layout)
+    return dataset_of(place, blocks, _choose_modalities(place, blocks, modalities), split)
 
 
 def dataset_of(
-    path: Path, blocks: Sequence[Block], split: str | None, modalities: Sequence[str] | None
+    path: Path, blocks: Sequence[Block], names: Sequence[str], split: str | None = None
 ) -> Dataset:
-    names, notes = _choose_modalities(path, blocks, modalities)
+    """`names` are the modalities."""
     counts = [_count_samples(block, names) for block in blocks]
     _require_whole_samples(blocks, counts, names)
-    absent, labels = _absent_streams(blocks, names), read_labels(blocks)
-    samples, splits = [], Counter[str]()
-    for number, block in enumerate(blocks):
-        # In a file of one sample, an empty first row and a short length could be chance.
-        in_front = [name for name in names if not block.name and padded_in_front(block, name)]
-        for index in range(counts[number]):
-            own = split_name(_name(block, index, "split")) or block.split
-            splits[own] += 1
-            if split is None or own == split_name(split):
-                label = _known(labels.classes[number], index)
-                sample = Sample(
-                    **_identity(block, index),
-                    **_speech(block, index),
-                    streams=absent | read_streams(block, index, names, in_front),
-                    split=own,
-                    label=None if label is None else int(label),
-                    intensity=_known(labels.intensities[number], index),
-                )
-                samples.append(sample)
-    # Without samples there would have been no modality, so only a split can leave none.
+    absent, notes = _absent_streams(blocks, names), [n for block in blocks for n in block.notes]
+    places = [(b, index) for b, size in zip(blocks, counts, strict=True) for index in range(size)]
+    lists = {
+        key: None
+        for block, size in zip(blocks, counts, strict=True)
+        for key, array in block.columns.items()
+        if array.shape in ((size,), (size, 1)) or key == "cluster"
+        if key not in (*_NO_FIELDS, *names) and not key.endswith(SUFFIXES)
+    }
+    texts = {key: [_text(*place, key).strip() for place in places] for key in ("split", *lists)}
+    fields = {field_name(k): ["" if t in MISSING else t for t in own] for k, own in texts.items()}
+    splits = [
+        split_name(s) or b.split for s, (b, _) in zip(fields.pop("split"), places, strict=True)
+    ]
+    fields = {name: without_folders(own) for name, own in fields.items()}
+    # MultiBench's id is a row of video, start and end.
+    ids = without_folders([_text(*place, "id", CLIP_MARK) for place in places])
+    parts = [own or block.file for own, (block, _) in zip(splits, places, strict=True)]
+    labels = read_labels(blocks, counts, parts, notes)
+    clusters, clustered_by = find_clusters(fields, ids, notes)
+    # In a file of one sample, an empty first row and a short length could be chance.
+    in_front = {id(b): [n for n in names if not b.name and padded_in_front(b, n)] for b in blocks}
+    samples, has_ids = [], any(ids)
+    for n, (block, index) in enumerate(places):
+        if split is None or splits[n] == split_name(split):
+            label, intensity = labels.classes[n], labels.intensities[n]
+            # Among stated ids a bare number could be another row's.
+            prefix = block.file or block.split or "row" * has_ids
+            sample = Sample(
+                block.name or ids[n] or f"{prefix}-{index}".removeprefix("-"),
+                absent | read_streams(block, index, names, in_front[id(block)]),
+                clusters[n],
+                splits[n],
+                int(label) if np.isfinite(label) else None,
+                float(intensity) if np.isfinite(intensity) else None,
+                fields={name: own[n] for name, own in fields.items()},
+                **_speech(block, index),
+            )
+            samples.append(sample)
     if not samples:
-        offered = ", ".join(filter(None, splits))
-        remedy = (
-            f"Its splits are: {offered}" if offered else "Add the key split, or leave out --split"
-        )
+        offered = ", ".join(dict.fromkeys(filter(None, splits)))
+        remedy = f"Its splits are: {offered}" if offered else "Name them with --column split=NAME"
         raise InputError(f"{path} has no split {split!r}. {remedy}.")
-    notes += labels.notes + _layout_notes(blocks, names, splits, any(s.cluster for s in samples))
-    dimensions = {name: stream.rows.shape[1] for name, stream in absent.items()}
-    ordered = any("class_names" in block.columns for block in blocks) or labels.mmsa_sentiments
-    if "made_with" in blocks[0].columns:
-        # `features` had only the names to go by, and wrote them down in sorted order.
-        ordered = list(labels.class_names) != sorted(labels.class_names)
-    is_sorted = bool(labels.class_names) and not ordered
-    return Dataset(path, samples, dimensions, labels.class_names, is_sorted, notes)
+    if any(splits) and (empty := splits.count("")):
+        notes.append(f"The split is empty in {counted(empty, 'sample')}, taken as train.")
+    return Dataset(
+        path,
+        samples,
+        {name: stream.rows.shape[1] for name, stream in absent.items()},
+        labels.class_names,
+        labels.sorted,
+        list(dict.fromkeys(notes + unread_notes(blocks, names, any(splits)))),
+        blocks[0].layout,
+        [blocks[0].sources.get(name, name) for name in clustered_by],
+    )
 
 
 def data_digest(data: str | Path | Mapping[str, Any]) -> str:
@@ -112,69 +127,59 @@ def data_digest(data: str | Path | Mapping[str, Any]) -> str:
     return ",".join(file_digest(file)[:24] for file in data_files(Path(data).expanduser()))
 
 
+def without_folders(texts: Sequence[str]) -> list[str]:
+    """Absolute paths keep only as much of their end as tells them apart, since results are sent."""
+    paths = {t: PureWindowsPath(t).parts[1:] for t in set(texts) if re.match(r"(\w:)?[/\\]\S", t)}
+    distinct = set(paths.values())
+    depth = next(n for n in count(1) if len({path[-n:] for path in distinct}) == len(distinct))
+    return ["/".join(paths[text][-depth:]) if text in paths else text for text in texts]
+
+
 def _choose_modalities(
     path: Path, blocks: Sequence[Block], wanted: Sequence[str] | None
-) -> tuple[list[str], list[str]]:
-    """Their names, and a note if an array that was probably meant as one is not among them."""
+) -> list[str]:
     arrays = {k: a for block in blocks for k, a in block.columns.items() if is_features(k, a)}
     shown = {key: f"{key} ({' × '.join(map(str, array.shape))})" for key, array in arrays.items()}
-    offered, notes = ", ".join(shown.values()), []
     if not arrays:
         keys = list(dict.fromkeys(key for block in blocks for key in block.columns))
         raise InputError(
-            f"{path} has no array of features, only {some(keys) if keys else 'nothing'}. Give "
-            "each modality as N × T × D numbers, under its name. For texts or recordings, name a "
+            f"{path} has no array of features, only {some(keys or ['nothing'])}. Give each "
+            "modality as N × T × D numbers, under its name. For texts or recordings, name a "
             "classifier from the Hub as the predictor, or use `counterprobe features`."
         )
-    if wanted:
-        names = list(dict.fromkeys(wanted))
-        if lacking := [name for name in names if name not in arrays]:
-            raise InputError(
-                f"{path} has no numeric array {lacking[0]!r} to use as a modality. It offers: "
-                f"{offered}."
-            )
-    else:
-        found = [key for key, a in arrays.items() if a.ndim == 3 and a.dtype.kind == "f"]
-        names = list(dict.fromkeys([*(name for name in USUAL_MODALITIES if name in found), *found]))
-        if left := [shown[key] for key in USUAL_MODALITIES if key in arrays and key not in found]:
-            notes.append(
-                f"Only N × T × D arrays of floats are used without asking, which leaves out "
-                f"{some(left)}. To use more, name all the modalities with --modalities."
-            )
+    offered = ", ".join(shown.values())[:500]
+    if lacking := [name for name in wanted or () if name not in arrays]:
+        raise InputError(f"{path} has no numeric array {lacking[0]!r}. It offers: {offered}.")
+    # What an array inside another dict is, only the user can say.
+    deep = {key for key, array in arrays.items() if array.ndim == 3 and array.dtype.kind == "f"}
+    found = [key for key in (*USUAL_MODALITIES, *arrays) if key in deep and "." not in key]
+    names = list(dict.fromkeys(wanted or found))
     if not 1 <= len(names) <= MOST_MODALITIES:
         raise InputError(
             f"{path} gives {len(names)} modalities (N × T × D arrays of floats), and 1 to "
-            f"{MOST_MODALITIES} can be used. Choose with --modalities from: {offered}."
+            f"{MOST_MODALITIES} can be used. Choose with --modalities from: {offered}. If these "
+            "are samples or splits, save them as one array, or as a list with a dict for each."
         )
-    return names, notes
-
-
-def _layout_notes(
-    blocks: Sequence[Block], names: Sequence[str], splits: Counter[str], has_videos: bool
-) -> list[str]:
-    columns = {key: array for block in blocks for key, array in block.columns.items()}
-    known = [*columns, *["split"] * any(splits), *["video_id"] * has_videos]
-    notes = [note for block in blocks for note in block.notes]
-    if splits[""] and any(splits):
-        notes.append(f"The split is empty in {counted(splits[''], 'sample')}, taken as train.")
-    return list(dict.fromkeys(notes + unused_key_notes(columns, names, known)))
+    if left := [shown[k] for k in arrays if k in (*USUAL_MODALITIES, *deep) and k not in names]:
+        note = f"The default leaves out {some(left)}. To use more, name all with --modalities."
+        blocks[0].notes.extend([] if wanted else [note])
+    return names
 
 
 def _count_samples(block: Block, names: Sequence[str]) -> int:
     keys = [*names, *PER_SAMPLE, *(name + suffix for name in names for suffix in SUFFIXES)]
     counts = {
         key: len(column) if column.ndim else 0
-        for key in keys
+        for key in (*keys, "file", "cluster", "video_id")
         if (column := block.columns.get(key)) is not None
-        if column.size != 1 or not key.endswith(("_rate", "duration"))
+        if column.size != 1 or not key.endswith(("_rate", "duration", "cluster"))
     }
     first = next(iter(counts), "")
-    for key, count in counts.items():
-        if count != counts[first]:
-            raise InputError(
-                f"{block.place}: {first} has {counts[first]} samples, but {key} has {count}. "
-                "Give every array one entry per sample."
-            )
+    if other := next((key for key in counts if counts[key] != counts[first]), None):
+        raise InputError(
+            f"{block.place}: {first} has {counts[first]} samples, but {other} has {counts[other]}. "
+            "Give every array one entry per sample."
+        )
     # An empty array is how a single sample's file says that it lacks a modality.
     for name in names:
         if name in block.columns and (block.columns[name].ndim < 2 or not block.columns[name].size):
@@ -183,80 +188,48 @@ def _count_samples(block: Block, names: Sequence[str]) -> int:
 
 
 def _require_whole_samples(
-    blocks: Sequence[Block], counts: Sequence[int], names: Sequence[str]
+    blocks: Sequence[Block], counts: list[int], names: Sequence[str]
 ) -> None:
-    """A file or a dict for each modality would give every sample once for each of them."""
-    seen: dict[int, dict[frozenset[str], Block]] = {}
-    for block, count in zip(blocks, counts, strict=True):
+    """A file for each modality would give every sample once for each of them."""
+    seen: dict[int, tuple[set[str], Block]] = {}
+    for block, size in zip(blocks, counts, strict=True):
         title = {*re.findall("[a-z]+", f"{block.file} {block.split}".lower())} & {*USUAL_MODALITIES}
-        own = frozenset(name for name in names if name in block.columns)
-        if block.name or not own:
-            continue
-        # In data["audio"]["features"], only the title tells the modality.
-        own = frozenset(title) if title and len(names) == 1 else own
-        for held, other in seen.setdefault(count, {}).items():
+        if own := set() if block.name else title or {*names} & {*block.columns}:
+            held, other = seen.setdefault(size, (own, block))
             if held.isdisjoint(own):
                 raise InputError(
                     f"{block.place} seems to hold another modality of the samples in "
-                    f"{other.place}. Put each modality under its own name, side by side in one "
-                    "dict, as in numpy.savez('data.npz', audio=..., text=...)."
+                    f"{other.place}. Put the modalities side by side in one dict."
                 )
-        seen[count][own] = block
 
 
 def _absent_streams(blocks: Sequence[Block], names: Sequence[str]) -> dict[str, Stream]:
     """For each modality, the stream of a sample that lacks it."""
     shapes: dict[str, tuple[int, int]] = {}
-    for name in names:
-        for block in (block for block in blocks if name in block.columns):
-            shape = block.columns[name].shape
-            rows, size = (1, shape[1]) if len(shape) == 2 else (shape[1], math.prod(shape[2:]))
-            if size != shapes.setdefault(name, (rows, size))[1]:
-                raise InputError(
-                    f"{block.place}: {name} has {size} features a row, but {shapes[name][1]} in "
-                    "the samples before. Use one feature extractor for all."
-                )
-            if size > MOST_DIMENSIONS:
-                raise InputError(
-                    f"{block.place}: {name} has {size:,} features a row, past the limit of "
-                    f"{MOST_DIMENSIONS:,}. Reduce them."
-                )
+    for name, block in ((n, block) for n in names for block in blocks if n in block.columns):
+        shape = block.columns[name].shape
+        rows, size = (1, shape[1]) if len(shape) == 2 else (shape[1], math.prod(shape[2:]))
+        has = f"{block.place}: {name} has {size:,} features a row"
+        if size != (before := shapes.setdefault(name, (rows, size))[1]):
+            raise InputError(f"{has}, but {before} before. Use one feature extractor for all.")
+        if size > MOST_DIMENSIONS:
+            raise InputError(f"{has}, past the limit of {MOST_DIMENSIONS:,}. Reduce them.")
     return {
         name: Stream(np.broadcast_to(np.float32(0), shape), np.zeros(shape[0], bool), 0, 0)
         for name, shape in shapes.items()
     }
 
 
-def _known(values: Floats | None, index: int) -> float | None:
-    return float(values[index]) if values is not None and np.isfinite(values[index]) else None
-
-
 def _text(block: Block, index: int, key: str, joint: str = " ") -> str:
-    if key not in block.columns:
+    if (column := block.columns.get(key)) is None or not column.ndim or index >= len(column):
         return ""
-    return joint.join(as_text(part) for part in np.ravel(block.columns[key][index]))
-
-
-def _name(block: Block, index: int, key: str) -> str:
-    name = _text(block, index, key).strip()
-    return "" if name in MISSING else name
-
-
-def _identity(block: Block, index: int) -> Mapping[str, Any]:
-    # MultiBench's id is a row of video, start and end.
-    stated = _text(block, index, "id", CLIP_MARK)
-    clip = _CLIP_OF_VIDEO.fullmatch(stated)
-    numbered = "-".join(filter(None, [block.file or block.split, str(index)]))
-    duration = numbers(block, index, "duration").max() if "duration" in block.columns else 0
-    return {
-        "id": block.name or stated or numbered,
-        "cluster": _name(block, index, "video_id") or ((clip[1] or clip[2] or "") if clip else ""),
-        "duration": float(duration) if duration > 0 else None,
-    }
+    return joint.join(map(as_text, np.ravel(column[index])))
 
 
 def _speech(block: Block, index: int) -> Mapping[str, Any]:
     speech: dict[str, Any] = {"transcript": _text(block, index, "raw_text")}
+    if "duration" in block.columns and (duration := numbers(block, index, "duration").max()) > 0:
+        speech["duration"] = float(duration)
     if "text_bert" in block.columns and (tokens := numbers(block, index, "text_bert")).ndim == 2:
         speech["token_ids"] = np.nan_to_num(tokens[0] * (tokens[1] != 0)).astype(int)
     if "words" in block.columns and "word_times" in block.columns:

@@ -8,7 +8,7 @@ import numpy as np
 
 from counterprobe.arrays import Array, Bools, Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.data.layouts import Block
+from counterprobe.evidence.data.columns import Block
 from counterprobe.evidence.data.npz import paged_in
 from counterprobe.evidence.data.samples import Stream, as_float32
 
@@ -62,7 +62,7 @@ def _streams(
         start, lengthened = 0, False
         if length is not None and name in in_front:
             start, stop = len(values) - length, len(values)
-        elif length is not None and (block.layout == "npz" or name == "text"):
+        elif length is not None and (block.layout == "arrays" or name == "text"):
             stop = length
         elif block.layout == "mmsa":
             lengthened = length is not None and last > length
@@ -73,7 +73,7 @@ def _streams(
             start, stop = _extent(np.any(list(filled.values()), 0)) if aligned else (first, last)
         position = np.arange(len(values))
         observed = (position >= start) & (position < stop)
-        if block.layout != "npz":
+        if block.layout != "arrays":
             # These layouts write zeros wherever a row could not be measured.
             observed &= filled[name]
         elif length is None:
@@ -118,7 +118,7 @@ def _stated_length(block: Block, index: int, name: str, rows: int) -> int | None
         if length.size != 1 or not length >= 0 or length != np.round(length):
             raise fault(block, index, f"{key} is {length}. Give one whole number of rows.")
         # MMSA records the length from before it cut long recordings.
-        if length > rows and block.layout == "npz":
+        if length > rows and block.layout == "arrays":
             raise fault(block, index, f"{key} is {length}, but {name} has {rows} rows. {_AXES}")
         return int(min(length.item(), rows))
     if name == "text" and "text_bert" in block.columns:

@@ -12,7 +12,7 @@ from PIL.Image import Image
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.binning import Track, clock_span
-from counterprobe.evidence.data.reader import CLIP_MARK
+from counterprobe.evidence.data.independence import CLIP_MARK
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.inputs.audio import Undecodable
 from counterprobe.inputs.video import RECORDING_SUFFIXES, Video

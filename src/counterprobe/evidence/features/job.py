@@ -1,6 +1,7 @@
 """From a folder of recordings to an `.npz`: checked first, encoded once each, then joined."""
 
 import json
+import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,10 +15,12 @@ from numpy.lib import format as npy
 
 from counterprobe.arrays import Array
 from counterprobe.errors import InputError, RunError
-from counterprobe.evidence.data.columns import USUAL_MODALITIES
+from counterprobe.evidence.data.columns import SUFFIXES, USUAL_MODALITIES
 from counterprobe.evidence.data.layouts import some
 from counterprobe.evidence.data.npz import paged_in, read_npz
-from counterprobe.evidence.data.recordings import Row, RowTable, match_recordings, read_rows
+from counterprobe.evidence.data.recordings import read_recordings
+from counterprobe.evidence.data.samples import Dataset, Sample
+from counterprobe.evidence.data.table import Fault
 from counterprobe.evidence.data.transcript import word_ranges
 from counterprobe.evidence.features.encoders import MEL_BANDS, MEL_HOP
 from counterprobe.evidence.features.settings import (
@@ -29,19 +32,20 @@ from counterprobe.evidence.features.settings import (
 )
 from counterprobe.evidence.features.speech import language_code
 from counterprobe.evidence.features.worker import Recording, Worker, part_name
-from counterprobe.evidence.settings import MOST_UNPACKED_BYTES
+from counterprobe.evidence.settings import MOST_UNPACKED_BYTES, named_columns
 from counterprobe.inputs.audio import Undecodable
 from counterprobe.inputs.digests import LEDGER, content_digest, object_digest
 from counterprobe.inputs.video import Video
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import ModelSource, locate_model
 from counterprobe.options import checked
+from counterprobe.privacy import public
 from counterprobe.report import counted, listed
 from counterprobe.runs import Skip, Task, Work, files
 from counterprobe.runs.cluster import executor_for
 from counterprobe.runs.manifest import discard_journals
 
-FORMAT = 1
+FORMAT = 2
 
 _STAGE = "recordings"
 _PER_RECORDING = ("raw_text", "duration", "notes")
@@ -69,6 +73,8 @@ class Extracted:
     left_out: Sequence[Skip]
     """Each has the id or the file's name as its `place`, and the cause as its `detail`."""
     notes: Sequence[str]
+    reading: str
+    """The layout that was recognised, and what the clusters are."""
 
     def __str__(self) -> str:
         lines = [f"Left out {skip.place}: {skip.detail}" for skip in self.left_out]
@@ -77,7 +83,7 @@ class Extracted:
         sizes = (f"{name} ({rows:,} × {size:,})" for name, (_, rows, size) in self.shapes.items())
         lost = f" {len(self.left_out):,} left out, as listed above." if self.left_out else ""
         wrote = f"Wrote {self.path}: {counted(len(self.ids), 'recording')} with {listed(sizes)}."
-        return "\n".join([*lines, wrote + lost])
+        return "\n".join([self.reading, *lines, wrote + lost])
 
 
 @checked
@@ -106,30 +112,36 @@ def extract_features(
     resolve_device(settings.device)
     settings = replace(settings, language=language_code(settings.language))
     folder = Path(settings.recordings).expanduser()
-    table = None if settings.labels is None else read_rows(Path(settings.labels).expanduser(), "id")
-    table = match_recordings(folder, table)
-    rows, left_out = table.rows[: settings.limit], list(table.unmatched)
+    labels = None if settings.labels is None else Path(settings.labels).expanduser()
+    chosen = named_columns(settings.columns)
+    data, paths, strays = read_recordings(folder, labels, chosen, settings.layout)
+    left_out = [Skip(len(paths), "no_row", name, "The table has no row for it.") for name in strays]
     models = _locate(settings)
     made_with = {"format": FORMAT, "frame_rate": settings.frame_rate, "language": settings.language}
-    made_with |= {name: str(getattr(settings, name)) for name in _KINDS}
+    made_with |= {name: public(str(getattr(settings, name))) for name in _KINDS}
     made_with |= {f"{name}_version": source.identity for name, source in models.items()}
+    rows = list(zip(data.samples, paths, strict=True))[: settings.limit]
     recordings = _screen(rows, left_out, made_with, _bytes_per_second(settings, models))
 
     unfinished = out.with_name(f"{out.name}.unfinished")
     with executor_for(workers, scheduler) as executor, files.claimed(unfinished, "features"):
         parts = _earlier_parts(out)
-        wanted = {one.key: one for _, one in recordings if one.key not in parts}
+        wanted = {one.key: one for one in recordings.values() if one.key not in parts}
         files.require_writable(*(unfinished / part_name(key) for key in wanted))
         work = Work(unfinished, {"recorded": {}}, executor, show_progress=progress, keep_going=True)
-        tasks = [Task([key], one) for key, one in wanted.items()]
+        weights = [Path(source.name) for source in models.values() if source.local]
+        tasks = [Task([key], one, [one.path, *weights]) for key, one in wanted.items()]
         work.map(_STAGE, tasks, partial(Worker, settings, models), label="Encoding")
         failed = {r.key: r.skips[0] for r in work.results(_STAGE) if r.skips}
         parts |= {key: partial(_stored, unfinished / part_name(key)) for key in wanted}
-        for row, one in recordings:
+        for number, one in recordings.items():
             if skip := failed.get(one.key):
-                left_out.append(Skip(row.number, skip.reason, row.id, skip.detail))
-        if kept := [(row, one.key) for row, one in recordings if one.key not in failed]:
-            extracted = _write(out, table, kept, parts, left_out, made_with)
+                left_out.append(Skip(number, skip.reason, data.samples[number].id, skip.detail))
+        kept = [
+            (data.samples[n], one.key) for n, one in recordings.items() if one.key not in failed
+        ]
+        if kept:
+            extracted = _write(out, data, kept, parts, left_out, made_with)
         discard_journals(unfinished)
         files.remove(*files.written(unfinished))
     _remove_if_empty(unfinished)
@@ -174,40 +186,42 @@ def _bytes_per_second(settings: Features, models: Mapping[str, ModelSource]) -> 
 
 
 def _screen(
-    rows: Iterable[Row],
+    rows: Sequence[tuple[Sample, Path | Fault]],
     left_out: list[Skip],
     made_with: Mapping[str, Any],
     rates: tuple[float, float],
-) -> list[tuple[Row, Recording]]:
-    """The rows whose file opens. The others are added to `left_out`."""
-    recordings, sizes = [], {}
-    for row in rows:
-        if row.fault:
-            left_out.append(Skip(row.number, row.fault[0], row.id, row.fault[1]))
+) -> dict[int, Recording]:
+    """By number, the rows whose file opens. The others are added to `left_out`."""
+    usable, sizes = {}, {}
+    for number, (sample, path) in enumerate(rows):
+        if not isinstance(path, Path):
+            left_out.append(Skip(number, path[0], sample.id, path[1]))
             continue
-        assert row.path is not None
         try:
-            video = Video.at(row.path)
+            video = Video.at(path)
         except Undecodable as error:
-            left_out.append(Skip(row.number, "undecodable", row.id, str(error)))
+            left_out.append(Skip(number, "undecodable", sample.id, str(error)))
             continue
-        lengths = video.sound_length or 0, video.picture_length or 0
-        if max(lengths) > LONGEST_RECORDING:
-            detail = (
-                f"It is past the limit of {LONGEST_RECORDING // 60} minutes. Cut it into clips."
+        if max(lengths := (video.sound_length or 0, video.picture_length or 0)) > LONGEST_RECORDING:
+            detail = f"It is past the limit of {LONGEST_RECORDING // 60} minutes. Cut it up."
+            left_out.append(Skip(number, "too_long", sample.id, detail))
+        else:
+            usable[number], sizes[sample.id] = (
+                (path.resolve(), sample.transcript),
+                np.dot(lengths, rates),
             )
-            left_out.append(Skip(row.number, "too_long", row.id, detail))
-            continue
-        sizes[row.id] = np.dot(lengths, rates)
-        digest = object_digest([content_digest(row.path), row.text, dict(made_with)])
-        recordings.append((row, Recording(int(digest[:15], 16), row.path.resolve(), row.text)))
     if (size := len(sizes) * max(sizes.values(), default=0)) > MOST_UNPACKED_BYTES:
         raise InputError(
             f"Padded to the longest ({max(sizes, key=sizes.__getitem__)}), these recordings would "
             f"take {size / 2**30:,.0f} GiB, past the limit of {MOST_UNPACKED_BYTES >> 30} GiB. Cut "
             "the long ones into clips, encode each split on its own, or use --audio log-mel."
         )
-    return recordings
+    return {
+        n: Recording(
+            int(object_digest([content_digest(path), text, made_with])[:15], 16), path, text
+        )
+        for n, (path, text) in usable.items()
+    }
 
 
 def _stored(path: Path, name: str) -> Array | None:
@@ -232,8 +246,8 @@ def _earlier_parts(out: Path) -> dict[int, Part]:
 
 def _write(
     out: Path,
-    table: RowTable,
-    kept: Sequence[tuple[Row, int]],
+    data: Dataset,
+    kept: Sequence[tuple[Sample, int]],
     parts: dict[int, Part],
     left_out: list[Skip],
     made_with: Mapping[str, Any],
@@ -244,7 +258,7 @@ def _write(
         return (parts[key](name) for _, key in kept)
 
     ids, left_out = [row.id for row, _ in kept], sorted(left_out, key=lambda skip: skip.sample)
-    columns: dict[str, Any] = table.columns([row for row, _ in kept])
+    columns = _described(data, [row for row, _ in kept])
     columns |= {name: [a.item() for a in each(name) if a is not None] for name in _PER_RECORDING}
     columns |= {"keys": [key for _, key in kept], "made_with": json.dumps(made_with)}
     columns["left_out"] = np.array([(s.place, s.reason, s.detail) for s in left_out], str)
@@ -269,7 +283,27 @@ def _write(
         # Windows cannot replace a file that is still mapped.
         parts.clear()
     notes = [f"{id}: {note}" for id, note in zip(ids, columns["notes"], strict=True) if note]
-    return Extracted(out, ids, shapes, lacking, left_out, [*table.notes, *notes])
+    return Extracted(out, ids, shapes, lacking, left_out, [*data.notes, *notes], data.reading)
+
+
+def _described(data: Dataset, samples: Sequence[Sample]) -> dict[str, Any]:
+    """What the table says of the samples, under a data set's keys."""
+    free = (name for name in samples[0].fields if re.fullmatch(r"[\w.]+", name))
+    taken = (*USUAL_MODALITIES, *SUFFIXES)
+    columns: dict[str, Any] = {
+        n: public([s.fields[n] for s in samples]) for n in free if not n.endswith(taken)
+    }
+    columns["id"] = [sample.id for sample in samples]
+    if any(splits := [sample.split for sample in samples]):
+        columns["split"] = splits
+    if not np.isnan(classes := np.array([sample.label for sample in samples], float)).all():
+        columns["classification_labels"] = (
+            classes if np.isnan(classes).any() else classes.astype(int)
+        )
+        columns |= {"class_names": data.class_names} if data.class_names else {}
+    if not np.isnan(amounts := np.array([sample.intensity for sample in samples], float)).all():
+        columns["regression_labels"] = amounts
+    return columns
 
 
 def _write_rows(

@@ -4,7 +4,7 @@ Some of Whisper's cross-attention heads follow the sound as it writes. A transcr
 recognised, is fed to the decoder, and each token gets the stretch that those heads attend to.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from difflib import SequenceMatcher
 from itertools import pairwise, takewhile
@@ -24,12 +24,12 @@ from counterprobe.models.hub import ModelSource
 
 # Samples in one of the encoder's rows, and in the most that it hears at once.
 _HOP = 320
-_WINDOW = 30 * SOUND_RATE
-# Whisper's own threshold and smoothing.
-_NO_SPEECH = 0.6
+_WINDOW, _SHORTEST_WINDOW = 30 * SOUND_RATE, 4 * SOUND_RATE
+# Whisper's own thresholds and smoothing.
+_NO_SPEECH, _UNSURE = 0.6, -1
 _SMOOTHED_ROWS = 7
-# Faster than anyone speaks in any script. It ends the loops into which Whisper can fall.
-_TOKENS_PER_SECOND = 14
+# Bengali takes 24. More than this is one of the loops into which Whisper can fall.
+_TOKENS_PER_SECOND = 40
 _PAUSE_ROWS = 10
 # In decibels: how far a pause lies below speech, and a breath or a click below its word.
 _QUIET, _STRAY = 25, 10
@@ -65,6 +65,8 @@ class Whisper:
         if language and f"<|{language}|>" not in (self._languages or ["<|en|>"]):
             raise InputError(f"{source.name} does not know the language {language!r}. Use another.")
         config = self.model.config
+        # The prompt takes up to four of the decoder's positions.
+        self._room = config.max_target_positions - 4
         late = range(config.decoder_layers // 2, config.decoder_layers)
         stated = getattr(self.model.generation_config, "alignment_heads", None) or ()
         # A distilled model may list the heads of its teacher, which has more layers.
@@ -73,79 +75,119 @@ class Whisper:
         self._heads = stated if fit else [(layer, head) for layer in late for head in heads]
 
     @torch.inference_mode()
-    def __call__(self, sound: Floats, text: str = "") -> tuple[str, Floats]:
+    def __call__(
+        self, sound: Floats, text: str = "", notes: list[str] | None = None
+    ) -> tuple[str, Floats]:
         """The transcript, and the start and end in seconds of each of its `word_ranges`."""
-        loudness = _loudness(sound)
-        cuts = _cuts(len(sound), loudness)
-        windows = [_Window(self, sound[start:end]) for start, end in pairwise(cuts)]
-        if text and len(windows) == 1:
-            pieces = [text]
+        loudness, seconds = _loudness(sound), len(sound) / SOUND_RATE
+        if len(text) > 10 * len(loudness) or (count := sum(map(len, self._words(text)))) > len(
+            loudness
+        ):
+            raise _too_many_words(text, seconds)
+        if text and count <= self._room and len(sound) <= _WINDOW:
+            windows, pieces = [_Window(self, sound, 0)], [text]
         else:
-            pieces = [window.transcribe() for window in windows]
-            pieces = _shared_out(text, pieces) if text else pieces
+            # In some scripts 30 s do not fit in the decoder. Half is spared for uneven speech.
+            longest = min(_WINDOW, len(sound) * self._room // max(2 * count, 1))
+            windows = list(self._heard(sound, loudness, 0, len(sound), longest))
+            pieces = [window.text if window.ended else "" for window in windows]
+            if text:
+                pieces = _shared_out(text, [window.text for window in windows])
+            elif notes is not None and (lost := sum(w.seconds for w in windows if not w.ended)):
+                notes.append(
+                    f"Whisper wrote more words than {lost:.1f} s can hold, so they have none."
+                )
         times = [np.empty((0, 2))]
-        for window, piece, start in zip(windows, pieces, cuts, strict=False):
+        for window, piece in zip(windows, pieces, strict=True):
             if piece:
-                rows = window.align(piece) + start // _HOP
+                rows = window.align(self._words(piece), piece) + window.start // _HOP
                 times.append(_without_pauses(rows, loudness) * _HOP / SOUND_RATE)
-        spans = np.minimum(np.concatenate(times), len(sound) / SOUND_RATE)
-        return text or " ".join(filter(None, pieces)), spans
+        return text or " ".join(filter(None, pieces)), np.minimum(np.concatenate(times), seconds)
+
+    def _heard(
+        self, sound: Floats, loudness: Floats, start: int, end: int, longest: int
+    ) -> Iterator["_Window"]:
+        """Transcribed windows. One that fills the decoder is heard again in shorter ones."""
+        for first, last in pairwise(_cuts(start, end, loudness, max(longest, _SHORTEST_WINDOW))):
+            window = _Window(self, sound[first:last], first)
+            window.transcribe()
+            if (
+                not window.ended
+                and window.seconds * _TOKENS_PER_SECOND > self._room
+                and last - first > _SHORTEST_WINDOW
+            ):
+                yield from self._heard(sound, loudness, first, last, (last - first) * 3 // 5)
+            else:
+                yield window
+
+    def _words(self, text: str) -> list[list[int]]:
+        """Each word's tokens. Whisper writes a word with the space before it."""
+        spaced = [" " * (not a or text[a - 1].isspace()) + text[a:b] for a, b in word_ranges(text)]
+        options = {"add_special_tokens": False, "split_special_tokens": True}
+        return self._tokenizer(spaced, **options).input_ids if spaced else []
+
+
+def _too_many_words(text: str, seconds: float) -> Unalignable:
+    return Unalignable(
+        f"Its text has {len(text):,} characters for {seconds:.1f} s of sound, more than anyone can "
+        "say. Check that the text is this recording's."
+    )
 
 
 class _Window:
     """Up to 30 seconds of sound, encoded once for recognition and alignment alike."""
 
-    def __init__(self, whisper: Whisper, sound: Floats) -> None:
+    def __init__(self, whisper: Whisper, sound: Floats, start: int) -> None:
+        self.start, self.seconds, self._room = start, len(sound) / SOUND_RATE, whisper._room
+        self.text, self.ended = "", True
         self._model, self._tokenizer = whisper.model, whisper._tokenizer
         self._heads, self._rows = whisper._heads, max(len(sound) // _HOP, 1)
         mel = whisper._extractor(sound, sampling_rate=SOUND_RATE, return_tensors="pt")
         self._encoded = self._model.model.encoder(mel.input_features.to(self._model.device))
         token = self._tokenizer.convert_tokens_to_ids
-        start, untimed = token("<|startoftranscript|>"), token("<|notimestamps|>")
+        first, untimed = token("<|startoftranscript|>"), token("<|notimestamps|>")
         # After the first token Whisper says which language it hears, or that it hears no speech.
-        chances = self._model(**self._given([start]), use_cache=False).logits[0, 0].softmax(-1)
-        self._is_silent = bool(chances[untimed - 1] > _NO_SPEECH)
-        self._prompt, self._task = [start, untimed], {}
+        chances = self._model(**self._given([first]), use_cache=False).logits[0, 0].softmax(-1)
+        self._may_be_silent = bool(chances[untimed - 1] > _NO_SPEECH)
+        self._prompt, self._task = [first, untimed], {}
         if languages := whisper._languages:
             heard = list(languages)[int(chances[list(languages.values())].argmax())]
             language = f"<|{whisper._language}|>" if whisper._language else heard
             self._prompt[1:1] = [languages[language], token("<|transcribe|>")]
             self._task = {"language": language, "task": "transcribe"}
 
-    def transcribe(self) -> str:
-        if self._is_silent:
-            return ""
-        most = 8 + _TOKENS_PER_SECOND * self._rows * _HOP // SOUND_RATE
+    def transcribe(self) -> None:
+        """Set `text`, and whether Whisper `ended` it before it ran out of tokens."""
+        most = min(8 + round(_TOKENS_PER_SECOND * self.seconds), self._rows, self._room)
         with quietly():
-            tokens = self._model.generate(
+            output = self._model.generate(
                 encoder_outputs=self._encoded,
-                max_new_tokens=min(most, self._rows),
+                max_new_tokens=most,
                 force_unique_generate_call=True,
                 return_timestamps=False,
+                return_dict_in_generate=True,
+                output_scores=True,
                 **self._task,
             )
-            text = self._tokenizer.decode(tokens[0], skip_special_tokens=True).strip()
-        return text if any(map(str.isalnum, text)) else ""
+            tokens = output.sequences[0, -len(output.scores) :]
+            text = self._tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        sureness = torch.cat(output.scores).log_softmax(-1).gather(1, tokens[:, None]).mean()
+        # Quiet speech passes for none, unless the words are heard clearly.
+        if not (self._may_be_silent and sureness < _UNSURE):
+            self.text = text if any(map(str.isalnum, text)) else ""
+            self.ended = bool(tokens[-1] == self._tokenizer.eos_token_id)
 
-    def align(self, text: str) -> Integers:
+    def align(self, words: Sequence[Sequence[int]], text: str) -> Integers:
         """Each word's first row, and the row after its last."""
-        ranges = word_ranges(text)
-        # Whisper writes a word with the space before it.
-        spaced = [" " * (not a or text[a - 1].isspace()) + text[a:b] for a, b in ranges]
-        words = self._tokenizer(spaced, add_special_tokens=False, split_special_tokens=True)
-        tokens = [token for word in words.input_ids for token in word]
-        room = self._model.config.max_target_positions - len(self._prompt)
-        if len(tokens) > min(room, self._rows):
-            raise Unalignable(
-                f"Its text has {len(ranges):,} words for {self._rows * _HOP / SOUND_RATE:.1f} s "
-                "of sound, more than anyone can say. Check that the text is this recording's."
-            )
+        tokens = [token for word in words for token in word]
+        if len(tokens) > min(self._room, self._rows):
+            raise _too_many_words(text, self.seconds)
         attention = self._attention([*self._prompt, *tokens])
         # A token is heard where the one before it attends, and silence lies before and after.
         lead = attention[: len(self._prompt) - 1].max(axis=0, keepdims=True)
         starts = monotonic_starts(np.concatenate([lead, attention[len(self._prompt) - 1 :]]))[1:]
-        first = np.cumsum([0, *map(len, words.input_ids)])[:-1]
-        spoken = [self._spoken(word) for word in words.input_ids]
+        first = np.cumsum([0, *map(len, words)])[:-1]
+        spoken = [self._spoken(word) for word in words]
         return np.stack([starts[first], starts[first + spoken]], axis=1)
 
     def _spoken(self, word: Sequence[int]) -> int:
@@ -205,14 +247,14 @@ def _loudness(sound: Floats) -> Floats:
     return 10 * np.log10(rows.var(axis=1) + 1e-10)
 
 
-def _cuts(size: int, loudness: Floats) -> list[int]:
+def _cuts(start: int, end: int, loudness: Floats, longest: int) -> list[int]:
     """Windows end at the quietest moment of their last third, so that no word is cut."""
-    smooth, cuts = uniform_filter1d(loudness, _PAUSE_ROWS), [0]
-    while size - cuts[-1] > _WINDOW:
-        first = (cuts[-1] + 2 * _WINDOW // 3) // _HOP
-        last = min(cuts[-1] + _WINDOW, size - SOUND_RATE) // _HOP
+    smooth, cuts = uniform_filter1d(loudness, _PAUSE_ROWS), [start]
+    while end - cuts[-1] > longest:
+        first = (cuts[-1] + 2 * longest // 3) // _HOP
+        last = min(cuts[-1] + longest, end - SOUND_RATE) // _HOP
         cuts.append(_HOP * (first + int(smooth[first:last].argmin())))
-    return [*cuts, size]
+    return [*cuts, end]
 
 
 def _without_pauses(words: Integers, loudness: Floats) -> Integers:

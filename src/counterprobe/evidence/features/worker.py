@@ -16,15 +16,13 @@ from counterprobe.evidence.features.encoders import FrameEncoder, SoundEncoder, 
 from counterprobe.evidence.features.settings import LOG_MEL, NONE, SOUND_RATE, Features
 from counterprobe.evidence.features.speech import Unalignable, Whisper
 from counterprobe.inputs.audio import Undecodable
-from counterprobe.inputs.video import Video
+from counterprobe.inputs.video import Video, falls_short
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import ModelSource
 from counterprobe.runs import Result, Skip
 
 # About one step of 16-bit sound. A track that never exceeds it is empty.
 _SILENCE = 1e-4
-# In seconds, and as a share of the stated length. Headers are seldom exact.
-_SHORTFALL = 0.5, 0.1
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Worker:
 
     def encode(self, path: Path, text: str = "") -> dict[str, Any]:
         """Each modality that the recording has, with its `_times`, and the words."""
-        settings, video, notes = self._settings, Video.at(path), []
+        settings, video, notes = self._settings, Video.at(path), list[str]()
         streams: dict[str, tuple[Floats, Floats]] = {}
         sound = video.whole_sound(SOUND_RATE)
         ends = {} if sound is None else {"sound": len(sound) / SOUND_RATE}
@@ -77,14 +75,7 @@ class Worker:
         if settings.text != NONE:
             times = np.full((len(word_ranges(text)), 2), np.nan)
             if sound is not None:
-                try:
-                    text, times = self.speech(sound, text)
-                except Unalignable:
-                    if text:
-                        raise
-                    notes.append(
-                        "Whisper wrote more words than its sound could hold, so none count."
-                    )
+                text, times = self.speech(sound, text, notes)
             elif text:
                 notes.append("It has no sound, so its words have no times.")
             if len(times):
@@ -93,11 +84,11 @@ class Worker:
                 if pieces > 1:
                     notes.append(
                         f"Its text is past the limit of {self.text.most_tokens:,} tokens of "
-                        f"{settings.text}, and was encoded in {pieces} pieces."
+                        f"the encoder, and was encoded in {pieces} pieces."
                     )
         for kind, stated in (("sound", video.sound_length), ("picture", video.picture_length)):
-            slack = max(_SHORTFALL[0], _SHORTFALL[1] * (stated or 0), 1 / settings.frame_rate)
-            if kind in ends and stated and ends[kind] < stated - slack:
+            slack = (kind == "picture") / settings.frame_rate
+            if kind in ends and stated and falls_short(ends[kind] + slack, stated):
                 notes.append(
                     f"Its {kind} ends at {ends[kind]:.1f} s, but the file says {stated:.1f} s, so "
                     "it may be cut short."

@@ -1,0 +1,113 @@
+"""The layouts of tables, with a row for each text or recording."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from counterprobe.errors import InputError
+from counterprobe.evidence.data.columns import KEYS, PER_SAMPLE, Block, settled
+from counterprobe.evidence.data.layouts import some
+from counterprobe.inputs.records import MissingColumns, field_name, read_records
+from counterprobe.report import listed
+
+FILES = ("file", "path", "filename", "file_name", "file_path", "filepath", "audio", "recording")
+TEXTS = ("text", "raw_text", "transcript", "transcription", "sentence", "review", "utterance")
+_SPELLINGS = {
+    "labels": ("label", "labels", "class", "target", "sentiment", "emotion"),
+    "regression_labels": ("intensity",),
+    "file": FILES,
+    "text": TEXTS,
+}
+_FIELDS = ("id", "file", "text", *KEYS, "split", "cluster")
+
+Fault = tuple[str, str]
+"""Why a sample cannot be used: a short name to count by, and a sentence."""
+
+
+@dataclass(frozen=True)
+class _Layout:
+    marks: Sequence[str] = ()
+    """The columns by which it is recognised."""
+    id: str = ""
+    """How a row's cells make its id, which is its recording's name."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    labels: Sequence[str] = ()
+    """Its sets of labels. The first is used, unless a classifier's classes fit another better."""
+
+
+_LAYOUTS = {
+    "mmsa-table": _Layout(
+        ("video_id", "clip_id", "label", "mode"),
+        "{video_id}$_${clip_id}",
+        {"intensity": "label", "class": "annotation", "split": "mode"},
+    ),
+    "meld": _Layout(
+        ("dialogue_id", "utterance_id", "emotion", "sentiment"),
+        "dia{dialogue_id}_utt{utterance_id}",
+        labels=("emotion", "sentiment"),
+    ),
+    "table": _Layout(),
+}
+
+
+def read_table(
+    path: Path, needed: str, chosen: Mapping[str, str], layout: str | None, classes: Sequence[str]
+) -> tuple[Block, list[Fault | None]]:
+    """The table under our keys, and its rows' faults. `needed` is `text` or `file`."""
+    if layout not in (None, *_LAYOUTS):
+        raise InputError(f"{path} is read as a table. Its --layout is {listed(_LAYOUTS)}.")
+    if unknown := [name for name in chosen if name not in _FIELDS]:
+        raise InputError(f"--column knows no field {unknown[0]!r}. It takes {listed(_FIELDS)}.")
+    named = [name for key, name in chosen.items() if (key, name.lower()) != ("cluster", "none")]
+    usual = TEXTS if needed == "text" else ("id", *FILES, "clip_id", "utterance_id")
+    try:
+        records = read_records(path, {needed: [*usual, *named]}, _scalar, nested=named)
+    except MissingColumns as error:
+        raise _lacking(path, usual[0], error.found) from None
+    present = list(dict.fromkeys(name for record in records for name in record.fields))
+    layout = layout or next(name for name, own in _LAYOUTS.items() if {*own.marks} <= {*present})
+    own = _LAYOUTS[layout]
+    for name in (*named, *own.marks[:2]):
+        if field_name(name) not in present:
+            raise InputError(f"{path} has no values in a column {name!r}. It has {some(present)}.")
+    columns = {n: np.fromiter((r.fields.get(n) for r in records), object) for n in present}
+    if own.id:
+        ids = (own.id.format_map({m: r.fields.get(m, "") for m in own.marks}) for r in records)
+        columns.setdefault("id", np.fromiter(ids, object))
+    stated = {key: name for key, name in own.columns.items() if name in present}
+    if offered := [name for name in own.labels if name in present]:
+        known = {name.casefold() for name in classes}
+        fit = {
+            name: len({str(cell).casefold() for cell in columns[name]} & known) for name in offered
+        }
+        stated["label"] = max(fit, key=fit.__getitem__)
+    if chosen.keys() & KEYS:
+        stated = {key: name for key, name in stated.items() if key not in KEYS}
+    # A table's column of such a name is not the array of that name.
+    for name in {*PER_SAMPLE[3:-3], "class_names", "made_with"} - {*map(field_name, named)}:
+        columns.pop(name, None)
+    block = settled(Block(columns, str(path), layout), stated | dict(chosen), _SPELLINGS)
+    if needed == "file" and "id" in block.columns:
+        block.columns.setdefault("file", block.columns["id"])
+    if needed not in block.columns:
+        raise _lacking(path, usual[0], present)
+    faults: list[Fault | None] = []
+    for record, cell in zip(records, block.columns[needed], strict=True):
+        cause = record.fault or (f"its {needed} is empty" if cell is None else "")
+        faults.append(("bad_row", f"{path.name}, {record.place}: {cause}.") if cause else None)
+    texts = block.columns.get("text", np.full(len(records), ""))
+    return replace(block, columns=block.columns | {"raw_text": texts}), faults
+
+
+def _scalar(name: str, value: object) -> object:
+    """The Hub stores a recording as its bytes and its path."""
+    return value.get("path") if isinstance(value, Mapping) else value
+
+
+def _lacking(path: Path, name: str, found: Sequence[str]) -> InputError:
+    return InputError(
+        f"{path} has no values in a column {name!r}. It has {', '.join(found)[:200] or 'none'}. "
+        f"Give a CSV, JSON or Parquet table, and name the column with --column {name}=NAME."
+    )
