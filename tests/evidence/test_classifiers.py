@@ -95,6 +95,7 @@ def test_a_slices_score_is_what_silencing_it_costs(tmp_path, encoders):
     [
         ({"labels": ["negative", "Positive", "neutral"]}, [1, 0, None]),
         ({"labels": [0, 1, 1]}, [0, 1, 1]),
+        ({"labels": [1, 2, 2]}, [0, 1, 1]),
         ({"labels": [-1, 1, 1]}, [1, 0, 0]),
         ({"labels": [-3, 2, 0]}, [1, 0, None]),
         ({"label": np.eye(2)[[0, 1, 1]]}, [0, 1, 1]),
@@ -151,7 +152,7 @@ def test_bad_input_is_named(tmp_path, encoders):
         (texts, model, {"fill": "mean"}, "--fill does not apply"),
         (texts, model, {"split": "test"}, "no split 'test'"),
         (texts | {"labels": ["x", "y"]}, model, {}, "0 POSITIVE and 1 NEGATIVE"),
-        (texts | {"labels": [1, 2]}, model, {}, "has the labels 1 and 2"),
+        (texts | {"labels": [1, 3]}, model, {}, "has the labels 1 and 3"),
         ({"text": ["a " * 20]}, model, {}, "22 tokens, past the model's limit of 12"),
         ({"text": np.ones((2, 3, 4))}, model, {}, "has no text for the classifier"),
         (table(tmp_path, "id,words\n1,a\n"), model, {}, "column 'text'"),
