@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tests.grounding.scenes import picture, write_lines, write_scenes
 def command(monkeypatch, capsys):
     """Run the command line in this process, and return its status, output and errors."""
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
 
     def run(*arguments):
         # Building a tiny checkpoint prints too.
@@ -84,6 +86,32 @@ def test_no_network_is_status_2_with_the_mend(tmp_path):
     assert done.returncode == 2
     assert "cannot be reached" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "grounding q --out a --model A --model=B",
+        "codes s --out a --codes c --k 2 -k 3",
+        "codes s --out a --embeddings x --sweep 4 --sweep 8",
+        "compat q3 --output-dir a --output-dir b",
+    ],
+)
+def test_a_second_value_for_one_flag_is_refused(command, line):
+    status, _, errors = command(*line.split())
+    assert status == 2
+    assert "takes one value" in errors
+
+
+def test_help_has_the_options_of_a_first_run_on_top(command):
+    top = command("grounding", "--help")[1].partition("Options:")[2].partition("\n\n")[0]
+    assert "--model" in top and "--out" in top
+    assert top.count("\n  --") < 9
+
+
+def test_a_librarys_warning_cannot_command_the_terminal(command):
+    command("--version")
+    assert "Glyph \\x1b" in warnings.formatwarning("Glyph \x1b", UserWarning, "a.py", 1)
 
 
 def test_check_lists_each_outcome(command, tiny):

@@ -1,4 +1,4 @@
-"""Released names, arguments and flags keep working. Add to api.json, but never take from it."""
+"""What a released manual shows keeps working. A break needs its upgrade step in CHANGELOG.md."""
 
 import dataclasses
 import inspect

@@ -1,4 +1,4 @@
-"""Two promises, over every command: no foreign file is lost, and no old result passes for new.
+"""Over every command: no foreign file is lost, no old result passes for new, and no path leaks.
 
 The names that a command writes, its flags and its input files are all found by the tests, so that
 new ones are covered without being listed.
@@ -11,7 +11,7 @@ import pickle
 import re
 import shutil
 import typing
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,11 @@ import counterprobe
 from benchmarks.evidence_contest import write_video
 from counterprobe import InputError, RunError, api
 from counterprobe.cli import app
+from counterprobe.codes import Codes
+from counterprobe.evidence import Evidence
+from counterprobe.grounding import Grounding
 from counterprobe.inputs.digests import LEDGER
+from counterprobe.runs import Work
 from counterprobe.runs.files import LOCK
 from counterprobe.runs.journal import Journal
 
@@ -36,7 +40,8 @@ VGMED = (
     "--output_root {out}"
 )
 COMMANDS = {
-    "grounding": "grounding grounding/questions.jsonl --model grounding/model --out {out}",
+    "grounding": "grounding grounding/questions.jsonl --model grounding/model --donors 1 "
+    "--out {out}",
     "look": "look grounding/0.png Cat? --model grounding/model --out {out}",
     "encoder": f"{CODES} {FIT} --encoder codes/encoder --twins 1 --sweep 4",
     "embeddings": f"{CODES} {FIT} --embeddings codes/x.npz",
@@ -342,7 +347,8 @@ def test_after_any_one_change_a_command_refuses_or_equals_a_fresh_one(
             shutil.rmtree(folder, ignore_errors=True)
 
     for flag in () if name in SAME_FLAGS else other_flags(line):
-        repeat(f"{line} {flag}", flag)
+        without = re.sub(rf" {flag.split()[0]} [^-]\S*", "", line)
+        repeat(f"{without} {flag}", flag)
     for path in one_of_each_kind(input_files(line, inputs), rng):
         content = path.read_bytes()
         try:
@@ -351,6 +357,57 @@ def test_after_any_one_change_a_command_refuses_or_equals_a_fresh_one(
         finally:
             path.write_bytes(content)
     assert noticed
+
+
+@pytest.mark.parametrize("name", [*STUDIES, "features"])
+def test_a_file_that_changes_during_a_run_taints_no_result(line, command, inputs, tmp_path):
+    rng, fresh, begin = np.random.default_rng(3), tmp_path / "fresh", Work.map
+    command(line, fresh)
+    for number, path in enumerate(one_of_each_kind(input_files(line, inputs), rng)):
+        content, folder = path.read_bytes(), tmp_path / str(number)
+        known = change(path, rng)
+        changed = path.read_bytes()
+        path.write_bytes(content)
+        if not known or path.suffix in (".json", ".jinja"):
+            continue
+
+        def meanwhile(*arguments, path=path, changed=changed, **options):
+            with path.open("r+b") as file:
+                file.write(changed)
+                file.truncate()
+            begin(*arguments, **options)
+
+        with pytest.MonkeyPatch.context() as patch, suppress(InputError, RunError):
+            patch.setattr(Work, "map", meanwhile)
+            try:
+                command(line, folder)
+            finally:
+                path.write_bytes(content)
+        command(line, folder)
+        assert_same(folder, fresh)
+
+
+@pytest.mark.parametrize("name", [*STUDIES, "look", "train", "compare", "router-heatmaps"])
+def test_what_is_made_to_be_shared_names_no_folder(name, line, command, inputs, drawing, tmp_path):
+    drawing()
+    words = (str(inputs / w) if "/" in w and "{" not in w else w for w in line.split())
+    command(" ".join(words), tmp_path)
+    for path, content in contents(tmp_path).items():
+        if path.suffix in (".html", ".json", ".md", ".csv", ".svg") or path.stem == "skipped":
+            assert inputs.name.encode() not in content, path
+            assert str(tmp_path.parent).encode() not in content, path
+
+
+@pytest.mark.parametrize("name", ["grounding", "encoder", "evidence"])
+def test_its_stored_settings_repeat_a_run(name, line, command, tmp_path):
+    command(line, first := tmp_path / "first")
+    files = {Path(word).name: word for word in line.split() if "/" in word}
+    stored = counterprobe.Run(first).settings
+    settings = {key: files.get(str(value), value) for key, value in stored.items()}
+    study = {"grounding": Grounding, "encoder": Codes, "evidence": Evidence}[name](**settings)
+    again = counterprobe.run(study, tmp_path / "again")
+    assert again.manifest == counterprobe.run(study, first).manifest
+    assert contents(again.path) == contents(first)
 
 
 def input_files(line, inputs):
