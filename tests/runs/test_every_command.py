@@ -383,8 +383,13 @@ def test_a_file_that_changes_during_a_run_taints_no_result(line, command, inputs
                 command(line, folder)
             finally:
                 path.write_bytes(content)
-        command(line, folder)
-        assert_same(folder, fresh)
+        try:
+            command(line, folder)
+        except InputError as error:
+            # A file that only the user's own code reads shows in the predictor's outputs.
+            assert path.suffix == ".npy" and "holds another run" in str(error)
+        else:
+            assert_same(folder, fresh)
 
 
 @pytest.mark.parametrize("name", [*STUDIES, "look", "train", "compare", "router-heatmaps"])

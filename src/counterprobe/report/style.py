@@ -62,7 +62,9 @@ def plot_style() -> Iterator[None]:
         # Journals refuse Type 3 fonts.
         "pdf.fonttype": 42,
     }
-    with matplotlib.rc_context():
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        # It would print the control character itself, which a terminal obeys.
+        warnings.filterwarnings("ignore", r"Glyph \d+ \([\x00-\x1f\x7f]")
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(settings)
         yield

@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from counterprobe.errors import InputError, RunError
 from counterprobe.inputs.digests import LEDGER, as_json, content_digest
+from counterprobe.privacy import public
 from counterprobe.runs import migrate
 
 LOCK = ".counterprobe.lock"
@@ -217,7 +218,8 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    text = json.dumps(as_json(value), indent=2, ensure_ascii=False)
+    """Without the user's folders and secrets, since these files go along with a report."""
+    text = json.dumps(public(as_json(value)), indent=2, ensure_ascii=False)
     write_bytes(path, f"{text}\n".encode(errors="backslashreplace"))
 
 

@@ -13,7 +13,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from counterprobe.errors import InputError
-from counterprobe.inputs.digests import as_json
 from counterprobe.privacy import public
 from counterprobe.runs import migrate
 from counterprobe.runs.files import listed, replacing, superseding, write_json
@@ -226,7 +225,7 @@ def write_outcome(
             frame.to_parquet(scratch, index=False)
     summary = {"format": FORMAT, "study": study, "complete": complete, "counts": counts}
     summary |= {"metrics": outcome.metrics, "findings": outcome.findings}
-    write_json(folder / SUMMARY, public(as_json(summary | {"warnings": outcome.warnings})))
+    write_json(folder / SUMMARY, summary | {"warnings": outcome.warnings})
 
 
 def _write_sample_tables(folder: Path, results: Iterable[Result]) -> None:
