@@ -52,6 +52,7 @@ def column(data, field):
         ({"labels": [0.0, 1.0, 2.0, 1.0], "class_names": list("abc")}, [0, 1, 2, 1], "abc"),
         ({"labels": ["a", "nan", "b", "N/A"]}, [0, None, 1, None], "ab"),
         ({"labels": ["sad", "Sad", "sad ", "glad"]}, [1, 1, 1, 0], ("glad", "sad")),
+        ({"labels": ["été", "e\u0301te\u0301", "été.", "ｈiver"]}, [1, 1, 1, 0], None),
         ({"labels": [0, 1, -100, 2]}, [0, 1, None, 2], ""),
         ({"labels": [-1] * 4}, [None] * 4, ""),
         ({"labels": [True, False, None, True]}, [1, 0, None, 1], ""),
@@ -129,6 +130,8 @@ def test_the_user_says_what_the_labels_are():
     for columns, message in [({"label": "mod"}, "no key 'mod'"), ({"lable": "labels"}, "no field")]:
         with pytest.raises(InputError, match=message):
             read_dataset(given, columns=columns)
+    records = [{"audio": AUDIO[0], "labels": {"mood": mood, "age": 3}} for mood in "ba"]
+    assert column(read_dataset({"test": records}, columns=["label=labels.mood"]), "label") == [1, 0]
     data = read_dataset({"audio": rows(2), "y": [1, 2]}, columns={"class": "y"})
     assert (column(data, "label"), data.class_names) == ([1, 2], ())
 

@@ -127,7 +127,7 @@ def _spelt(place: str, columns: Mapping[str, Array], key: str, names: Sequence[s
     flag = "label" if key == "labels" else key
     found = [own for own in found if field_name(own) in (key, flag)] or found
     # Two names of a file lead to the same one, or the search for it says that they do not.
-    if key != "file" and len({str(columns[own].tolist()) for own in found}) > 1:
+    if key != "file" and not all(np.array_equal(columns[found[0]], columns[n]) for n in found[1:]):
         raise InputError(
             f"{place}: {listed(found)} could each be the {flag}. Choose one, as in "
             f"--column {flag}={found[0]}."

@@ -49,7 +49,7 @@ def find_clusters(
     if not columns:
         return [""] * len(ids), []
     sizes = {name: Counter(filter(None, own)).values() for name, own in columns.items()}
-    names = sorted(columns, key=lambda name: -sum(size**2 for size in sizes[name]))
+    names = sorted(sorted(columns), key=lambda name: -sum(size**2 for size in sizes[name]))
     joined = DisjointSet(range(len(ids)))
     for own in columns.values():
         first: dict[str, int] = {}

@@ -1,6 +1,7 @@
 """Class and intensity labels. A column is read as a whole, and refused if it has two readings."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -70,6 +71,16 @@ def as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return "" if not isinstance(value, str) and pd.isna(value) is True else str(value)
+
+
+def as_name(value: Any) -> str:
+    """One spelling of accents, wide letters and spaces."""
+    return unicodedata.normalize("NFKC", as_text(value)).strip()
+
+
+def whole_number(name: str) -> str:
+    """pandas turns the id 7 into 7.0 where another is missing."""
+    return re.sub(r"^(\d+)\.0+$", r"\1", name)
 
 
 def read_labels(
@@ -145,7 +156,7 @@ def _column(
             raise _several(column, size)
         column.stored_as.add(kind)
         cells = rows[:, 0].tolist()
-        column.texts.extend(as_text(int(v) if isinstance(v, bool) else v).strip() for v in cells)
+        column.texts.extend(as_name(int(v) if isinstance(v, bool) else v) for v in cells)
     if (values := _numbers(column)) is None:
         return column
     # Among values such as decibels, -100 is a value.
@@ -200,7 +211,7 @@ def _number(text: str) -> float | None:
 
 def _numbers(column: _Column) -> Floats | None:
     """The whole column settles whether a comma marks the decimals or the thousands."""
-    texts = {t: " ".join(t.replace("−", "-").split()) for t in {*column.texts} - {*MISSING, "None"}}
+    texts = {t: t.replace("−", "-") for t in {*column.texts} - {*MISSING, "None"}}
     fits = {t: [m for m, form in _NOTATIONS.items() if form.fullmatch(t)] for t in texts.values()}
     if not all(fits.values()):
         return None
@@ -249,19 +260,24 @@ def _by_name(
                 f"mixes numbers with text such as {words[0]!r}. {_UNKNOWN_REMEDY}. If all are "
                 "names of classes, store them as text and give --column class=NAME"
             )
-        # The commonest spelling stands for the class. Musical keys differ by their case alone.
-        names = tuple(sorted({t.casefold() if len(t) > 2 else t: t for t in used}.values()))
+        # The commonest spelling stands for the class.
+        names = tuple(sorted({_folded(text): text for text in used}.values()))
         if variants := sorted(map(repr, set(used) - set(names))):
             notes.append(
-                f"Labels that differ only in capitals were taken as one class ({some(variants)}). "
+                f"Labels that differ in capitals or a full stop are one class ({some(variants)}). "
                 "To keep them apart, list the classes under class_names."
             )
-    exact = {name.strip(): index for index, name in enumerate(names)}
-    folded = {name.casefold(): index for name, index in exact.items()}
-    number = {text: exact.get(text, folded.get(text.casefold())) for text in used}
+    exact = {as_name(name): index for index, name in enumerate(names)}
+    folded = {_folded(name).casefold(): index for name, index in exact.items()}
+    number = {text: exact.get(text, folded.get(_folded(text).casefold())) for text in used}
     if stray := [text for text in used if number[text] is None]:
         raise InputError(f"{column.place}: class_names lacks {stray[0]!r}. Add it.")
     return np.array([number.get(text, np.nan) for text in column.texts], float), names
+
+
+def _folded(name: str) -> str:
+    """Musical keys differ by their case alone."""
+    return name.casefold().removesuffix(".") if len(name) > 2 else name
 
 
 def _by_number(

@@ -234,10 +234,20 @@ def _leaves(content: Any, above: str, named: Sequence[str] | None) -> Iterator[t
             yield key, _names_in_order(inner)
         elif not isinstance(inner, Mapping):
             yield key, value
-        elif name in PER_SAMPLE and not any(str(part).lower() in _SPLITS for part in inner):
+        elif name in LABELS and _is_by_sample(key, inner, named):
             raise InputError(f"{key} is a dict. Give one entry for each sample, in their order.")
         elif key.count(".") < _DEEPEST:
             yield from _leaves(inner, f"{key}.", named)
+
+
+def _is_by_sample(key: str, labels: Mapping[Any, Any], named: Sequence[str] | None) -> bool:
+    """Whether labels are stored under their samples' names, by which nothing can match them."""
+    is_read = named is not None and "." not in (_split_in(key) or ("", key))[1]
+    return (
+        is_read
+        and not any("." in n for n in named or ())
+        and all(map(np.isscalar, labels.values()))
+    )
 
 
 def _as_mapping(value: Any) -> Any:

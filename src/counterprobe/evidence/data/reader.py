@@ -20,7 +20,7 @@ from counterprobe.evidence.data.columns import (
 )
 from counterprobe.evidence.data.formats import data_files
 from counterprobe.evidence.data.independence import CLIP_MARK, find_clusters
-from counterprobe.evidence.data.labels import MISSING, as_text, read_labels
+from counterprobe.evidence.data.labels import MISSING, as_name, as_text, read_labels, whole_number
 from counterprobe.evidence.data.layouts import IN_MEMORY, every_array, read_blocks, some, split_name
 from counterprobe.evidence.data.samples import Dataset, Sample, Stream
 from counterprobe.evidence.data.streams import fault, numbers, padded_in_front, read_streams
@@ -73,12 +73,9 @@ def dataset_of(
         if array.shape in ((size,), (size, 1)) or key == "cluster"
         if key not in (*_NO_FIELDS, *names) and not key.endswith(SUFFIXES)
     }
-    texts = {key: [_text(*place, key).strip() for place in places] for key in ("split", *lists)}
-    fields = {field_name(k): ["" if t in MISSING else t for t in own] for k, own in texts.items()}
-    splits = [
-        split_name(s) or b.split for s, (b, _) in zip(fields.pop("split"), places, strict=True)
-    ]
-    fields = {name: without_folders(own) for name, own in fields.items()}
+    fields = {field_name(key): _names(blocks, counts, key) for key in lists}
+    stated = zip(_names(blocks, counts, "split"), places, strict=True)
+    splits = [split_name(name) or block.split for name, (block, _) in stated]
     # MultiBench's id is a row of video, start and end.
     ids = without_folders([_text(*place, "id", CLIP_MARK) for place in places])
     parts = [own or block.file for own, (block, _) in zip(splits, places, strict=True)]
@@ -218,6 +215,15 @@ def _absent_streams(blocks: Sequence[Block], names: Sequence[str]) -> dict[str, 
         name: Stream(np.broadcast_to(np.float32(0), shape), np.zeros(shape[0], bool), 0, 0)
         for name, shape in shapes.items()
     }
+
+
+def _names(blocks: Sequence[Block], counts: Sequence[int], key: str) -> list[str]:
+    """Each sample's entry, or nothing where it is missing."""
+    names = list[str]()
+    for block, size in zip(blocks, counts, strict=True):
+        own = block.columns.get(key, np.empty(0))
+        names += map(as_name, own.flat) if own.size == size else [""] * size
+    return without_folders(["" if name in MISSING else whole_number(name) for name in names])
 
 
 def _text(block: Block, index: int, key: str, joint: str = " ") -> str:

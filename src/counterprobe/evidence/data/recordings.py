@@ -1,7 +1,6 @@
 """The recordings in a folder, and which of them a table's row names."""
 
 import os
-import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from counterprobe.errors import InputError
 from counterprobe.evidence.data.columns import Block
 from counterprobe.evidence.data.formats import natural_order
 from counterprobe.evidence.data.independence import CLIP_MARK
+from counterprobe.evidence.data.labels import whole_number
 from counterprobe.evidence.data.reader import dataset_of
 from counterprobe.evidence.data.samples import Dataset
 from counterprobe.evidence.data.table import Fault, read_table
@@ -114,9 +114,7 @@ def _matches(folder: Path, files: Sequence[Path], names: Sequence[str]) -> list[
     def named(name: str) -> Iterator[list[Path]]:
         parts = PurePosixPath(name.replace("\\", "/")).parts
         inside = ["/".join(parts[n + 1 :]) for n, part in enumerate(parts) if _plain(part) == top]
-        # pandas turns the id 7 into 7.0 where another is missing.
-        number = re.sub(r"^(\d+)\.0$", r"\1", name)
-        for own in ("/".join(parts), name.replace(CLIP_MARK, "/"), *inside, number):
+        for own in ("/".join(parts), name.replace(CLIP_MARK, "/"), *inside, whole_number(name)):
             found = by_name.get(_plain(own), [])
             yield [f for f in found if own in (f.as_posix(), f.with_suffix("").as_posix())] or found
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from counterprobe.errors import InputError
-from counterprobe.evidence.data.columns import KEYS, PER_SAMPLE, Block, settled
+from counterprobe.evidence.data.columns import KEYS, Block, settled
+from counterprobe.evidence.data.labels import whole_number
 from counterprobe.evidence.data.layouts import some
 from counterprobe.inputs.records import MissingColumns, field_name, read_records
 from counterprobe.report import listed
@@ -20,6 +21,8 @@ _SPELLINGS = {
     "file": FILES,
     "text": TEXTS,
 }
+# A table's column of such a name is not the array of that name.
+_KEYS_OF_ARRAYS = {"text_bert", "words", "word_times", "duration", "class_names", "made_with"}
 _FIELDS = ("id", "file", "text", *KEYS, "split", "cluster")
 
 Fault = tuple[str, str]
@@ -74,7 +77,8 @@ def read_table(
             raise InputError(f"{path} has no values in a column {name!r}. It has {some(present)}.")
     columns = {n: np.fromiter((r.fields.get(n) for r in records), object) for n in present}
     if own.id:
-        ids = (own.id.format_map({m: r.fields.get(m, "") for m in own.marks}) for r in records)
+        cells = ({m: whole_number(str(r.fields.get(m, ""))) for m in own.marks} for r in records)
+        ids = map(own.id.format_map, cells)
         columns.setdefault("id", np.fromiter(ids, object))
     stated = {key: name for key, name in own.columns.items() if name in present}
     if offered := [name for name in own.labels if name in present]:
@@ -85,8 +89,7 @@ def read_table(
         stated["label"] = max(fit, key=fit.__getitem__)
     if chosen.keys() & KEYS:
         stated = {key: name for key, name in stated.items() if key not in KEYS}
-    # A table's column of such a name is not the array of that name.
-    for name in {*PER_SAMPLE[3:-3], "class_names", "made_with"} - {*map(field_name, named)}:
+    for name in _KEYS_OF_ARRAYS - {*map(field_name, named)}:
         columns.pop(name, None)
     block = settled(Block(columns, str(path), layout), stated | dict(chosen), _SPELLINGS)
     if needed == "file" and "id" in block.columns:
@@ -109,5 +112,5 @@ def _scalar(name: str, value: object) -> object:
 def _lacking(path: Path, name: str, found: Sequence[str]) -> InputError:
     return InputError(
         f"{path} has no values in a column {name!r}. It has {', '.join(found)[:200] or 'none'}. "
-        f"Give a CSV, JSON or Parquet table, and name the column with --column {name}=NAME."
+        f"Name the column with --column {name}=NAME, or a published table's layout with --layout."
     )

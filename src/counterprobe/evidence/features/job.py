@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 
 from counterprobe.arrays import Array
 from counterprobe.errors import InputError, RunError
-from counterprobe.evidence.data.columns import SUFFIXES, USUAL_MODALITIES
+from counterprobe.evidence.data.columns import USUAL_MODALITIES, our_key
 from counterprobe.evidence.data.layouts import some
 from counterprobe.evidence.data.npz import paged_in, read_npz
 from counterprobe.evidence.data.recordings import read_recordings
@@ -288,11 +288,10 @@ def _write(
 
 def _described(data: Dataset, samples: Sequence[Sample]) -> dict[str, Any]:
     """What the table says of the samples, under a data set's keys."""
-    free = (name for name in samples[0].fields if re.fullmatch(r"[\w.]+", name))
-    taken = (*USUAL_MODALITIES, *SUFFIXES)
-    columns: dict[str, Any] = {
-        n: public([s.fields[n] for s in samples]) for n in free if not n.endswith(taken)
-    }
+    # A field must not pass for one of the arrays.
+    free = [n for n in samples[0].fields if re.fullmatch(r"[\w.]+", n) and our_key(n) == n]
+    free = [name for name in free if name not in USUAL_MODALITIES]
+    columns: dict[str, Any] = {name: public([s.fields[name] for s in samples]) for name in free}
     columns["id"] = [sample.id for sample in samples]
     if any(splits := [sample.split for sample in samples]):
         columns["split"] = splits
