@@ -20,6 +20,7 @@ from counterprobe.grounding.demo import QUESTIONS
 from counterprobe.grounding.job import prepare
 from counterprobe.grounding.model.engine.fast import FastEngine
 from counterprobe.grounding.model.engine.passes import Pass
+from counterprobe.grounding.model.local import LocalModel
 from counterprobe.grounding.worker import Worker
 from tests.grounding.memory import peak_memory
 from tests.grounding.scenes import picture
@@ -67,7 +68,9 @@ def random_model(folder):
 
 def measure(settings, model, probes, blocks):
     """The first block warms up and gives the peak memory. The others are timed."""
-    worker = Worker(settings, model, probes, blocks[0], {"yes_no": ""})
+    worker = Worker(
+        settings, LocalModel(model).open(settings), probes, blocks[0].scenes, {"yes_no": ""}
+    )
     with peak_memory(model.device) as peak:
         (first, *_) = worker(blocks[0])
     assert first.recorded.get("engine", "plain") == settings.engine, first.recorded
@@ -107,7 +110,7 @@ def main(folder):
         )
         print(f"{probe:<10}{questions:>10}{fast:>10.2f}{plain:>10.2f}{plain / fast:>7.1f}×", end="")
         print(f"{fast_peak / 1e6:>10.1f}{plain_peak / 1e6:>10.1f}", flush=True)
-    few, many = (peak_by_variants(worker.model, count) / 1e6 for count in (10, 100))
+    few, many = (peak_by_variants(worker.runner.model, count) / 1e6 for count in (10, 100))
     print(f"Peak memory beside the weights: {few:.2f} MB for 10 variants, {many:.2f} MB for 100")
 
 

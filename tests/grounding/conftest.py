@@ -28,10 +28,11 @@ def records(tmp_path):
 
 
 @pytest.fixture
-def go(tmp_path, monkeypatch):
+def go(tmp_path):
     """Run a study without drawing its figures, which takes most of a tiny run's time."""
-    monkeypatch.setattr(counterprobe.Run, "report", lambda self: None)
-    return lambda study, name="run", **options: counterprobe.run(study, tmp_path / name, **options)
+    return lambda study, name="run", **options: counterprobe.run(
+        study, tmp_path / name, report=False, **options
+    )
 
 
 @pytest.fixture

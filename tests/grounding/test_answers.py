@@ -153,7 +153,7 @@ def test_a_model_that_always_says_no_cannot_pass():
 def test_lead_ins_are_found_from_the_first_records(tiny, tmp_path, records, go, monkeypatch):
     seen = []
 
-    def lead_in(self, kind, scenes):
+    def lead_in(self, scenes):
         seen.extend(scene.samples[0].question.sample for scene in scenes)
         return ""
 

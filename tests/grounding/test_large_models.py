@@ -207,7 +207,7 @@ def test_a_probe_that_labels_its_trials_is_flagged_too(study, tmp_path, monkeypa
             label = sample.label_tokens[0]
             yield Trial(Variant(Ablate([label])), [Variant(Ablate([label - 1]))], at={"k": 1})
 
-    monkeypatch.setattr("counterprobe.grounding.worker.rounding_noise", lambda *_: [0, 1, 0])
+    monkeypatch.setattr("counterprobe.grounding.model.runner.rounding_noise", lambda *_: [0, 1, 0])
     settings = study("smolvlm", probes=[Labelled()], dtype="bfloat16", limit=2)
     run = counterprobe.run(settings, tmp_path / "run", progress=False)
     assert run.table("readout_effects")["at_noise_floor"].tolist() == [False, True, False]

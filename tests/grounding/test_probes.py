@@ -26,7 +26,7 @@ from counterprobe.grounding import (
     Unusable,
     Variant,
 )
-from counterprobe.grounding.method.probes import pixels
+from counterprobe.grounding.method.painting import Area, free_moves, painted
 from counterprobe.grounding.report.page import describe
 from counterprobe.grounding.results.scores import scores as run_scores
 from counterprobe.runs.work import in_this_process
@@ -131,7 +131,7 @@ def test_pixels_scores_the_picture_with_its_box_painted(study, go, records, tmp_
     write_lines(study.questions, records[:1])
     run = go(replace(study, probes=["pixels"], paint=paint))
     image = Image.open(tmp_path / "0.png")
-    whole = pixels.painted(image, Image.new("1", image.size, 1), paint)
+    whole = painted(image, np.ones(image.size[::-1], bool), paint).replacement.pixels()
     assert paint != "grey" or whole.getcolors() == [(200 * 120, (128, 128, 128))]
     image.paste(whole.crop((80, 40, 111, 61)), (80, 40))
     image.save(tmp_path / "0.png")
@@ -145,10 +145,9 @@ def test_painted_controls_have_the_shape_and_avoid_it():
     shape, seen = np.zeros((333, 500), bool), np.ones((333, 500), bool)
     shape[100:200, 200:210] = shape[190:200, 200:330] = True
     seen[:, :60] = False
-    moves = pixels._free_moves(shape, shape, seen)
-    black = Image.new("RGB", (500, 333))
+    moves = free_moves(shape, shape, seen, ~seen)
     for move in [*moves[:: len(moves) // 40], min(moves), max(moves)]:
-        moved = np.asarray(pixels.painted(black, Image.fromarray(shape), "grey", move))[..., 0] > 0
+        moved = np.asarray(Area(Image.fromarray(shape), move).pixels())
         assert (moved & seen & ~shape).sum() == shape.sum()
 
 

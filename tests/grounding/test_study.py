@@ -8,7 +8,7 @@ import torch
 
 import counterprobe
 from counterprobe import InputError, RunError
-from counterprobe.grounding import Grounding, worker
+from counterprobe.grounding import Grounding
 from counterprobe.grounding.model.engine.fast import FastEngine
 from counterprobe.grounding.model.families.gemma import Gemma3
 from counterprobe.grounding.tables import DISTANCES, OVER_FLOOR
@@ -97,7 +97,7 @@ def test_both_engines_give_the_same_tables(study, go, mask):
     study = replace(study, probes=ALL, mask=mask, limit=10)
     fast, plain = go(study), go(replace(study, engine="plain"), "plain")
     assert fast.recorded["engine"] == "fast"
-    for name in ("divergence", "controls", "attention", "answers", "samples"):
+    for name in ("divergence", "controls", "attention", "samples"):
         pd.testing.assert_frame_equal(fast.table(name), plain.table(name), rtol=1e-3, atol=1e-9)
     # A score is a difference of logits, so its rounding does not shrink as it nears zero.
     scores = (run.table("answer_scores") for run in (fast, plain))
@@ -159,7 +159,7 @@ def test_a_bad_box_costs_only_the_probes_that_need_it(study, go, records):
     write_lines(study.questions, records)
     run = go(replace(study, probes=["words", "regions"]))
     assert run.summary["counts"]["partly_skipped"] == {"box_empty": 1}
-    assert run.table("answers").query("sample == 3")["probe"].tolist() == ["words"]
+    assert run.table("answer_scores").query("sample == 3")["probe"].unique().tolist() == ["words"]
 
 
 def test_a_non_finite_state_is_a_skip(study, go, monkeypatch):
@@ -199,7 +199,7 @@ def test_no_usable_sample_fails_without_loading_the_model_or_blocking_the_folder
 ):
     (tmp_path / "empty").mkdir()
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"image_missing 16.*line 1"):
-        patch.setattr(worker, "VisionLanguageModel", None)
+        patch.setattr("counterprobe.grounding.model.runner.VisionLanguageModel", None)
         go(replace(study, images=tmp_path / "empty"))
     assert go(study).summary["counts"]["done"] == 16
 
@@ -226,7 +226,7 @@ def test_an_unknown_family_runs_words_and_says_so_for_regions(study, go, tiny):
 
 def test_open_questions_report_the_answers_log_probability(study, go):
     run = go(replace(study, question_type="attribute", limit=3))
-    assert (run.table("answers")[["clean", "target", "control"]] < 0).all(axis=None)
+    assert (run.table("answer_scores")["score"] < 0).all()
     assert "yes_rate" not in run.metrics
 
 

@@ -2,7 +2,13 @@
 
 import importlib
 
-for module in ("grounding.worker", "codes.model.quantisers", "evidence.worker", "cli.terminal"):
+for module in (
+    "grounding.job",
+    "grounding.model.runner",
+    "codes.model.quantisers",
+    "evidence.worker",
+    "cli.terminal",
+):
     importlib.import_module(f"counterprobe.{module}")
 # Optimisers import this on first use, and it takes seconds.
 importlib.import_module("torch._dynamo")

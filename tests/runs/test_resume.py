@@ -9,7 +9,7 @@ import pytest
 
 import counterprobe
 from counterprobe import InputError, RunError
-from counterprobe.grounding import Grounding, worker
+from counterprobe.grounding import Grounding
 from counterprobe.grounding.data.screening import Scene
 from counterprobe.runs.journal import Journal
 from counterprobe.runs.manifest import locked
@@ -74,7 +74,7 @@ def test_an_interrupted_run_reports_as_partial_and_resumes_to_the_same_tables(
 
 
 def test_repeating_a_finished_run_loads_no_model(study, undisturbed, monkeypatch):
-    monkeypatch.setattr(worker, "VisionLanguageModel", None)
+    monkeypatch.setattr("counterprobe.grounding.model.runner.VisionLanguageModel", None)
     again = counterprobe.run(replace(study, device="auto", batch_size=7), undisturbed.path)
     assert again.findings == undisturbed.findings
 

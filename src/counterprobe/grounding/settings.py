@@ -197,9 +197,10 @@ class Grounding(ModelSettings, Study):
         str | None, _probing("Take donors only from images with the same value here.", "FIELD")
     ] = None
     mask: Annotated[
-        Literal["zero", "mean", "knockout"] | None,
+        Literal["zero", "mean", "knockout", "paint"] | None,
         _probing(
-            "Zero the embeddings, put in their mean, or block attention to them.",
+            "Zero the embeddings, put in their mean, or block attention to them. crossed can "
+            "also paint over the pixels.",
             default_is="zero; for crossed, the text's attention is blocked",
         ),
     ] = None
@@ -277,6 +278,11 @@ class Grounding(ModelSettings, Study):
             raise InputError(
                 f"probes must be among {', '.join(PROBES)}, or your own as FILE.py:NAME, not "
                 f"{unknown[0] if unknown else self.probes!r}."
+            )
+        if self.mask == "paint" and ({"words", "regions"} & set(named) or "crossed" not in named):
+            raise InputError(
+                "--mask paint is for the crossed probe, without words or regions. To paint over "
+                "single objects, use --probe pixels."
             )
         own = [probe for probe in given if not (isinstance(probe, str) and probe in PROBES)]
         object.__setattr__(self, "probes", (*(name for name in PROBES if name in named), *own))

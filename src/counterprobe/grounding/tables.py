@@ -31,6 +31,7 @@ ANSWER_SCORES = pa.schema(
     }
 )
 READOUT_SCORES = pa.schema([*ANSWER_SCORES, ("readout", pa.string()), ("layer", pa.int64())])
+"""Also of `place_scores`, whose controls are the trials' places."""
 CLEAN_ANSWERS = pa.schema(
     {
         "sample": pa.int64(),
@@ -47,10 +48,10 @@ CLEAN_ANSWERS = pa.schema(
 # A probe's attention tables are named after it, and so are its figures.
 RESERVED_NAMES = frozenset(
     """
-    samples skipped divergence controls answers layers means heads layers_by_control
+    samples skipped divergence controls layers means heads layers_by_control
     layers_by_group clean_answers control_cells answer_scores answer_effects readout_scores
     readout_effects answer_effects_by_group readout_effects_by_group accuracies
-    answered_without_image accuracy trial_digests
+    answered_without_image accuracy trial_digests place_scores
     """.split()  # noqa: SIM905
 )
 

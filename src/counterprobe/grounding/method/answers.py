@@ -3,17 +3,16 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
-from typing import Literal
 
 import numpy as np
 
 from counterprobe.arrays import Bools, Floats
-from counterprobe.grounding.data.questions import Question
+from counterprobe.grounding.data.question import Kind, Question
+from counterprobe.grounding.method.edits import ReplaceText
 from counterprobe.grounding.settings import INSTRUCTIONS, SHORT_ANSWER, Grounding
 
-Kind = Literal["yes_no", "choice", "open"]
 KIND_INSTRUCTIONS: dict[Kind, str] = {
     "yes_no": SHORT_ANSWER,
     "choice": "Answer with the option's letter from the given choices directly.",
@@ -35,6 +34,14 @@ _BEFORE_THE_ANSWER: dict[Kind, str] = {
     "choice": r"(.*?)\b[A-Z]\b\s*(?:[^\w\s]|$)",
     "open": r"(\W+|\D*?(?::|(?i:\banswer is\b))\W*|)\w",
 }
+_OWN_INSTRUCTION = re.compile(
+    r"(?:^|[.?!:;(\[\n,])\W{0,3}(?:(?:please|just|only)\W{1,2}){0,2}"
+    r"(?:answer|respond|reply|output|give|provide|select|choose|say|return)\b[^.?\n]{0,120}?"
+    r"\b(?:(?:a|one|single|few) (?:words?|phrase|sentence|letter|number)|an integer"
+    r"|yes\W{1,4}(?:or\W{1,3})?no|true or false|option'?s? letter|letter (?:of|from|only)"
+    r"|options above|(?:brief|concise|direct)(?:ly)?|short (?:answer|phrase))\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -43,35 +50,43 @@ class Expected:
     answer: str
     """`yes`, `no`, a letter or any text. It is empty where the model's own answer stands in."""
     options: int = 0
+    others: tuple[str, ...] = ()
+    """Further answers that are just as right."""
 
     @classmethod
-    def of(cls, question: Question, question_type: str | None) -> "Expected":
-        if question.choices:
-            return cls("choice", question.answer, len(question.choices))
-        # A record with a label and no answer asks about something that is there.
-        if not question.answer and question.label and question_type != "attribute":
-            return cls("yes_no", "yes")
-        if (yes := means_yes(question.answer, question.text)) is not None:
-            return cls("yes_no", "yes" if yes else "no")
-        return cls("open", " ".join(question.answer.split()))
+    def of(cls, question: Question) -> "Expected":
+        first, *others = dict.fromkeys(" ".join(a.split()) for a in question.answers or ("",))
+        # Were both yes and no right, no answer could be wrong.
+        further = () if question.kind == "yes_no" else tuple(filter(None, others))
+        return cls(question.kind, first, len(question.choices), further)
 
     @property
     def spellings(self) -> tuple[Sequence[str], Sequence[str]]:
-        """The right answer's, and those of the wrong answers that it is held against."""
-        answer = self.answer
+        """The right answers', and those of the wrong answers that they are held against."""
+        answers = self.answer, *self.others
         if self.kind == "yes_no":
-            return (YES, NO) if answer == "yes" else (NO, YES)
+            return (YES, NO) if self.answer == "yes" else (NO, YES)
         if self.kind == "choice":
-            return [answer], [c for c in ascii_uppercase[: self.options] if c != answer]
-        return list(dict.fromkeys([answer, answer.lower(), answer[:1].upper() + answer[1:]])), []
+            return answers, [c for c in ascii_uppercase[: self.options] if c not in answers]
+        cased = (text for a in answers for text in (a, a.lower(), a[:1].upper() + a[1:]))
+        return list(dict.fromkeys(cased)), []
 
     def score(self, log_p: Floats, likeliest: Bools, right: int) -> tuple[float, bool]:
         """The score in nats, and whether it is a right answer. The `right` ones come first."""
         score = float(np.logaddexp.reduce(log_p[:right]))
-        if self.kind == "open":
+        if right == len(log_p):
             return score, bool(likeliest.any())
         margin = score - float(np.logaddexp.reduce(log_p[right:]))
         return margin, margin > 0 if self.kind == "yes_no" else int(np.argmax(log_p)) < right
+
+    def judge(self, text: str) -> bool | None:
+        """Whether a written answer is right. `None` if it is none of those that can be given."""
+        right, wrong = self.spellings
+        if self.kind == "open":
+            return text.strip(" .!\n").casefold() in {a.strip(" .!").casefold() for a in right}
+        found = re.match(r"\W*(\w+)\s*(?:[^\w\s]|$)", text)
+        said = found and (found[1].capitalize() if self.kind == "yes_no" else found[1])
+        return said in right if said in (*right, *wrong) else None
 
 
 def means_yes(answer: str, question: str = "") -> bool | None:
@@ -82,19 +97,40 @@ def means_yes(answer: str, question: str = "") -> bool | None:
     return known.get(found[1]) if found else None
 
 
-def instruction_for(settings: Grounding, kind: Kind | None) -> str:
-    """The one that was asked for, or else the one for this kind of answer."""
-    if settings.instruction is not None:
-        return settings.instruction
-    if settings.question_type:
-        return INSTRUCTIONS[settings.question_type]
-    return KIND_INSTRUCTIONS[kind or "open"]
+def reworded(question: Question, edit: ReplaceText) -> Question:
+    """The question after this edit. A `ValueError` says why the edit does not fit it."""
+    choices = question.choices if edit.choices is None else tuple(edit.choices)
+    if edit.choices is not None and not (question.choices and 1 < len(choices) <= 26):
+        raise ValueError("only a question with choices can be given others, from 2 to 26 of them")
+    answers, letters = question.answers, ascii_uppercase[: len(choices)]
+    if edit.answer is not None:
+        answers = (edit.answer.lower() if question.kind == "yes_no" else edit.answer,)
+        allowed = ("yes", "no") if question.kind == "yes_no" else tuple(letters)
+        if allowed and answers[0] not in allowed:
+            raise ValueError(f"the answer must be one of {', '.join(allowed)}")
+    elif answers and choices != question.choices:
+        right = {question.choices[ascii_uppercase.index(letter)] for letter in answers}
+        answers = tuple(c for c, text in zip(letters, choices, strict=True) if text in right)
+        if not answers:
+            raise ValueError("the right choice is not among the new ones, so give the `answer`")
+    return replace(question, text=edit.question or question.text, choices=choices, answers=answers)
 
 
-def after_question(question: Question, instruction: str) -> str:
+def instruction_for(settings: Grounding, question: Question) -> str:
+    """The one that was asked for. Or that of its kind, unless the question brings its own."""
+    asked = settings.instruction
+    if asked is None and settings.question_type:
+        asked = INSTRUCTIONS[settings.question_type]
+    if asked is not None:
+        return "" if question.text.endswith(asked) or question.hint.endswith(asked) else asked
+    has_own = _OWN_INSTRUCTION.search(f"{question.text}\n{question.hint}")
+    return "" if has_own else KIND_INSTRUCTIONS[question.kind]
+
+
+def after_question(settings: Grounding, question: Question) -> str:
     """What follows the question in its prompt: any hint, the choices, and the instruction."""
     choices = (f"{c}. {text}" for c, text in zip(ascii_uppercase, question.choices, strict=False))
-    return "\n".join(filter(None, [question.hint, *choices, instruction]))
+    return "\n".join(filter(None, [question.hint, *choices, instruction_for(settings, question)]))
 
 
 def shared_lead_in(kind: Kind, generated: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ Tokens are positions in the prompt, counted from 0. Layers are numbered from 1.
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any, Literal
 
@@ -28,6 +28,9 @@ class Selection(tuple[int, ...]):
     """For a control span, `before` or `after` the label."""
     on_objects: int | None = None
     """For a control region, how many of its cells lie on other annotated objects."""
+    places: "Sequence[Selection | ReplaceText] | None" = None
+    """For a matched target, what tells it from its position: its shape where other images have
+    their object, or a question that has other words where the label was."""
 
     @classmethod
     def of(cls, positions: Iterable[int], **notes: Any) -> "Selection":
@@ -123,6 +126,28 @@ class ReplaceImage:
 
 
 @dataclass(frozen=True)
+class ReplaceText:
+    """Ask with another `question`, other `choices`, or both. What is left out stays.
+
+    The right answer follows its choice's text to that choice's new letter. Give the `answer`
+    where the edit changes it: a letter, `yes`, `no` or any text, as the question's kind has it.
+    """
+
+    question: str | None = None
+    choices: Sequence[str] | None = None
+    answer: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.choices, str):
+            raise TypeError("choices must be a list of texts, not one text")
+        if self.choices is not None:
+            object.__setattr__(self, "choices", tuple(self.choices))
+        given = [text for text in (self.question, self.answer) if text is not None]
+        if not all(isinstance(text, str) and text for text in (*given, *(self.choices or ()))):
+            raise TypeError("the question, each choice and the answer must be text, not empty")
+
+
+@dataclass(frozen=True)
 class NoiseImage:
     """Noise the processor's pixel values as diffusion does at this `step` of 1,000, from 0.
 
@@ -158,7 +183,9 @@ class Contrast:
             raise ValueError(f"beta must be from 0 to 1, not {self.beta}")
 
 
-Edit = Ablate | Knockout | Patch | ReplaceImage | NoiseImage | Contrast
+InnerEdit = Ablate | Knockout | Patch | NoiseImage | Contrast
+"""Those that need the model's inside, which not every runner reaches."""
+Edit = ReplaceImage | ReplaceText | InnerEdit
 
 
 @dataclass(frozen=True, init=False)
@@ -174,10 +201,9 @@ class Variant:
     def __init__(self, *edits: Edit, watch: Iterable[int] | None = None) -> None:
         if other := next((type(edit) for edit in edits if not isinstance(edit, Edit)), None):
             raise TypeError(f"a Variant takes edits, such as Ablate, not {other.__name__}")
-        if sum(isinstance(edit, Contrast) for edit in edits) > 1:
-            raise ValueError("a Variant can hold only one Contrast")
-        if sum(isinstance(edit, ReplaceImage) for edit in edits) > 1:
-            raise ValueError("a Variant can show only one image")
+        for kind in (ReplaceImage, ReplaceText, Contrast):
+            if sum(isinstance(edit, kind) for edit in edits) > 1:
+                raise ValueError(f"a Variant can hold only one {kind.__name__}")
         object.__setattr__(self, "edits", edits)
         object.__setattr__(self, "watch", watch)
         _tidy(self, "watch")
@@ -187,11 +213,31 @@ class Variant:
         return next((edit for edit in self.edits if isinstance(edit, ReplaceImage)), None)
 
     @property
+    def rewording(self) -> ReplaceText | None:
+        return next((edit for edit in self.edits if isinstance(edit, ReplaceText)), None)
+
+    @property
+    def inner_edits(self) -> tuple[InnerEdit, ...]:
+        return tuple(edit for edit in self.edits if isinstance(edit, InnerEdit))
+
+    @property
     def selection(self) -> Selection:
         """The tokens that this variant is about: those it watches, or those of its first edit."""
         named = (getattr(edit, "tokens", getattr(edit, "source", ())) for edit in self.edits)
         tokens = self.watch or next(filter(None, named), ())
         return tokens if isinstance(tokens, Selection) else Selection(tokens)
+
+    def at_place(self, place: Selection | ReplaceText) -> "Variant":
+        """The same edits, at one of the `places` of its selection."""
+        if isinstance(place, ReplaceText):
+            return Variant(place, *(e for e in self.edits if not isinstance(e, ReplaceText)))
+        own = self.selection
+        edits = (
+            replace(edit, **{name: place for name, value in vars(edit).items() if value is own})
+            for edit in self.inner_edits
+        )
+        outer = (edit for edit in self.edits if not isinstance(edit, InnerEdit))
+        return Variant(*outer, *edits, watch=place if self.watch else None)
 
 
 @dataclass(frozen=True)
@@ -205,6 +251,8 @@ class Trial:
             are corrected across columns, and each `path` is judged by itself.
         baselines: further variants by name, which are scored and shown but not tested.
         partner: the `number` of another sample that makes the mirror trial. The two count as one.
+        places: variants that have the target's position without its object. A verdict must hold
+            against them too. With `matched_regions` and `matched_words` they come by themselves.
     """
 
     target: Variant
@@ -213,6 +261,7 @@ class Trial:
     _: KW_ONLY
     baselines: Mapping[str, Variant] = field(default_factory=dict)
     partner: int | None = None
+    places: Sequence[Variant] | None = None
 
     def __post_init__(self) -> None:
         given = [self.controls] if isinstance(self.controls, Variant) else self.controls
@@ -227,14 +276,18 @@ class Trial:
             raise TypeError("the names of baselines must be text")
         if self.partner is not None:
             object.__setattr__(self, "partner", operator.index(self.partner))
+        places, first = self.target.selection.places, (*self.controls, CLEAN)[0].selection
+        # Only a control that lies elsewhere can differ from the target by its position.
+        if self.places is None and places is not None and first not in ((), self.target.selection):
+            object.__setattr__(self, "places", tuple(map(self.target.at_place, places)))
 
     @property
     def variants(self) -> tuple[Variant, ...]:
-        return (self.target, *self.controls, *self.baselines.values())
+        return (self.target, *self.controls, *self.baselines.values(), *(self.places or ()))
 
 
 def masked(tokens: Sequence[int], mask: str) -> Variant:
-    """The variant that `--mask` makes of these tokens."""
+    """The variant that masks these tokens: with `zero`, their `mean`, or by `knockout`."""
     if mask == "knockout":
         return Variant(Knockout(tokens))
     return Variant(Ablate(tokens, "mean" if mask == "mean" else "zero"))
@@ -264,3 +317,6 @@ def _tidy(owner: object, *names: str) -> None:
             if any(isinstance(number, bool) for number in numbers):
                 raise TypeError(f"{name} must be numbers, not a mask; use numpy.flatnonzero")
             object.__setattr__(owner, name, tuple(sorted(set(map(operator.index, numbers)))))
+
+
+CLEAN = Variant()

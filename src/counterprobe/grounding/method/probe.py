@@ -1,7 +1,7 @@
 """What a probe is, what the manifest stores of it, and how its trials are checked."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Protocol
 
@@ -10,12 +10,12 @@ import numpy as np
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.edits import Patch, Trial, Variant
+from counterprobe.grounding.method.readouts import READOUTS, OwnFunction, Readout, readout_of
 from counterprobe.grounding.method.sample import Sample
 from counterprobe.grounding.settings import MOST_CONTROLS
 from counterprobe.grounding.tables import RESERVED_NAMES, WINDOW
 from counterprobe.inputs.user_code import describe_failure
 
-READOUTS = ("state", "answer", "attention")
 NEEDS = {
     "label": {"label"},
     "boxes": {"boxes", "grid"},
@@ -26,12 +26,9 @@ NEEDS = {
 """What a probe can need, and what that takes of the records and the model."""
 MOST_VARIANTS = 100_000
 
-Readout = str | Callable[[Any, Any], Any]
-"""A name in `READOUTS`, or a function of the last token's logits and its states by layer."""
-
 
 class Probe(Protocol):
-    """Chooses what to compare. The engine runs it, and the readouts measure it.
+    """Chooses what to compare. A runner runs it, and the readouts measure it.
 
     It may also have any other field of `Description`. A dataclass that is given as a class is
     made with the settings that its fields are named after, such as `window` and `controls`.
@@ -40,7 +37,7 @@ class Probe(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def readouts(self) -> Sequence[Readout]: ...
+    def readouts(self) -> Sequence[str | OwnFunction]: ...
     def trials(self, sample: Sample, rng: np.random.Generator) -> Iterable[Trial]: ...
 
 
@@ -55,6 +52,9 @@ class Description:
     """Of `NEEDS`. A record that lacks one is skipped."""
     wants: Sequence[str] = ()
     """Of `NEEDS` but `donors`, for only some trials. `sample.has` says which are there."""
+    edits: Sequence[str] = ()
+    """Those of `Ablate`, `Knockout` and so on that it uses, so that a model which does not offer
+    them is refused at once, and not at the first sample."""
     stream: str = ""
     """Probes with the same `stream` draw the same controls. By default it is the name."""
     target: str = "the target"
@@ -89,10 +89,11 @@ class Description:
             given[key] = sorted(_as_list(given.get(key, ())))
             known = [need for need in NEEDS if key == "needs" or need != "donors"]
             _require_among(name, key, given[key], known)
+        given["edits"] = [e.__name__ for e in _as_list(given.get("edits")) if isinstance(e, type)]
         readouts = _as_list(given.get("readouts", ()))
         named = [readout for readout in readouts if not callable(readout)]
-        _require_among(name, "readouts", named if readouts else [None], READOUTS)
-        given["readouts"] = names = [readout_name(readout) for readout in readouts]
+        _require_among(name, "readouts", named if readouts else [None], list(READOUTS))
+        given["readouts"] = names = [readout.name for readout in readouts_of(probe)]
         if len(set(names)) < len(names):
             raise InputError(f"The probe {name} has two readouts of one name. Rename one.")
         own = fields(probe) if is_dataclass(probe) else ()
@@ -134,15 +135,8 @@ def wish(probe: str, want: str) -> str:
     return f"{probe} {want}"
 
 
-def readouts_of(probe: Probe) -> dict[str, Readout]:
-    return {readout_name(readout): readout for readout in _as_list(probe.readouts)}
-
-
-def readout_name(readout: Readout) -> str:
-    if isinstance(readout, str):
-        return readout
-    name = re.sub(r"\W", "", getattr(readout, "__name__", type(readout).__name__), flags=re.ASCII)
-    return f"own_{name}" if name in READOUTS else name
+def readouts_of(probe: Probe) -> list[Readout]:
+    return [readout_of(given) for given in _as_list(probe.readouts)]
 
 
 def checked_trials(
@@ -150,11 +144,11 @@ def checked_trials(
 ) -> list[Trial]:
     """The probe's trials for this sample. A mistake in them is an `InputError` that names both."""
     trials: list[Trial] = []
-    count = 0
+    count, watches = 0, any(readout.watches for readout in readouts_of(probe))
     try:
         for trial in probe.trials(sample, rng) or ():
             trials.append(trial)
-            if problem := _problem(trial, sample, "attention" in readouts_of(probe)):
+            if problem := _problem(trial, sample, watches):
                 raise failure(probe.name, sample.number, place, problem)
             if (count := count + len(trial.variants)) > MOST_VARIANTS:
                 problem = f"asks for more than the limit of {MOST_VARIANTS:,} variants."
@@ -200,10 +194,14 @@ def _problem(trial: Any, sample: Sample, watches: bool) -> str | None:
 
 
 def _variant_problem(variant: Variant, sample: Sample) -> str | None:
+    if not variant.inner_edits:
+        return None
     tokens = range(sample.answer_tokens[-1] + 1)
     known = {"tokens": tokens, "source": tokens, "destination": tokens, "layers": sample.layers}
     patched: set[tuple[int, int]] = set()
-    for edit in variant.edits:
+    for edit in variant.inner_edits:
+        if any(isinstance(other, Variant) and other.rewording for other in vars(edit).values()):
+            return f"gives {type(edit).__name__} a variant with another text, which it cannot take."
         for name, exist in known.items():
             if (numbers := getattr(edit, name, None)) is None:
                 continue
@@ -226,7 +224,7 @@ def _variant_problem(variant: Variant, sample: Sample) -> str | None:
 
 def _as_list(value: Any) -> list[Any]:
     if isinstance(value, Set):
-        return sorted(value, key=readout_name)
+        return sorted(value, key=lambda item: getattr(item, "__name__", str(item)))
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

@@ -1,132 +1,317 @@
 """What is measured on each variant, and the table rows that one sample's measurements make."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass, field
 from itertools import combinations
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
+from scipy.special import log_softmax
 
-from counterprobe.arrays import Bools, Floats
-from counterprobe.grounding.data.questions import Question
+from counterprobe.arrays import Floats, as_floats
+from counterprobe.grounding.data.question import Question
+from counterprobe.grounding.method.answers import Expected, reworded
+from counterprobe.grounding.method.edits import CLEAN as CLEAN
 from counterprobe.grounding.method.edits import Selection, Trial, Variant
 from counterprobe.grounding.method.measures import (
     attention_scores,
     cosine_distance,
     relative_attention,
 )
-from counterprobe.grounding.method.sample import Layout
-from counterprobe.grounding.tables import WINDOW, rows
+from counterprobe.grounding.method.runner import Layout, Signal
+from counterprobe.grounding.method.runner import Reading as Reading
+from counterprobe.grounding.tables import ANSWER_SCORES, READOUT_SCORES, WINDOW, rows
 
 Tables = dict[str, pa.Table]
-CLEAN = Variant()
+Row = dict[str, Any]
+OwnFunction = Callable[[Any, Any], Any]
+"""Of the last token's logits and its states by layer."""
 
 
 @dataclass
-class Reading:
-    """What an engine found in one pass. What was not asked for is `None`."""
+class Kept:
+    """What the readouts keep of one sample's readings, of which there may be thousands."""
 
-    log_p: Floats = field(default_factory=lambda: np.zeros(0))
-    """For each candidate answer, over all its tokens."""
-    likeliest: Bools = field(default_factory=lambda: np.zeros(0, bool))
-    """For each candidate, whether each of its tokens is the likeliest."""
-    states: Any = None
-    """The last prompt token's, as layers × width."""
-    logits: Any = None
-    attention: Any = None
-    """The last prompt token's attention to the image: layers × heads × image tokens."""
-    generated: tuple[int, ...] = ()
-    token_log_p: Sequence[Floats] = ()
-    """For each candidate, each of its tokens' own part of `log_p`."""
-    answer_logits: Sequence[Floats] = ()
-    """For each candidate, the logits that predict its tokens, as tokens × vocabulary."""
-    head_effects: Any = None
-    """Layers × heads: to first order, how a knockout in that one head would change the score."""
+    question: Question
+    layout: Layout | None
+    attention_layers: Sequence[int]
+    per_head: bool
+    curves: Set[Variant]
+    """The variants of trials with no labels, whose layers get tables of their own."""
+    values: dict["Readout", dict[Variant, Any]] = field(default_factory=lambda: defaultdict(dict))
+    reference: Floats | None = None
+    """The attention under a request to describe the image, as layers × heads × cells."""
 
-    @property
-    def is_finite(self) -> bool:
-        arrays = (self.log_p, self.states, self.logits, self.attention, self.head_effects)
-        finite = all(np.isfinite(array).all() for array in arrays if array is not None)
-        return finite and (self.states is None or bool(self.states.any(axis=-1).all()))
+    def on_cells(self, reading: Reading) -> Floats:
+        attention = reading.attention.astype(float)
+        return self.layout.by_cell(attention) if self.layout and self.layout.grid else attention
 
 
-def score_rows(
-    trials: Sequence[Trial], measure: Callable[[Variant], Mapping[str, Any]]
-) -> Iterator[dict[str, Any]]:
-    """A row for each variant of each trial, with the trial's labels and what `measure` gives."""
+@dataclass(frozen=True)
+class Readout:
+    """A measure of each variant. This one is a user's function; the built-in ones extend it."""
+
+    name: str
+    function: OwnFunction | None = field(default=None, hash=False)
+
+    signals: ClassVar[Set[Signal]] = {"logits", "states"}
+    watches: ClassVar[bool] = False
+    """Whether it measures the image tokens that each variant names, against a reference prompt."""
+    has_curve: ClassVar[bool] = False
+    """Whether a trial with no labels goes to tables of its own, as a curve over the layers."""
+    scale: ClassVar[Literal["linear", "log"]] = "linear"
+    unit: ClassVar[str] = ""
+    margin: ClassVar[float | None] = None
+    """An effect within this is negligible. On the log scale, 0.1 is a factor of 1.1."""
+    table: ClassVar[str] = "readout_scores"
+    schema: ClassVar[pa.Schema] = READOUT_SCORES
+
+    def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Any:
+        """What its rows will need of this reading."""
+        assert self.function is not None
+        values = as_floats(self.function(reading.logits.copy(), reading.states.copy()), self.name)
+        if values.shape not in ((), (len(reading.states),)) or not np.isfinite(values).all():
+            raise ValueError("it must give a finite number, or one per layer")
+        return values
+
+    def measure(self, kept: Kept, variant: Variant) -> list[Row]:
+        """The variant's `score`, once or for each `layer`."""
+        values = kept.values[self][variant]
+        return _by_layer(values) if values.ndim else [{"score": float(values)}]
+
+    def curve(self, kept: Kept, probe: str, trial: Trial) -> Tables:
+        raise NotImplementedError
+
+    def tables(
+        self, kept: Kept, probe: str, trials: Sequence[Trial], notes: Callable[[Variant], Row]
+    ) -> Iterator[Tables]:
+        """One sample's rows. `notes` adds to those of a variant, such as its donor."""
+        scores, places = self._first_rows(kept), []
+        for labels, trial in _labelled(trials):
+            if self.has_curve and not trial.at:
+                yield self.curve(kept, probe, trial)
+            else:
+                for which, variant in _roles(trial.target, trial.controls, trial.baselines):
+                    own = labels | which | notes(variant)
+                    scores += [own | row for row in self.measure(kept, variant)]
+            if trial.places is not None:
+                for which, variant in _roles(trial.target, trial.places, {}):
+                    own = self.measure(kept, variant)
+                    if which["draw"] is not None:
+                        own = self._at_place(kept, variant, own)
+                    places += [labels | which | row for row in own]
+        whose = {"sample": kept.question.sample, "probe": probe, "readout": self.name}
+        for name, found, schema in (
+            (self.table, scores, self.schema),
+            ("place_scores", places, READOUT_SCORES),
+        ):
+            if found:
+                yield {name: pa.Table.from_pylist([row | whose for row in found], schema)}
+
+    def _first_rows(self, kept: Kept) -> list[Row]:
+        return []
+
+    def _at_place(self, kept: Kept, place: Variant, own: list[Row]) -> list[Row]:
+        """Only what the edit does counts, and not what the moving of words did before it."""
+        if self.scale == "log" or not place.rewording or own[0]["score"] is None:
+            return own
+        before, clean = (self.measure(kept, v) for v in (Variant(place.rewording), CLEAN))
+        return [
+            {"layer": a.get("layer"), "score": a["score"] - b["score"] + c["score"]}
+            for a, b, c in zip(own, before, clean, strict=True)
+        ]
+
+
+class Answer(Readout):
+    """The expected answer's score, and whether the model gives it."""
+
+    signals: ClassVar[Set[Signal]] = {"answer"}
+    unit, margin = "nats", 0.1
+    table, schema = "answer_scores", ANSWER_SCORES
+
+    def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Row:
+        edit = variant.rewording
+        expected = Expected.of(reworded(kept.question, edit) if edit else kept.question)
+        if len(reading.log_p):
+            score, correct = expected.score(reading.log_p, reading.likeliest, reading.right)
+            return {"score": score, "correct": correct}
+        if reading.logits is not None and not expected.answer:
+            own = clean.logits.argmax()
+            score = float(log_softmax(reading.logits.astype(float))[own])
+            return {"score": score, "correct": bool(reading.logits.argmax() == own)}
+        same = reading.text == clean.text
+        return {"score": None, "correct": expected.judge(reading.text) if expected.answer else same}
+
+    def measure(self, kept: Kept, variant: Variant) -> list[Row]:
+        return [kept.values[self][variant]]
+
+    def _first_rows(self, kept: Kept) -> list[Row]:
+        return [{"variant": "clean", "edited": False} | kept.values[self][CLEAN]]
+
+
+class State(Readout):
+    """How far the last token's state moves from the clean pass's, in each layer."""
+
+    signals: ClassVar[Set[Signal]] = {"states"}
+    has_curve = True
+    scale, unit, margin = "log", "×", 0.1
+
+    def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Any:
+        whole = reading.states.copy() if variant in kept.curves else None
+        return cosine_distance(clean.states, reading.states), whole
+
+    def measure(self, kept: Kept, variant: Variant) -> list[Row]:
+        return _by_layer(kept.values[self][variant][0])
+
+    def curve(self, kept: Kept, probe: str, trial: Trial) -> Tables:
+        question, (to_target, target) = kept.question, kept.values[self][trial.target]
+        found = (kept.values[self][control] for control in trial.controls)
+        from_clean, controls = map(np.stack, zip(*found, strict=True))
+        chosen = [control.selection for control in trial.controls]
+        from_target = cosine_distance(target, controls)
+        count, layers = from_clean.shape
+        return {
+            "divergence": rows(
+                question.sample,
+                (layers,),
+                image=question.image,
+                label=question.label,
+                probe=probe,
+                layer=np.arange(1, layers + 1),
+                controls=count,
+                clean_vs_target=to_target,
+                clean_vs_control=from_clean.mean(axis=0),
+                target_vs_control=from_target.mean(axis=0),
+                control_vs_control=_between_controls(chosen, controls),
+                **_extent(trial),
+            ),
+            "controls": rows(
+                question.sample,
+                (count, layers),
+                probe=probe,
+                control=np.arange(count)[:, None],
+                layer=np.arange(1, layers + 1),
+                clean_vs_control=from_clean,
+                target_vs_control=from_target,
+                content=pa.array([c.content for c in chosen for _ in range(layers)], pa.bool_()),
+                side=pa.array([c.side for c in chosen for _ in range(layers)], pa.string()),
+            ),
+        }
+
+
+class Attention(Readout):
+    """The share of the last token's attention that falls on the variant's image tokens."""
+
+    signals: ClassVar[Set[Signal]] = {"attention"}
+    watches = has_curve = True
+    scale, unit, margin = "log", "×", 0.1
+
+    def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Floats:
+        return kept.on_cells(reading)
+
+    def measure(self, kept: Kept, variant: Variant) -> list[Row]:
+        return _by_layer(self._scores(kept, variant)["ratio"], kept.attention_layers)
+
+    def curve(self, kept: Kept, probe: str, trial: Trial) -> Tables:
+        summary, controls = self._summary(kept, trial, per_head=False)
+        question, count, layer = kept.question, len(trial.controls), np.array(kept.attention_layers)
+        names = {"image": question.image, "label": question.label, "layer": layer}
+        each = {"control": np.arange(count)[:, None], "layer": layer, **controls}
+        tables = {
+            probe: rows(
+                question.sample, layer.shape, **names, controls=count, **summary, **_extent(trial)
+            ),
+            f"{probe}_controls": rows(question.sample, (count, len(layer)), **each),
+        }
+        if kept.per_head:
+            summary, controls = self._summary(kept, trial, per_head=True)
+            effect = summary["ratio"] / np.exp(np.log(controls["ratio"]).mean(axis=0))
+            layers, heads = np.indices(effect.shape)
+            where = {"layer": layer[layers], "head": heads}
+            tables[f"{probe}_heads"] = rows(
+                question.sample, effect.shape, **where, **summary, effect=effect
+            )
+        return tables
+
+    def for_preview(self, kept: Kept) -> Floats | None:
+        """The clean maps by layer number, with an even one for any layer that has no attention."""
+        if kept.reference is None:
+            return None
+        own = self._relative(kept, CLEAN, per_head=False)
+        maps = np.full((kept.attention_layers[-1], own.shape[1]), 1 / own.shape[1])
+        maps[np.array(kept.attention_layers) - 1] = own
+        return maps
+
+    def _relative(self, kept: Kept, variant: Variant, *, per_head: bool) -> Floats:
+        maps: Any = kept.values[self][variant], kept.reference
+        return relative_attention(*(maps if per_head else (m.mean(axis=1) for m in maps)))
+
+    def _scores(self, kept: Kept, variant: Variant, *, per_head: bool = False) -> dict[str, Floats]:
+        assert kept.layout is not None
+        cells = cells_of(variant.selection, kept.layout)
+        return asdict(attention_scores(self._relative(kept, variant, per_head=per_head), cells))
+
+    def _summary(
+        self, kept: Kept, trial: Trial, *, per_head: bool
+    ) -> tuple[dict[str, Floats], ...]:
+        """Each score for the target with the controls' mean, and for the controls one by one."""
+        target, *others = (
+            self._scores(kept, v, per_head=per_head) for v in (trial.target, *trial.controls)
+        )
+        controls = {name: np.stack([other[name] for other in others]) for name in target}
+        means = {f"control_{name}": values.mean(axis=0) for name, values in controls.items()}
+        return target | means, controls
+
+
+ANSWER, STATE, ATTENTION = Answer("answer"), State("state"), Attention("attention")
+READOUTS = {readout.name: readout for readout in (STATE, ANSWER, ATTENTION)}
+
+
+def readout_named(name: str) -> Readout:
+    """For a stored run, which knows a user's function by its name alone."""
+    return READOUTS.get(name) or Readout(name)
+
+
+def readout_of(given: str | OwnFunction) -> Readout:
+    if isinstance(given, str):
+        return READOUTS[given]
+    name = re.sub(r"\W", "", getattr(given, "__name__", type(given).__name__), flags=re.ASCII)
+    return Readout(f"own_{name}" if name in READOUTS else name, given)
+
+
+def _by_layer(values: Floats, layers: Sequence[int] = ()) -> list[Row]:
+    numbered = zip(layers or range(1, len(values) + 1), values.tolist(), strict=True)
+    return [{"layer": layer, "score": value} for layer, value in numbered]
+
+
+def _labelled(trials: Sequence[Trial]) -> Iterator[tuple[Row, Trial]]:
     seen: Counter[str] = Counter()
     for trial in trials:
-        labels: dict[str, Any] = {key: trial.at.get(key) for key in WINDOW}
+        labels: Row = {key: trial.at.get(key) for key in WINDOW}
         others = {key: label for key, label in trial.at.items() if key not in ("path", *WINDOW)}
         labels["path"] = str(trial.at["path"]) if "path" in trial.at else None
         labels["at"] = json.dumps(others, sort_keys=True) if others else None
         column = repr(labels)
-        labels |= {"trial": seen[column], "partner": trial.partner}
+        yield labels | {"trial": seen[column], "partner": trial.partner}, trial
         seen[column] += 1
-        variants = [
-            ("target", None, trial.target),
-            *(("control", draw, control) for draw, control in enumerate(trial.controls)),
-            *((name, None, baseline) for name, baseline in trial.baselines.items()),
-        ]
-        for name, draw, variant in variants:
-            which = {"variant": name, "draw": draw, "edited": bool(variant.edits)}
-            yield labels | which | dict(measure(variant))
 
 
-def state_rows(
-    question: Question,
-    probe: str,
-    trial: Trial,
-    states: Mapping[Variant, Any],
-    first_token: Mapping[Variant, float],
-) -> Tables:
-    """How far the last token's state moves in each layer, and the score of the next token."""
-    clean, target = states[CLEAN], states[trial.target]
-    controls = np.stack([states[control] for control in trial.controls])
-    chosen = [control.selection for control in trial.controls]
-    from_clean, from_target = cosine_distance(clean, controls), cosine_distance(target, controls)
-    count, layers = from_clean.shape
-    return {
-        "divergence": rows(
-            question.sample,
-            (layers,),
-            image=question.image,
-            label=question.label,
-            probe=probe,
-            layer=np.arange(1, layers + 1),
-            controls=count,
-            clean_vs_target=cosine_distance(clean, target),
-            clean_vs_control=from_clean.mean(axis=0),
-            target_vs_control=from_target.mean(axis=0),
-            control_vs_control=_between_controls(chosen, controls),
-            **_extent(trial),
-        ),
-        "controls": rows(
-            question.sample,
-            (count, layers),
-            probe=probe,
-            control=np.arange(count)[:, None],
-            layer=np.arange(1, layers + 1),
-            clean_vs_control=from_clean,
-            target_vs_control=from_target,
-            content=pa.array([c.content for c in chosen for _ in range(layers)], pa.bool_()),
-            side=pa.array([c.side for c in chosen for _ in range(layers)], pa.string()),
-        ),
-        "answers": rows(
-            question.sample,
-            (1,),
-            probe=probe,
-            clean=first_token[CLEAN],
-            target=first_token[trial.target],
-            control=np.mean([first_token[control] for control in trial.controls]),
-        ),
-    }
+def _roles(
+    target: Variant, controls: Sequence[Variant], baselines: Mapping[str, Variant]
+) -> Iterator[tuple[Row, Variant]]:
+    for name, draw, variant in (
+        ("target", None, target),
+        *(("control", draw, control) for draw, control in enumerate(controls)),
+        *((name, None, baseline) for name, baseline in baselines.items()),
+    ):
+        yield {"variant": name, "draw": draw, "edited": bool(variant.edits)}, variant
 
 
-def _extent(trial: Trial) -> dict[str, Any]:
+def _extent(trial: Trial) -> Row:
     return {"tokens": len(trial.target.selection), "shifted": trial.target.selection.shifted}
 
 
@@ -143,62 +328,6 @@ def _between_controls(chosen: Sequence[Selection], states: Any) -> Floats:
     a, b = np.transpose(pairs)
     halved_chords = (products[:, a, a] + products[:, b, b]) / 2 - products[:, a, b]
     return np.maximum(halved_chords, 0).mean(axis=1)
-
-
-@dataclass(frozen=True)
-class AttentionMaps:
-    """Each variant's attention and the reference prompt's, as layers × heads × cells."""
-
-    own: Mapping[Variant, Floats]
-    reference: Floats
-    cells_of: Callable[[Selection], Sequence[int]]
-    layers: Sequence[int]
-    """Those that have attention, numbered from 1."""
-
-    def relative(self, variant: Variant, *, per_head: bool = False) -> Floats:
-        maps = self.own[variant], self.reference
-        return relative_attention(*(maps if per_head else (m.mean(axis=1) for m in maps)))
-
-    def for_preview(self) -> Floats:
-        """The clean maps by layer number, with an even one for any layer that has no attention."""
-        own = self.relative(CLEAN)
-        maps = np.full((self.layers[-1], own.shape[1]), 1 / own.shape[1])
-        maps[np.array(self.layers) - 1] = own
-        return maps
-
-    def scores(self, variant: Variant, *, per_head: bool = False) -> dict[str, Floats]:
-        cells = self.cells_of(variant.selection)
-        return asdict(attention_scores(self.relative(variant, per_head=per_head), cells))
-
-    def rows(self, question: Question, probe: str, trial: Trial, *, per_head: bool) -> Tables:
-        summary, controls = self._summary(trial, per_head=False)
-        count, layer = len(trial.controls), np.array(self.layers)
-        names = {"image": question.image, "label": question.label, "layer": layer}
-        each = {"control": np.arange(count)[:, None], "layer": layer, **controls}
-        tables = {
-            probe: rows(
-                question.sample, layer.shape, **names, controls=count, **summary, **_extent(trial)
-            ),
-            f"{probe}_controls": rows(question.sample, (count, len(layer)), **each),
-        }
-        if per_head:
-            summary, controls = self._summary(trial, per_head=True)
-            effect = summary["ratio"] / np.exp(np.log(controls["ratio"]).mean(axis=0))
-            layers, heads = np.indices(effect.shape)
-            where = {"layer": layer[layers], "head": heads}
-            tables[f"{probe}_heads"] = rows(
-                question.sample, effect.shape, **where, **summary, effect=effect
-            )
-        return tables
-
-    def _summary(self, trial: Trial, *, per_head: bool) -> tuple[dict[str, Floats], ...]:
-        """Each score for the target with the controls' mean, and for the controls one by one."""
-        target, *others = (
-            self.scores(variant, per_head=per_head) for variant in (trial.target, *trial.controls)
-        )
-        controls = {name: np.stack([other[name] for other in others]) for name in target}
-        means = {f"control_{name}": values.mean(axis=0) for name, values in controls.items()}
-        return target | means, controls
 
 
 def cells_of(tokens: Selection, layout: Layout) -> Sequence[int]:

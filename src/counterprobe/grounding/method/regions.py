@@ -67,34 +67,44 @@ def matched_cells(
     size: tuple[int, int],
     cap: int,
     rng: np.random.Generator,
-    avoided: Cells | bool = False,
+    others: Cells | bool = False,
+    *,
+    avoid_others: bool = False,
 ) -> tuple[list[Positions], bool]:
-    """The target's cell numbers, then each control's, and whether those have its very shape."""
+    """The target's cell numbers, then each control's, and whether those have its very shape.
+
+    Controls keep off the `others` objects where they can, and with `avoid_others` always.
+    """
     if not target.any():
         raise Unusable("cropped_out", "The model's centre crop removes the object.")
     # Masking padding hides nothing, so a control there would flatter the target.
-    free = grid.cells([(0, 0, *size)]) & ~(target | avoided)
+    outside = grid.cells([(0, 0, *size)]) & ~target
     rows, columns = np.nonzero(target)
     width = target.shape[1]
-    shifted = [
-        tuple(((rows + down) * width + columns + across).tolist())
-        for down, across in draw(list(shifts(target, free)), cap, rng)
-    ]
-    controls = shifted or _connected_regions(free, len(rows), cap, rng)
-    if not controls:
-        raise Unusable(
-            "no_control",
-            f"The boxes cover {len(rows)} of {target.size} cells, and no connected region outside "
-            "them is as large.",
-        )
-    return [tuple(np.flatnonzero(target).tolist()), *controls], bool(shifted)
+    for free in (outside & ~(target | others), outside)[: 1 if avoid_others else 2]:
+        shifted = [
+            tuple(((rows + down) * width + columns + across).tolist())
+            for down, across in draw(list(shifts(target, free, others)), cap, rng)
+        ]
+        if controls := shifted or _connected_regions(free, len(rows), cap, rng):
+            return [tuple(np.flatnonzero(target).tolist()), *controls], bool(shifted)
+    raise Unusable(
+        "no_control",
+        f"The boxes cover {len(rows)} of {target.size} cells, and no connected region outside "
+        "them is as large.",
+    )
 
 
-def shifts(target: Cells, free: Cells) -> Integers:
-    """Every step down and across that puts the whole target on free cells."""
+def shifts(target: Cells, free: Cells, others: Cells | bool = False) -> Integers:
+    """The steps down and across that put the target on free cells, and least on the `others`."""
     rows, columns = np.nonzero(target)
-    shape = target[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
-    corners = np.argwhere(signal.correlate(~free * 1.0, shape * 1.0, mode="valid") < 0.5)
+    shape = target[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1] * 1.0
+    blocked, covered = (
+        signal.correlate(cells * 1.0, shape, mode="valid").round()
+        for cells in (~free, free & others)
+    )
+    fits = blocked == 0
+    corners = np.argwhere(fits & (covered == covered[fits].min(initial=np.inf)))
     return corners - (rows.min(), columns.min())
 
 

@@ -1,44 +1,49 @@
 """One question as a probe sees it: its tokens, its object, and matched controls for each."""
 
 from collections.abc import Iterator, Sequence, Set
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from counterprobe.arrays import Bools, Floats, Integers
+from counterprobe.arrays import Bools
 from counterprobe.grounding.data.boxes import Box, Boxes
-from counterprobe.grounding.data.questions import Question
+from counterprobe.grounding.data.question import Kind, Question
 from counterprobe.grounding.data.screening import Scene
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.edits import Positions, Selection
-from counterprobe.grounding.method.regions import Cells, Grid, matched_cells
-from counterprobe.grounding.method.spans import Tokens, matched_spans
+from counterprobe.grounding.method.answers import Expected
+from counterprobe.grounding.method.edits import Positions, ReplaceText, Selection
+from counterprobe.grounding.method.painting import Area, free_moves
+from counterprobe.grounding.method.places import Move
+from counterprobe.grounding.method.regions import Cells, Grid, draw, matched_cells
+from counterprobe.grounding.method.runner import Layout, Message, Runner, Unsupported
+from counterprobe.grounding.method.spans import exchanged, matched_spans
+from counterprobe.grounding.settings import Grounding
+
+_CONTROLS = 16
+_CONTROLS_PER_PLACE = 4
+_EXCHANGES_TRIED = 8
 
 
-class Layout(Protocol):
-    """Where things are in a prompt."""
-
-    @property
-    def tokens(self) -> Tokens: ...
-    @property
-    def image_tokens(self) -> Integers: ...
-    @property
-    def grid(self) -> Grid | None: ...
-    def cell_tokens(self, cells: Sequence[int]) -> Positions: ...
-    def by_cell(self, values: Any) -> Floats: ...
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Neighbour:
     """An object that a question about the same image asks about."""
 
     number: int
     label: str
-    cells: frozenset[int]
+    _sample: "Sample" = field(repr=False)
+    _boxes: Boxes = field(repr=False)
+
+    @cached_property
+    def cells(self) -> frozenset[int]:
+        return frozenset(np.flatnonzero(self._sample._cells(self._boxes)).tolist())
+
+    @property
+    def pixels(self) -> Bools:
+        return self._boxes.pixels(self._sample._scene.size)
 
 
 @dataclass(eq=False)
@@ -46,19 +51,16 @@ class Sample:
     """What `trials` is given. Whatever the sample lacks raises `Unusable`, a counted skip."""
 
     image: Image.Image
-    layers: Positions
-    """The decoder's layers, from 1."""
-    answer_tokens: Positions
-    """The last prompt token, and those of the answer that are fed back in (teacher forcing)."""
     donors: Sequence[Image.Image]
     """For a probe that needs `donors`: the other images of this one's block."""
     has: Set[str]
     """Which of the things that the probe `wants` this sample has."""
     _question: Question
     _scene: Scene
-    _layout: Layout
-    _controls: int
-    _shapes: bool
+    _moves: Sequence[Move]
+    _message: Message
+    _runner: Runner
+    _settings: Grounding
     _declares_boxes: bool
     skipped: list[tuple[str, Unusable]] = field(default_factory=list, init=False)
 
@@ -73,6 +75,30 @@ class Sample:
     @property
     def label(self) -> str:
         return self._question.label
+
+    @property
+    def kind(self) -> Kind:
+        return self._question.kind
+
+    @property
+    def answer(self) -> str:
+        """The expected one: `yes`, `no`, a choice's letter or any text. Empty if there is none."""
+        return self._question.answer
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return self._question.choices
+
+    @property
+    def layers(self) -> Positions:
+        """The decoder's layers, from 1."""
+        return self._inside(self._runner.layers or None)
+
+    @cached_property
+    def answer_tokens(self) -> Positions:
+        """The last prompt token, and those of the answer that are fed back in (teacher forcing)."""
+        tokens = self._runner.answer_tokens(self._message, Expected.of(self._question))
+        return self._inside(tokens or None)
 
     @cached_property
     def image_tokens(self) -> Positions:
@@ -92,7 +118,8 @@ class Sample:
     @property
     def view(self) -> Box:
         """The part of the image that the model sees, in pixels."""
-        return self._layout.grid.view if self._layout.grid else (0, 0, *self.image.size)
+        layout = self._runner.layout(self._message)
+        return layout.grid.view if layout and layout.grid else (0, 0, *self.image.size)
 
     @property
     def pixels(self) -> Bools:
@@ -111,12 +138,12 @@ class Sample:
     @property
     def neighbours(self) -> list[Neighbour]:
         """Each object that is asked about on this image, this one too, by its first question."""
+        self._require_boxes()
         first: dict[str, Neighbour] = {}
         for question in (sample.question for sample in self._scene.samples):
-            label = (question.label or question.text).casefold()
-            if label not in first and not question.boxes.fault(self._scene.size):
-                cells = frozenset(np.flatnonzero(self._cells(question.boxes)).tolist())
-                first[label] = Neighbour(question.sample, question.label or question.text, cells)
+            label = question.label or question.text
+            if label.casefold() not in first and not question.boxes.fault(self._scene.size):
+                first[label.casefold()] = Neighbour(question.sample, label, self, question.boxes)
         return list(first.values())
 
     def region(self, cells: Set[int] | Sequence[int]) -> Selection:
@@ -127,25 +154,61 @@ class Sample:
         self, rng: np.random.Generator, count: int | None = None
     ) -> tuple[Selection, list[Selection]]:
         """The label's tokens, and up to `count` other spans of the question of the same shape."""
-        return matched_spans(self._layout.tokens, self.label, count or self._controls, rng)
+        tokens = self._layout.tokens
+        target, controls = matched_spans(tokens, self.label, self._count(count), rng)
+        target.places = []
+        for index in rng.permutation(len(controls))[:_EXCHANGES_TRIED]:
+            if not (exchange := exchanged(tokens, target, controls[index])):
+                continue
+            # The other words must come to lie on the label's very tokens.
+            with suppress(Unusable):
+                moved = self._runner.layout(replace(self._message, question=exchange[0]))
+                same = moved and moved.tokens.offsets.keys() == tokens.offsets.keys()
+                if moved and same and moved.tokens.touching(exchange[1]) == target:
+                    target.places = [ReplaceText(exchange[0])]
+                    break
+        return target, controls
 
     def matched_regions(
         self, rng: np.random.Generator, count: int | None = None, *, avoid_annotations: bool = False
     ) -> tuple[Selection, list[Selection]]:
         """The object's image tokens, and up to `count` regions of the same shape elsewhere."""
-        own = self._cells(self._question.boxes)
+        boxes, count = self._question.boxes, self._count(count)
+        own = self._cells(boxes)
         others = np.zeros_like(own)
-        for boxes in self._other_boxes():
-            others |= self._cells(boxes)
-        avoided = others if avoid_annotations else False
+        for other in self._other_boxes():
+            others |= self._cells(other)
         regions, shifted = matched_cells(
-            self._grid, own, self._scene.size, count or self._controls, rng, avoided
+            self._grid, own, self._scene.size, count, rng, others, avoid_others=avoid_annotations
         )
         target, *controls = map(self.region, regions)
-        target.shifted = shifted
+        moved = (np.flatnonzero(self._cells(boxes, move)).tolist() for move in self._places(count))
+        target.shifted, target.places = shifted, [self.region(cells) for cells in moved if cells]
         for control in controls:
             control.on_objects = int(others.flat[list(control.cells)].sum())
         return target, controls
+
+    def matched_pixels(
+        self, rng: np.random.Generator, count: int | None = None, *, avoid_annotations: bool = False
+    ) -> tuple[Area, list[Area], list[Area]]:
+        """For `painted`: the object, up to `count` shifts of it, and its trial's `places`."""
+        shape, others, count = self.pixels, self.other_pixels, self._count(count)
+        # Paint where a crop removes it hides nothing, so a control there would flatter the target.
+        seen = np.zeros_like(shape)
+        left, top, right, bottom = (max(round(edge), 0) for edge in self.view)
+        seen[top:bottom, left:right] = True
+        if not (shape & seen).any():
+            raise Unusable("cropped_out", "The model's centre crop removes the object.")
+        taken = shape | others if avoid_annotations else shape
+        if not (moves := draw(free_moves(shape & seen, taken, seen, others), count, rng)):
+            raise Unusable(
+                "no_control",
+                f"The object covers {shape.mean():.0%} of the image, and its shape fits nowhere "
+                "else without overlap.",
+            )
+        whole, visible = Image.fromarray(shape), Image.fromarray(shape & seen)
+        places = [Area(whole, move) for move in self._places(count)]
+        return Area(whole), [Area(visible, move) for move in moves], places
 
     @contextmanager
     def optional(self, part: str = "") -> Iterator[None]:
@@ -155,11 +218,29 @@ class Sample:
         except Unusable as fault:
             self.skipped.append((part, fault))
 
+    def _count(self, count: int | None) -> int:
+        return count or self._settings.controls or _CONTROLS
+
+    def _places(self, controls: int) -> Sequence[Move]:
+        return self._moves[: -(-controls // _CONTROLS_PER_PLACE)]
+
+    def _inside(self, found: Any) -> Any:
+        if found is None:
+            raise Unsupported(
+                f"A probe asks for tokens or layers, which {self._runner.abilities.name} does not "
+                "offer. Change only the image or the text."
+            )
+        return found
+
+    @property
+    def _layout(self) -> Layout:
+        return self._inside(self._runner.layout(self._message))
+
     @property
     def _grid(self) -> Grid:
-        if self._layout.grid is None:
+        if (grid := self._layout.grid) is None:
             raise Unusable("no_grid", "The image tokens form no grid. --probe words works.")
-        return self._layout.grid
+        return grid
 
     def _require_boxes(self) -> None:
         """Boxes are checked, and turned with their images, only if a probe says it uses them."""
@@ -170,8 +251,11 @@ class Sample:
         self._require_boxes()
         return (boxes for _, boxes in self._scene.objects if boxes != self._question.boxes)
 
-    def _cells(self, boxes: Boxes) -> Cells:
+    def _cells(self, boxes: Boxes, move: Move = (0, 0)) -> Cells:
         self._require_boxes()
-        if boxes.has_shape and (self._shapes or not boxes.shape_is_optional):
-            return self._grid.covered(boxes.pixels(self._scene.size))
-        return self._grid.cells(boxes.within(self._scene.size))
+        # Moving the object is moving the grid the other way.
+        view = tuple(edge - step for edge, step in zip(self._grid.view, move * 2, strict=True))
+        grid = replace(self._grid, view=view)  # type: ignore[arg-type]
+        if boxes.has_shape and (self._settings.shapes or not boxes.shape_is_optional):
+            return grid.covered(boxes.pixels(self._scene.size))
+        return grid.cells(boxes.within(self._scene.size))

@@ -55,6 +55,23 @@ class Tokens:
         ]
 
 
+def exchanged(
+    tokens: Tokens, target: Sequence[int], control: Sequence[int]
+) -> tuple[str, list[Characters]] | None:
+    """The question with the two spans in each other's place, and where the control now is."""
+    ours, theirs = tokens.characters(target), tokens.characters(control)
+    if len(ours) != len(theirs):
+        return None
+    partner = dict(zip([*ours, *theirs], [*theirs, *ours], strict=True))
+    text, done, moved = "", 0, []
+    for own in sorted(partner):
+        text += tokens.question[done : own[0]]
+        other = tokens.question[slice(*partner[own])]
+        moved += [(len(text), len(text) + len(other))] * (own in ours)
+        text, done = text + other, own[1]
+    return text + tokens.question[done:], moved
+
+
 def matched_spans(
     tokens: Tokens, label: str, cap: int, rng: np.random.Generator
 ) -> tuple[Selection, list[Selection]]:

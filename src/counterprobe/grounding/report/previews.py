@@ -15,10 +15,11 @@ from PIL import Image, ImageColor, ImageDraw
 
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
+from counterprobe.grounding.data.question import Question
 from counterprobe.grounding.method.edits import Trial
 from counterprobe.grounding.method.readouts import cells_of
 from counterprobe.grounding.method.regions import Grid
-from counterprobe.grounding.method.sample import Layout
+from counterprobe.grounding.method.runner import Layout
 from counterprobe.report.style import CONTROL, TARGET
 
 _SIDE = 448
@@ -123,47 +124,50 @@ class Preview:
 
 
 def preview_files(
-    sample: int,
+    question: Question,
     image: Image.Image,
-    layouts: Mapping[str, Layout],
+    layout: Layout | None,
     trials: Mapping[str, Sequence[Trial]],
     attention: Floats | None,
-    choices: Sequence[str] = (),
 ) -> dict[str, bytes]:
-    """What each probe's first trial along each path did. `layouts` has the prompt of each probe."""
+    """What each probe's first trial along each path did."""
+    sample = question.sample
     files = {preview_file(sample, "jpg"): thumbnail(image)}
     shown: list[dict[str, Any]] = []
     for probe, own in trials.items():
-        layout, firsts = layouts[probe], {trial.at.get("path"): trial for trial in own[::-1]}
+        firsts = {trial.at.get("path"): trial for trial in own[::-1]}
         for path, trial in sorted(firsts.items(), key=lambda item: own.index(item[1])):
             chosen = [variant.selection for variant in (trial.target, *trial.controls)]
-            in_question = all(c and set(c).issubset(layout.tokens.offsets) for c in chosen)
-            in_image = layout.grid and all(
-                c and np.isin(c, layout.image_tokens).all() for c in chosen
-            )
             pictures = {}
             for name, variant in (("target", trial.target), ("control", trial.controls[0])):
-                if other := variant.replacement and variant.replacement.pixels():
+                other = variant.replacement and variant.replacement.pixels()
+                if isinstance(other, Image.Image):
                     pictures[name] = preview_file(sample, f"{len(files)}.jpg")
                     files[pictures[name]] = thumbnail(other.convert("RGB"))
-            words = [layout.tokens.characters(tokens) for tokens in chosen] if in_question else []
-            cells = [cells_of(tokens, layout) for tokens in chosen] if in_image else []
+            words, cells = [], []
+            if layout and all(c and set(c).issubset(layout.tokens.offsets) for c in chosen):
+                words = [layout.tokens.characters(tokens) for tokens in chosen]
+            if (
+                layout
+                and layout.grid
+                and all(c and np.isin(c, layout.image_tokens).all() for c in chosen)
+            ):
+                cells = [cells_of(tokens, layout) for tokens in chosen]
             marks = {"words": words, "cells": cells, "shifted": chosen[0].shifted}
             if words or cells or pictures:
                 about = {"probe": probe, "path": path, "partner": trial.partner}
                 shown.append(about | {"pictures": pictures} | marks)
     in_words, in_cells = (next((s for s in shown if s[key]), {}) for key in ("words", "cells"))
-    layout = next(iter(layouts.values()))
     preview = Preview(
-        layout.tokens.question,
+        layout.tokens.question if layout else question.text,
         image.size,
         in_words.get("words", []),
         in_cells.get("cells", []),
         in_cells.get("shifted", True),
-        layout.grid,
+        layout.grid if layout else None,
         None if attention is None else (attention * attention.shape[1]).round(2).tolist(),
         shown,
-        choices,
+        question.choices,
     )
     return files | {preview_file(sample, "json"): preview.to_json()}
 
@@ -207,5 +211,6 @@ def thumbnail(image: Image.Image) -> bytes:
 
 def to_jpeg(image: Image.Image, quality: int = 85) -> bytes:
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=quality)
+    # Pillow would copy the original's comment, which may name a patient.
+    image.save(buffer, "JPEG", quality=quality, comment=b"")
     return buffer.getvalue()

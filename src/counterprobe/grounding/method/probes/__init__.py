@@ -1,10 +1,11 @@
 """The built-in probes, each in one file, and how a setting names a probe."""
 
+from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.method.probe import Description, Probe
+from counterprobe.grounding.method.probe import Description, Probe, readouts_of
 from counterprobe.grounding.method.probes.attention import Attention
 from counterprobe.grounding.method.probes.crossed import Crossed
 from counterprobe.grounding.method.probes.flow import Flow
@@ -12,6 +13,7 @@ from counterprobe.grounding.method.probes.image import ImageAudit
 from counterprobe.grounding.method.probes.pixels import Pixels
 from counterprobe.grounding.method.probes.regions import Regions
 from counterprobe.grounding.method.probes.words import Words
+from counterprobe.grounding.method.runner import Abilities, Unsupported
 from counterprobe.grounding.settings import FOR_PROBES, Grounding
 from counterprobe.inputs.user_code import describe_failure, load_name, split_reference
 from counterprobe.options import declared
@@ -22,13 +24,12 @@ BUILT_IN: dict[str, Any] = {
 }
 
 
-def chosen_probes(settings: Grounding) -> list[Probe]:
+def chosen_probes(settings: Grounding, abilities: Abilities) -> list[Probe]:
     """The probes that the settings name, each made with the settings that it has a field for."""
-    given = {
-        name: value
-        for name in ("mask", "controls", *FOR_PROBES)
-        if (value := getattr(settings, name))
-    }
+    # A model that can mask no token can still be shown a painted picture.
+    given = {} if abilities.edits else {"mask": "paint"}
+    names = ("mask", "controls", *FOR_PROBES)
+    given |= {name: value for name in names if (value := getattr(settings, name))}
     probes, taken = [], set()
     for probe in settings.probes:
         found: Any = BUILT_IN.get(probe, probe) if isinstance(probe, str) else probe
@@ -44,7 +45,24 @@ def chosen_probes(settings: Grounding) -> list[Probe]:
         takers = " or ".join(key for key, probe in BUILT_IN.items() if name in _fields(probe))
         raise InputError(f"{flag} has no effect on these probes. Add --probe {takers}.")
     _require_distinct([Description.of(probe) for probe in probes])
+    for probe in probes:
+        require_able(abilities, probe, Description.of(probe).edits)
     return probes
+
+
+def require_able(abilities: Abilities, probe: Probe, edits: Iterable[str]) -> None:
+    if lacking := _lacking(abilities, probe, edits):
+        painting = (Crossed("paint") if make is Crossed else make() for make in BUILT_IN.values())
+        able = [p.name for p in painting if not _lacking(abilities, p, Description.of(p).edits)]
+        raise Unsupported(
+            f"The {probe.name} probe needs the model's inside ({', '.join(lacking)}), which "
+            f"{abilities.name} does not offer. These work: {', '.join(able)}, and any probe of "
+            "your own that changes only the image or the text."
+        )
+
+
+def _lacking(abilities: Abilities, probe: Probe, edits: Iterable[str]) -> list[str]:
+    return abilities.lacks(edits, (s for readout in readouts_of(probe) for s in readout.signals))
 
 
 def stored_probes(run: StoredRun) -> list[Description]:

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterprobe.grounding.method.edits import Trial, Variant
-from counterprobe.grounding.method.sample import Sample
+from counterprobe.grounding import (
+    Sample,
+    Trial,
+    Variant,
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,8 @@ class Attention:
     def method(self) -> str:
         return (
             f"Attention to the object's cells is held against up to {self.controls} regions of "
-            "the same shape elsewhere or, where none fits, of the same size."
+            "the same shape elsewhere or, where none fits, of the same size. A verdict must also "
+            "hold against that shape at the places where other images have their object."
         )
 
     def trials(self, sample: Sample, rng: np.random.Generator) -> Iterator[Trial]:

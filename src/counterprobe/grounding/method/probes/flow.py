@@ -10,9 +10,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from counterprobe.errors import InputError
-from counterprobe.grounding.method.edits import Knockout, Patch, Trial, Variant, grey
-from counterprobe.grounding.method.sample import Sample
+from counterprobe import InputError
+from counterprobe.grounding import (
+    Knockout,
+    Patch,
+    Sample,
+    Trial,
+    Variant,
+    grey,
+)
 
 _NEEDED = {"object>text": "boxes", "label>answer": "label"}
 
@@ -32,7 +38,7 @@ class Flow:
     avoid_annotations: bool = False
 
     name, version = "flow", 1
-    readouts = ("answer",)
+    readouts, edits = ("answer",), (Knockout, Patch)
     title = "In which layers, and by which tokens, is the image read?"
     caveat = (
         "Blocking one window shows what is needed there. What later layers can read instead "
@@ -82,8 +88,9 @@ class Flow:
             "Attention was blocked along one path in one window of layers at a time. Text is "
             "every token after the image, and answer is the last prompt token with the answer's "
             f"own tokens. The object and the label each have up to {self.controls} matched "
-            "controls. For grey_from, the image's keys and values were those of a grey image from "
-            "the window's first layer on."
+            "controls, and a verdict must also hold against their position alone. For grey_from, "
+            "the image's keys and values were those of a grey image from the window's first "
+            "layer on."
         )
 
     def trials(self, sample: Sample, rng: np.random.Generator) -> Iterator[Trial]:

@@ -5,8 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterprobe.grounding.method.edits import ReplaceImage, Trial, Variant, grey
-from counterprobe.grounding.method.sample import Sample
+from counterprobe.grounding import (
+    ReplaceImage,
+    Sample,
+    Trial,
+    Variant,
+    grey,
+)
 
 
 @dataclass(frozen=True)

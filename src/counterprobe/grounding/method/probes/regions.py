@@ -5,8 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterprobe.grounding.method.edits import Trial, masked
-from counterprobe.grounding.method.sample import Sample
+from counterprobe.grounding import (
+    Ablate,
+    Knockout,
+    Sample,
+    Trial,
+    masked,
+)
 
 
 @dataclass(frozen=True)
@@ -21,15 +26,21 @@ class Regions:
     noun = "object's region"
     caveat = (
         "Image tokens are masked after the vision encoder, which has already spread each object "
-        "over other tokens. Objects also tend to lie nearer the centre than controls."
+        "over other tokens."
     )
+
+    @property
+    def edits(self) -> list[type]:
+        return [Knockout if self.mask == "knockout" else Ablate]
 
     @property
     def method(self) -> str:
         return (
             "The object's region is every image token whose cell the object touches. Its controls "
             f"are up to {self.controls} shifts of those cells that do not overlap them and stay "
-            "on the image or, where no shift fits, connected regions of as many cells."
+            "on the image or, where no shift fits, connected regions of as many cells. They "
+            "keep off other objects where there is room. A verdict must also hold against the "
+            "object's shape at the places where other images have theirs."
         )
 
     def trials(self, sample: Sample, rng: np.random.Generator) -> Iterator[Trial]:

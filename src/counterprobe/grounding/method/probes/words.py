@@ -5,8 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterprobe.grounding.method.edits import Trial, masked
-from counterprobe.grounding.method.sample import Sample
+from counterprobe.grounding import (
+    Ablate,
+    Knockout,
+    Sample,
+    Trial,
+    masked,
+)
 
 
 @dataclass(frozen=True)
@@ -21,11 +26,16 @@ class Words:
     caveat = "Content words are told from function words by an English list."
 
     @property
+    def edits(self) -> list[type]:
+        return [Knockout if self.mask == "knockout" else Ablate]
+
+    @property
     def method(self) -> str:
         return (
             f"The label's controls are up to {self.controls} spans of the same shape inside the "
             "question that share no token with it or, where no such span fits, as many other "
-            "tokens."
+            "tokens. A verdict must also hold against masking other words in the label's position, "
+            "once the two have changed places."
         )
 
     def trials(self, sample: Sample, rng: np.random.Generator) -> Iterator[Trial]:

@@ -1,0 +1,171 @@
+"""What a study asks of whatever runs the model, be it in this process or behind a server.
+
+Pixel and text edits lie above this: a runner gets the images and the text that result. Edits of
+tokens lie below it, and so does every token: answers come and go as text.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from counterprobe.arrays import Bools, Floats, Integers
+from counterprobe.errors import InputError
+from counterprobe.grounding.data.unusable import Unusable
+from counterprobe.grounding.method.answers import Expected
+from counterprobe.grounding.method.edits import InnerEdit, Positions, ReplaceImage
+from counterprobe.grounding.method.regions import Grid
+from counterprobe.grounding.method.spans import Tokens
+from counterprobe.grounding.settings import Grounding
+
+Signal = Literal["answer", "probabilities", "logits", "states", "attention"]
+"""What can be read in a pass. The `answer` is the candidates' scores or, failing that, its text.
+With `probabilities` those scores are shares of the whole vocabulary, not only of one another."""
+
+
+class Unsupported(InputError):
+    """A probe asks for what this kind of model cannot give."""
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a kind of runner supports, beyond the pixel and text edits that all of them do."""
+
+    name: str
+    """As in "the probe needs what … does not offer"."""
+    edits: Set[str] = frozenset()
+    """By the names of their classes."""
+    signals: Set[Signal] = frozenset({"answer"})
+
+    def lacks(self, edits: Iterable[str], signals: Iterable[Signal]) -> list[str]:
+        return sorted(set(edits) - self.edits) + sorted(set(signals) - self.signals)
+
+
+@dataclass(frozen=True)
+class Message:
+    """A question as the model is to see it."""
+
+    shown: ReplaceImage
+    """Its `pixels()` are made only when they are needed. Equal ones are the same object."""
+    question: str
+    after: str = ""
+    """Any hint, the choices and the instruction."""
+    lead_in: str = ""
+    """What the model is taken to have written before its answer."""
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One pass, and what to read from it."""
+
+    message: Message
+    expected: Expected
+    signals: Set[Signal] = frozenset()
+    edits: tuple[InnerEdit, ...] = ()
+    """Those that lie below the runner, at positions in the prompt of `unedited`."""
+    unedited: Message | None = None
+    """The question's own message, where this one differs."""
+    generate: int = 0
+    """Answer greedily and with no edit, in at most this many tokens besides the lead-in's."""
+
+
+@dataclass
+class Reading:
+    """What was found in one pass. What was not asked for is `None`."""
+
+    log_p: Floats = field(default_factory=lambda: np.zeros(0))
+    """For each candidate answer, over all its tokens."""
+    likeliest: Bools = field(default_factory=lambda: np.zeros(0, bool))
+    """For each candidate, whether each of its tokens is the likeliest."""
+    states: Any = None
+    """The last prompt token's, as layers × width."""
+    logits: Any = None
+    attention: Any = None
+    """The last prompt token's attention to the image: layers × heads × image tokens."""
+    generated: tuple[int, ...] = ()
+    text: str = ""
+    """What was generated. A runner that has no scores gives this in their place."""
+    token_log_p: Sequence[Floats] = ()
+    """For each candidate, each of its tokens' own part of `log_p`."""
+    answer_logits: Sequence[Floats] = ()
+    """For each candidate, the logits that predict its tokens, as tokens × vocabulary."""
+    right: int = 0
+    """How many of the candidates, from the first, spell a right answer."""
+    head_effects: Any = None
+    """Layers × heads: to first order, how a knockout in that one head would change the score."""
+
+    @property
+    def is_finite(self) -> bool:
+        arrays = (self.log_p, self.states, self.logits, self.attention, self.head_effects)
+        finite = all(np.isfinite(array).all() for array in arrays if array is not None)
+        return finite and (self.states is None or bool(self.states.any(axis=-1).all()))
+
+
+class Layout(Protocol):
+    """Where things are in a prompt."""
+
+    @property
+    def tokens(self) -> Tokens: ...
+    @property
+    def image_tokens(self) -> Integers: ...
+    @property
+    def grid(self) -> Grid | None: ...
+    def cell_tokens(self, cells: Iterable[int]) -> Positions: ...
+    def by_cell(self, values: ArrayLike) -> Floats: ...
+
+
+class Runner(Protocol):
+    """One worker's model. What it cannot ask about raises `Unusable`, which becomes a skip."""
+
+    abilities: Abilities
+    facts: dict[str, Any]
+    """For the manifest. They must be the same in every worker."""
+    layers: Positions
+    """The decoder's layers from 1, or none if they are out of reach."""
+    attention_layers: Positions
+
+    def working_on(self, images: int) -> AbstractContextManager[None]:
+        """All other calls come inside this, in which a block of so many images is asked about."""
+
+    def prompt_text(self, message: Message) -> str:
+        """The whole prompt, for people to read."""
+
+    def layout(self, message: Message) -> Layout | None:
+        """`None` if the model's tokens are out of reach."""
+
+    def answer_tokens(self, message: Message, expected: Expected) -> Positions:
+        """The last prompt token, and those of the answer that are fed back in."""
+
+    def check(self, rehearsals: Iterable[Sequence[Request]]) -> None:
+        """Test itself before a block, on as few rehearsals as it needs, or on none.
+
+        Each is one image's clean request, followed by one for each kind of edit in the run.
+        """
+
+    def read(self, requests: Sequence[Request]) -> list[Reading | Unusable]:
+        """Raises `MemoryError` if fewer requests at a time might fit."""
+
+
+class Identity(NamedTuple):
+    digests: Mapping[str, str]
+    """Of all about the model that can change a result."""
+    facts: Mapping[str, Any]
+    """At least its `model_name` and `model_revision`."""
+    files: Sequence[Path] = ()
+    """Those that must not change during the run."""
+
+
+class Model(Protocol):
+    """A model before it is loaded or reached. It is sent to each worker, which opens it."""
+
+    @property
+    def abilities(self) -> Abilities: ...
+    def identify(self, settings: Grounding) -> Identity: ...
+    def require(self, settings: Grounding, needs: Set[str]) -> None:
+        """Refuse what this one model cannot do, such as the `grid` that some probes need."""
+
+    def open(self, settings: Grounding) -> Runner: ...

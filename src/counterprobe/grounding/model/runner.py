@@ -1,0 +1,184 @@
+"""The runner of a model in this process: requests become tokens, and passes of an engine."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from counterprobe.arrays import Floats
+from counterprobe.errors import InputError, RunError
+from counterprobe.grounding.data.unusable import Unusable
+from counterprobe.grounding.method.answers import Expected
+from counterprobe.grounding.method.edits import Ablate, Positions, Variant
+from counterprobe.grounding.method.runner import Abilities, Message, Reading, Request
+from counterprobe.grounding.model.answering import Candidates, Speller
+from counterprobe.grounding.model.engine.choice import choose_engine
+from counterprobe.grounding.model.engine.noise import rounding_noise
+from counterprobe.grounding.model.engine.passes import Engine, NoAttention, Pass, prompt_length
+from counterprobe.grounding.model.engine.plain import PlainEngine
+from counterprobe.grounding.model.vision_language import Prompt, VisionLanguageModel
+from counterprobe.grounding.model.wording import Prompts, Wording
+from counterprobe.grounding.settings import Grounding
+from counterprobe.models.devices import is_out_of_memory
+from counterprobe.models.hub import ModelSource
+from counterprobe.models.loading import borrowing
+
+_IMAGES_REMEMBERED = 3
+_NOISE_IMAGES = 2
+
+
+class LocalRunner:
+    def __init__(self, source: Any, settings: Grounding, abilities: Abilities) -> None:
+        self._settings, self.abilities = settings, abilities
+        self._loaded = None if isinstance(source, ModelSource) else source
+        self.model = model = VisionLanguageModel(source, settings, settings.processor)
+        self.facts, self._speller = model.facts, Speller(model)
+        self.layers = tuple(range(1, len(model.decoder.layers) + 1))
+        self.attention_layers = tuple(model.attention_layers)
+        self._engine: Engine = PlainEngine(model)
+        self._wordings: WeakKeyDictionary[Message, Wording] = WeakKeyDictionary()
+
+    @contextmanager
+    def working_on(self, images: int) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._loaded is not None:
+                stack.enter_context(borrowing(self._loaded))
+            if self._settings.engine == "fast":
+                stack.enter_context(self.model.reusing_image_work(images + _IMAGES_REMEMBERED))
+            yield
+
+    def prompt_text(self, message: Message) -> str:
+        family = self.model.family
+        text = "\n".join(filter(None, [family.clean_question(message.question), message.after]))
+        return family.chat(text) + (message.lead_in and self.model.answer_gap + message.lead_in)
+
+    def layout(self, message: Message) -> Prompt:
+        return self._wording(message).prompt
+
+    def answer_tokens(self, message: Message, expected: Expected) -> Positions:
+        wording, spelt = self._wording(message), self._candidates(message, expected).tokens
+        last = prompt_length(wording.prompt) + len(wording.lead_in) - 1
+        return tuple(range(last, last + max(map(len, spelt), default=1)))
+
+    def check(self, rehearsals: Iterable[Sequence[Request]]) -> None:
+        """Every worker and every resume tries the same samples, so all find the same."""
+        untried = self._settings.engine == "fast" and "engine" not in self.facts
+        wanted = _NOISE_IMAGES * (self.model.dtype != "float32" and "noise" not in self.facts)
+        noise: list[Floats] = []
+        for requests in rehearsals if untried or wanted else ():
+            with suppress(MemoryError):
+                untried = untried and not self._try_fast_engine(requests)
+            if len(noise) < wanted:
+                with suppress(MemoryError), self._running(), np.errstate(invalid="ignore"):
+                    found = rounding_noise(self.model, self.layout(requests[0].message))
+                    noise += [found] if np.isfinite(found).all() else []
+            if not untried and len(noise) == wanted:
+                break
+        if noise:
+            self.facts["noise"] = np.mean(noise, axis=0)
+
+    def read(self, requests: Sequence[Request]) -> list[Reading | Unusable]:
+        prompts = Prompts(self.model)
+        passes: dict[Request, Pass] = {}
+        found: dict[Request, Reading | Unusable] = {}
+        for request in requests:
+            try:
+                passes[request] = self._pass(request, prompts)
+            except Unusable as fault:
+                found[request] = fault
+        with self._running():
+            readings = self._engine.read(list(passes.values())) if passes else []
+        for (request, one), reading in zip(passes.items(), readings, strict=True):
+            if one.candidates:
+                reading.right = self._candidates(request.message, request.expected).right
+            if one.generate:
+                reading.text = self._speller.text(reading.generated)
+            found[request] = reading
+        return [found[request] for request in requests]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            yield
+        except NoAttention as error:
+            raise InputError(
+                f"In this model {error}, so no probe can block or patch attention there. Every "
+                "built-in probe but flow works with --mask zero or --mask mean."
+            ) from None
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise MemoryError from None
+            raise
+
+    def _wording(self, message: Message) -> Wording:
+        """It is kept for as long as whoever asked keeps the message."""
+        if (wording := self._wordings.get(message)) is None:
+            text = message.question, message.after
+            prompt = self.model.prompt(self.model.picture(message.shown.pixels()), *text)
+            wording = Wording(*text, prompt, self._speller.lead_in(message.lead_in))
+            self._wordings[message] = wording
+        return wording
+
+    def _candidates(self, message: Message, expected: Expected) -> Candidates:
+        spelt = self._speller.candidates(expected, message.lead_in)
+        right = spelt.tokens[: spelt.right]
+        # The probability of "red" already holds that of "red and white".
+        kept = [own for own in right if not any(own[: len(o)] == o != own for o in right)]
+        return Candidates((*kept, *spelt.tokens[spelt.right :]), len(kept))
+
+    def _pass(self, request: Request, prompts: Prompts) -> Pass:
+        message, signals = request.message, request.signals
+        unedited = request.unedited or message
+        wording = self._wording(replace(message, shown=unedited.shown))
+        if request.generate:
+            prompt = self.layout(message)
+            return Pass(prompt, generate=len(wording.lead_in) + request.generate)
+        if request.edits and prompt_length(wording.prompt) != prompt_length(self.layout(unedited)):
+            raise Unusable(
+                "text_length_differs",
+                "The other text takes another number of tokens, so an edit's positions do not "
+                "apply to it.",
+            )
+        spelt = self._candidates(message, request.expected)
+        candidates = spelt.tokens if "answer" in signals else ()
+        # With no expected answer, the token that the model itself gives is scored.
+        logits = "logits" in signals or ("answer" in signals and not candidates)
+        is_margin = len(candidates) > spelt.right and max(map(len, candidates)) == 1
+        shown = [message.shown] if message.shown != unedited.shown else []
+        return prompts.pass_of(
+            Variant(*shown, *request.edits),
+            wording,
+            candidates=candidates,
+            # A margin between single tokens needs no other logit.
+            among_candidates=is_margin and not logits and "probabilities" not in signals,
+            states=logits or "states" in signals,
+            attention="attention" in signals,
+        )
+
+    def _try_fast_engine(self, requests: Sequence[Request]) -> bool:
+        """Switch to the fast engine if it matches the plain one. False if these could not tell."""
+        # Two tokens, so that a teacher-forced one is tested too.
+        forced = [tuple(self.layout(requests[0].message).inputs["input_ids"][0, -2:].tolist())]
+        prompts, passes = Prompts(self.model), []
+        for request in requests:
+            with suppress(Unusable):
+                one = self._pass(request, prompts)
+                passes.append(replace(one, states=True, candidates=forced, among_candidates=False))
+        with self._running():
+            plain = self._engine.read(passes)
+        if not plain or not all(reading.is_finite for reading in plain):
+            return False
+        for one, reading in zip(passes, plain, strict=True):
+            ablates = any(isinstance(e, Ablate) and e.tokens[0] <= one.last for e in one.edits)
+            if ablates and np.array_equal(reading.states, plain[0].states):
+                raise RunError(
+                    "Masking the target leaves this model's state unchanged, so the mask does "
+                    "not reach it. Run `counterprobe check` on the model."
+                )
+        if choice := choose_engine(self.model, passes, plain, self._settings.batch_size):
+            self._engine = choice.engine
+            self.facts |= choice.facts
+        return choice is not None
