@@ -77,8 +77,10 @@ def test_every_probe_gives_the_same_scores_on_both_engines_and_a_report(study, t
     assert fast.recorded["engine"] == "fast"
     assert list(fast.findings) == ["image", "pixels", "crossed", "flow_object", "flow_label"]
     assert list(fast.table("answer_scores").columns[:10]) == [*RECORD, "score", "correct"]
-    ours = scores_of(fast, "flow").query("sample < 4").reset_index(drop=True)
-    pd.testing.assert_frame_equal(ours, plain.table("answer_scores"), atol=1e-5)
+    # The first four records know of no other object, so their control regions lie elsewhere.
+    same = "sample < 4 and not (path == 'object>text' and variant == 'control')"
+    both = (scores_of(run, "flow").query(same).reset_index(drop=True) for run in (fast, plain))
+    pd.testing.assert_frame_equal(*both, atol=1e-5)
     effects = fast.table("answer_effects").query("probe == 'flow'")
     assert effects.groupby("path")["verdict"].count().to_dict() == {
         **dict.fromkeys(["object>text", "label>answer"], 3),
@@ -129,6 +131,7 @@ def test_a_group_too_small_for_a_block_is_a_counted_skip(study, go, records):
 def test_pixels_scores_the_picture_with_its_box_painted(study, go, records, tmp_path, paint):
     records[0]["bbox"] = [80.5, 40.2, 30, 20]
     write_lines(study.questions, records[:1])
+    study = replace(study, answer_prefix="")
     run = go(replace(study, probes=["pixels"], paint=paint))
     image = Image.open(tmp_path / "0.png")
     whole = painted(image, np.ones(image.size[::-1], bool), paint).replacement.pixels()
@@ -164,18 +167,17 @@ def test_crossed_is_the_mean_of_the_four_drops(study, go, records):
     assert set(cells[0][0]).isdisjoint(cells[0][1])
 
 
-def test_controls_on_other_objects_are_counted_and_can_be_avoided(study, go, records, tmp_path):
+@pytest.mark.parametrize(("dog", "on_objects"), [(4 / 6, 0), (5 / 6, 1)])
+def test_controls_lie_on_other_objects_only_if_they_must(study, go, records, dog, on_objects):
     for record in records:
-        width, height = Image.open(tmp_path / record["image"]).size
-        left, share = (0, 1 / 6) if record["label"] == "cat" else (1 / 6, 4 / 6)
+        width, height = Image.open(study.questions.parent / record["image"]).size
+        left, share = (0, 1 / 6) if record["label"] == "cat" else (1 / 6, dog)
         record["bbox"] = [left * width, 0, share * width, height]
-    write_lines(study.questions, records)
-    run = go(study := replace(study, probes=["regions"], controls=8))
-    assert run.metrics["controls_on_objects"]["regions"] == pytest.approx(4 / 5)
-    assert any("--avoid-annotations" in warning for warning in run.summary["warnings"])
-    avoiding = go(replace(study, avoid_annotations=True), "avoiding")
-    assert avoiding.metrics["controls_on_objects"] == {"regions": 0}
-    assert not any("--avoid-annotations" in warning for warning in avoiding.summary["warnings"])
+    write_lines(study.questions, records[:2] + records[8:10])
+    run = go(replace(study, probes=["regions"], controls=8))
+    assert run.metrics["controls_on_objects"] == {"regions": on_objects}
+    strict = go(replace(study, probes=["words", "regions"], avoid_annotations=True), "strict")
+    assert strict.summary["counts"]["partly_skipped"] == {"no_control": 2 + 2 * on_objects}
 
 
 def test_flow_runs_the_paths_that_the_records_allow(study, go, records):

@@ -37,7 +37,7 @@ def whole(tiny, tmp_path_factory):
 
 def test_the_run_folder_follows_the_contract(whole):
     summary = json.loads((whole.path / "summary.json").read_text())
-    assert (summary["format"], summary["study"], summary["complete"]) == (1, "grounding", True)
+    assert (summary["format"], summary["study"], summary["complete"]) == (2, "grounding", True)
     assert summary["counts"] == {"total": 17, "done": 16, "skipped": {"broken_line": 1}}
     assert list(summary["findings"]) == [
         *("words_answer", "regions_answer", *ALL),
