@@ -98,10 +98,10 @@ def main():
     arguments, by_family = arguments_and_families(__doc__)
     print(f"Per cent of {arguments.draws} runs. Verdicts are above / below.\n")
     print("| Encoder | `pretraining` | Label |\n|---|---|---|")
-    for name in (name for name in CASES if arguments.only in name):
+    for name in (name for name in CASES if any(text in name for text in arguments.only)):
         tally = Counter()
         for seed in range(arguments.draws):
-            findings = draw(name, list(by_family.values()), seed)
+            findings = draw(name, [[e.text for e in own] for own in by_family.values()], seed)
             tally.update((finding, found.verdict) for finding, found in findings.items())
         cells = [
             " / ".join(f"{100 * tally[kind, v] / arguments.draws:.1f}" for v in ("above", "below"))

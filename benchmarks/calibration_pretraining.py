@@ -24,7 +24,7 @@ from counterprobe.codes import Training, fit_tokenizer
 from counterprobe.codes.data.sequences import as_sequences
 from counterprobe.codes.method.scoring import Fold, design_of
 from counterprobe.codes.model.encoder import Encoder, plan_encoder
-from counterprobe.codes.results.findings import accuracies, comparisons_of
+from counterprobe.codes.results.comparisons import accuracies, comparisons_of
 from counterprobe.stats import contrast, random_stream
 from tests.codes import generated
 
@@ -99,10 +99,11 @@ def draw(case, texts, family, seed):
     kept = np.isin(family, rng.permutation(np.unique(family))[: case.families])
     rows = np.repeat(kept, [len(text) for text in texts])
     sequences = as_sequences(np.array(texts)[kept], "rna", family[kept])
-    fold = Fold(design_of(sequences, K, "family", 1, 1, seed, "fast"), 0)
+    fold = Fold(design_of(sequences, K, "family", 1, max(TWINS), seed, "fast"), 0)
     target, *twins = rng.permutation(POOL)[: 1 + max(TWINS)]
-    controls = [fold.as_control(case.twins(texts)[twin][rows], n) for n, twin in enumerate(twins)]
-    return fold.score(case.target(texts)[target][rows])["groups"], pd.concat(controls), rows.sum()
+    controls = [fold.untrained(case.twins(texts)[twin][rows], n) for n, twin in enumerate(twins)]
+    own = fold.score(case.target(texts)[target][rows])
+    return own["groups"], pd.concat([own["controls"], *controls]), rows.sum()
 
 
 def verdicts(groups, controls, seed):
@@ -115,13 +116,13 @@ def verdicts(groups, controls, seed):
         # Lifted, to show why the study refuses a verdict on fewer.
         with patch("counterprobe.stats.student.FEWEST_DRAWS", min(TWINS)):
             frames = {"groups": groups, "controls": controls[controls["draw"] < twins]}
-            found = comparisons_of([frames], (), seed)
+            found = comparisons_of([frames], {"k": K, "alphabet": "rna", "labels": {}}, seed)
         yield found["pretraining"].verdict
 
 
 def main():
     arguments, by_family = arguments_and_families(__doc__)
-    chosen = [(text, name) for name, own in by_family.items() for text in own[:PER_FAMILY]]
+    chosen = [(e.text, name) for name, own in by_family.items() for e in own[:PER_FAMILY]]
     texts, family = zip(*chosen, strict=True)
 
     columns = [
@@ -132,7 +133,7 @@ def main():
     print(f"Per cent of {arguments.draws} draws. Verdicts are above / below.\n")
     print(f"| Encoders | Letters | Target %, baselines % ± SD | {' | '.join(columns)} |")
     print("|---" * (3 + len(columns)) + "|")
-    for case in (case for case in CASES if arguments.only in case.name):
+    for case in (case for case in CASES if any(text in case.name for text in arguments.only)):
         tally, sizes = Counter(), []
         for seed in range(arguments.draws):
             groups, controls, letters = draw(case, texts, np.array(family), seed)

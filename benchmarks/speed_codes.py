@@ -82,9 +82,7 @@ def labels():
     def tables():
         table = LabelTable(words, side, 500)
         table.counts(codes)
-        for drawn in Donors(lengths, np.arange(len(lengths)), rng).draws(
-            codes.astype(np.uint16), 999, rng
-        ):
+        for drawn in Donors(lengths, 0 * lengths, rng).draws(codes.astype(np.uint16), 999, rng):
             table.counts(drawn)
 
     def single():

@@ -44,8 +44,12 @@ def test_codes_that_know_the_speaker_and_the_time_do_not_pass():
     assert outcome.findings["label_word"].effect == 0
     at_random = transfer(codes, labels={"word": words}, families=speakers, split="random")
     assert at_random.findings["label_word"].effect == 0
-    pooled = transfer(codes, labels={"word": words}, families=np.arange(80) // 2, folds=4)
-    assert any("40 groups with under 8 records" in warning for warning in pooled.warnings)
+    # With two records each, speakers share a pool in the main control.
+    pairs = np.arange(80) // 2
+    words = [w // 2 * 2 + s % 2 for w, s in zip(words, pairs, strict=True)]
+    codes = [np.full(len(w), s % 2) for w, s in zip(words, pairs, strict=True)]
+    found = transfer(codes, labels={"word": words}, families=pairs).findings["label_word"]
+    assert (found.verdict, found.effect) == ("unclear", pytest.approx(0, abs=0.05))
 
 
 def test_a_label_of_the_speaker_is_said_to_be_untestable_and_noise_is_not_pure():
@@ -66,7 +70,7 @@ def test_on_grid(real_data):
     for row, own in zip(known, intervals, strict=True):
         for start, end, word in own:
             row[(middles >= start) & (middles < end)] = numbers[word]
-    for codes, expected in ((known, "above"), (np.tile(np.arange(150), (200, 1)), "unclear")):
+    for codes, expected in ((known, "above"), (np.tile(np.arange(150), (200, 1)), "negligible")):
         outcome = transfer(codes, labels={"word": intervals}, rate=50)
         assert outcome.findings["label_word"].verdict == expected
 
@@ -236,8 +240,12 @@ def test_a_structure_that_never_varies_has_no_finding(corpus, tmp_path):
 
 
 def test_copies_of_a_record_count_once():
-    with pytest.raises(InputError, match=r"too few records: 2.*exact copy"):
+    with pytest.raises(InputError, match=r"too few records: 2.*share a copy"):
         transfer(WORDS[:2] * 20, labels={"word": WORDS[:2] * 20})
+    rng = np.random.default_rng(0)
+    noisy = [words + rng.integers(2, size=len(words)) for words in WORDS[:2] * 20]
+    with pytest.raises(InputError, match="too few records: 2"):
+        transfer(noisy, labels={"word": WORDS[:2] * 20})
 
 
 def test_each_codebook_and_each_prefix_is_judged():
@@ -254,7 +262,7 @@ def test_each_codebook_and_each_prefix_is_judged():
     assert table.index[table["effect"] > 1].tolist() == ["codebooks 1–2"]
     assert set(table["verdict"][:3]) == {"unclear"}
     assert outcome.findings["label_word"].verdict == "above"
-    assert "for codebooks 1–2; p and the interval allow" in outcome.findings["label_word"].text
+    assert "codebooks 1–2 being the best of 5" in outcome.findings["label_word"].text
     assert outcome.warnings[0].startswith("Coverage has collapsed for codebooks 1–3:")
 
 
@@ -291,12 +299,54 @@ def test_one_code_for_all_has_no_negative_pnmi():
     assert transfer(codes, labels={"word": WORDS}, shuffles=1).metrics["pnmi_word"] == 0
 
 
-def test_a_gain_that_the_records_lengths_could_give_is_warned_of():
-    """Speakers differ in speed, so the share of the record that is gone tells the word's slot."""
-    words = [np.repeat(own, 1 + n % 4)[::2] for n, own in enumerate(WORDS)]
-    gone = [20 * np.arange(len(own)) // len(own) for own in words]
-    assert "how long its record is" in transfer(gone, labels={"word": words}).warnings[0]
-    assert transfer(words, labels={"word": words}).warnings == []
+CLOCKS = {
+    "share gone": lambda time, length: 20 * time // length,
+    "time left": lambda time, length: length - time,
+    "time and length": lambda time, length: 8 * (time // 4) + length // 16,
+}
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_a_clock_carries_no_label_and_hides_none(clock):
+    """Speakers differ in speed, so a clock that knows the record's length tells the word's slot."""
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(30, 120, size=48)
+    slots = [5 * np.arange(n) // n for n in lengths]
+    words = [4 * slot + rng.integers(4, size=5)[slot] for slot in slots]
+    codes = [CLOCKS[clock](np.arange(n), n) for n in lengths]
+    found = transfer(codes, labels={"word": words}).findings["label_word"]
+    assert found.verdict in ("unclear", "negligible")
+    assert found.low <= 0 <= found.high
+    both = [4 * (own // 4) + word % 4 for own, word in zip(codes, words, strict=True)]
+    assert transfer(both, labels={"word": words}).findings["label_word"].verdict == "above"
+
+
+def test_several_labels_are_corrected_together():
+    alone = transfer(WORDS, labels={"word": WORDS}).findings["label_word"]
+    found = transfer(WORDS, labels={"word": WORDS, "time": TIMES}).findings["label_word"]
+    assert (found.p, found.effect) == (pytest.approx(2 * alone.p), alone.effect)
+    assert found.low < alone.low
+
+
+def test_codes_that_training_never_saw_are_not_negligible():
+    words = generated.sentences(240)
+    unseen = [20 * np.arange(len(own)) + own + 2000 * n for n, own in enumerate(words)]
+    assert transfer(unseen, labels={"word": words}).findings["label_word"].verdict == "unclear"
+
+
+def test_each_class_has_its_bits_and_each_code_its_examples():
+    """The codes name the words of the first slot, and nothing else."""
+    outcome = transfer([own.clip(max=4) for own in WORDS], labels={"word": WORDS}, rate=50)
+    classes = outcome.tables["classes"].set_index("class")
+    assert classes.loc[["0", "1", "2", "3"], "bits"].min() > 3
+    assert classes.drop(["0", "1", "2", "3"])["bits"].max() < 0.4
+    pooled = np.average(classes["bits"], weights=classes["rows"])
+    assert pooled == pytest.approx(outcome.tables["labels"]["bits"].item(), abs=0.02)
+    shares = outcome.tables["codebook"]["rows"] / outcome.tables["codebook"]["rows"].sum()
+    assert outcome.metrics["bitrate"] == pytest.approx(-50 * (shares * np.log2(shares)).sum())
+    for example in outcome.tables["examples"].itertuples():
+        word = WORDS[int(example.id)][example.position - 1]
+        assert (min(word, 4), f"[{word}]" in example.context) == (example.code, True)
 
 
 def test_a_label_of_the_whole_sequence_is_said_to_be_untestable(corpus):

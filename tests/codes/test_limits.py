@@ -36,13 +36,16 @@ def test_each_limit_is_refused_before_any_work(tmp_path):
 
 
 def test_too_many_letters_are_refused_without_reading_on(tmp_path, monkeypatch):
-    monkeypatch.setattr("counterprobe.codes.data.sequences.MOST_LETTERS", 8)
+    monkeypatch.setattr("counterprobe.codes.data.layouts.MOST_LETTERS", 8)
     path = tmp_path / "a.fa"
     path.write_text(">a\nAC-GU\n>b\nACGU\n")
     assert len(read_sequences(path)) == 2
     # The last line would be refused for another reason, if it were reached.
     path.write_text(">a\nACGU\n>b\nACGUA\n>c\nACGU>d\n")
     with pytest.raises(InputError, match="line 3: past the limit of 8 letters"):
-        read_sequences(path)
+        read_sequences(path, layout="fasta")
+    (table := tmp_path / "a.csv").write_text('sequence\nACGUACGUA\n"open')
+    with pytest.raises(InputError, match="past the limit of 8 letters"):
+        read_sequences(table)
     with pytest.raises(InputError, match="too few clusters"):
-        Codes(path, encoder="unused", limit=1).prepare()
+        Codes(path, encoder="unused", limit=1, layout="fasta").prepare()

@@ -13,12 +13,13 @@ import transformers
 from typer.testing import CliRunner
 
 import counterprobe
-from counterprobe import InputError, Run
+from counterprobe import InputError, Run, RunError
 from counterprobe.cli import app
 from counterprobe.codes import Codes, Tokenizer, Training, embed, held_out, read_sequences
 from counterprobe.codes.model.speech import plan_speech
 from counterprobe.codes.report.opening import opening
 from counterprobe.codes.report.page import describe
+from counterprobe.codes.worker import Worker
 from counterprobe.inputs.audio import read_sound
 from counterprobe.report import Plot
 from counterprobe.report.style import plot_style
@@ -29,9 +30,7 @@ SMALL = {"k": 2, "shuffles": 5, "training": QUICK}
 
 
 def run(study, out):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Run, "report", lambda self: None)
-        return counterprobe.run(study, out, progress=False)
+    return counterprobe.run(study, out, progress=False, report=False)
 
 
 def command(*arguments):
@@ -153,6 +152,7 @@ def test_speech_units_against_words_in_one_command(speech, tmp_path):
     page = (out / "report.html").read_text()
     assert "&lt;i&gt;$" in page
     assert "<i>$" not in page
+    assert str(tmp_path) not in page + (out / "manifest.json").read_text()
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Run, "report", lambda self: None)
@@ -213,7 +213,8 @@ def test_the_page_answers_for_codebooks_that_know_a_label_and_no_letter(corpus, 
 
 def test_runs_on_sequences_are_compared_on_their_labels_too(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(Run, "report", lambda self: None)
-    sites = [np.arange(len(text)) % 2 for text in corpus[0]]
+    rng = np.random.default_rng(0)
+    sites = [rng.integers(2, size=len(text)) for text in corpus[0]]
     table = pd.DataFrame({"sequence": corpus[0], "family": corpus[1], "site": sites})
     runs = [
         run(Codes(table, codes=codes, labels=["site"], k=1, shuffles=5), tmp_path / name)
@@ -237,16 +238,42 @@ def test_labels_keep_their_order_and_the_page_leads_with_one_that_is_carried(tmp
     assert found.table("sequences")["fold"].ne(0).tolist() == later.tolist()
     assert list(found.findings) == ["label_noise", "label_word"]
     assert found.table("sweep")["bits"].max() < 0.01
-    assert opening(found).answer.startswith("A vocabulary: a code tells")
+    assert opening(found).answer.startswith("A vocabulary. A code tells")
 
 
-def test_codes_that_miss_a_label_are_not_said_to_know_all_of_it(tmp_path):
-    """Each fold holds out one speaker, so the held-out rows have no entropy."""
-    rng = np.random.default_rng(0)
-    records = [{"speaker": n // 8, "accent": np.full(20, n // 8 % 2)} for n in range(48)]
-    codes = [np.where(rng.random(20) < 0.5, each["accent"], 2) for each in records]
-    found = run(Codes(records, codes=codes, folds=6, shuffles=1), tmp_path)
-    assert "all there is to know" not in opening(found).answer
+def test_the_probe_reads_what_the_embeddings_hold_and_the_codes_keep_a_share(tmp_path):
+    """Two large columns tell the slot's half, and small ones the word. Noise cannot be read."""
+    words, rng = generated.sentences(), np.random.default_rng(0)
+    x = [np.c_[9 * np.eye(2)[own // 10], np.eye(20)[own]] for own in words]
+    records = [{"word": own, "noise": rng.integers(3, size=len(own))} for own in words]
+    found = run(Codes(records, embeddings=x, quantiser="kmeans", levels=[2], shuffles=5), tmp_path)
+    labels = found.table("labels").set_index("label")
+    assert labels["probe_bits"].tolist() == pytest.approx([0, np.log2(20)], abs=0.1)
+    assert found.metrics["share_kept_word"] == pytest.approx(1 / np.log2(20), abs=0.02)
+    assert np.isnan(labels.loc["noise", "share_kept"])
+    assert "the codes keep 23 % of that" in opening(found).answer
+
+
+def test_stored_settings_repeat_a_run_and_a_changed_file_stops_it(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, sid = generated.planted(corpus[0], 2), generated.rna_rows(corpus[0]).sequence
+    generated.write_records(tmp_path / "r.jsonl", *corpus, kin=corpus[1])
+    np.savez("x.npz", x=x, sid=sid)
+    settings = {"quantiser": "kmeans", "k": 2, "shuffles": 5, "columns": ["family=kin"]}
+    study = Codes("r.jsonl", embeddings="x.npz", levels=(4, 4), **settings)
+    assert study == Codes("r.jsonl", embeddings="x.npz", training=Training((4, 4)), **settings)
+    first = run(study, tmp_path / "first")
+    assert Codes(**first.settings) == study
+    assert "layout “table”. Its “kin” says" in first.metrics["summaries"]["input"]
+
+    fit = Worker.__call__
+
+    def disturbed(self, task):
+        yield from [*fit(self, task), np.savez("x.npz", x=-x, sid=sid)][:-1]
+
+    monkeypatch.setattr(Worker, "__call__", disturbed)
+    with pytest.raises(RunError, match="has changed during the run"):
+        run(study, tmp_path / "second")
 
 
 @pytest.mark.parametrize(
@@ -263,5 +290,5 @@ def test_embeddings_of_records_without_letters(tmp_path, settings, figure):
     found = run(study, tmp_path)
     page, names = figures_of(found)
     assert found.findings["label_word"].verdict == "above"
-    assert page.opening.answer.startswith("A vocabulary: a code tells")
+    assert page.opening.answer.startswith("A vocabulary. A code tells")
     assert names == {"bits", "labels", figure}

@@ -133,10 +133,11 @@ def test_kmeans_gives_few_distinct_rows_a_code_each(corpus):
     assert fit_tokenizer(x, quantiser="kmeans").vocabulary == 16
 
 
-def test_a_fit_in_which_some_rows_collide_looks_stuck():
-    x = np.eye(10)[np.arange(1000) % 10]
-    with pytest.warns(UserWarning, match="looks stuck.*starts=5"):
-        fit_tokenizer(x, Training((2, 2, 2), hidden=32, steps=200, batch_rows=64))
+def test_a_fit_in_which_some_rows_collide_starts_again_and_warns_if_all_do():
+    x, training = np.eye(8)[np.arange(400) % 8], Training((2,) * 3, 32, 100, 64, 0.01)
+    with pytest.warns(UserWarning, match="Even the best FSQ fit"):
+        stuck = fit_tokenizer(x, replace(training, starts=1), seed=1)
+    assert len(set(stuck.encode(x))) < len(set(fit_tokenizer(x, training, seed=1).encode(x)))
 
 
 @pytest.mark.filterwarnings("error")

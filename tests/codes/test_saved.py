@@ -72,6 +72,12 @@ def test_rows_may_come_in_any_order_of_sequences():
     assert [(skip.sample, skip.reason) for skip in aligned.sequences.skips] == [(2, "row_count")]
 
 
+def test_a_sequence_that_lacks_the_others_special_rows_is_skipped():
+    sequences = as_sequences(["AC", "GGU", "ACGU"], "auto")
+    aligned = align(sequences, np.repeat([0, 1, 2], [4, 5, 4]), None, "f", 3)
+    assert [skip.sample for skip in aligned.sequences.skips] == [2]
+
+
 def spoilt(x, sid):
     x[100, 2] = np.nan
     return {"x": x, "sid": sid}

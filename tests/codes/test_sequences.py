@@ -3,6 +3,7 @@ import itertools
 import re
 import textwrap
 
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -312,3 +313,58 @@ def test_database_entries(tmp_path, kind):
 def test_what_is_not_read_is_named(tmp_path, lines, name):
     with pytest.raises(InputError, match=name):
         read_sequences(save(tmp_path, lines))
+
+
+def test_the_layout_is_named_and_can_be_chosen(tmp_path):
+    path = save(tmp_path, RELATIVES["three lines"])
+    assert read_sequences(path).layout == "fasta-states"
+    assert read_sequences(path, layout="fasta").texts[0] == ONE + "CCHHHHHHCEEC"
+    assert read_sequences(save(tmp_path, FOLDED["plain"])).layout == "dot-bracket"
+
+
+def test_a_line_that_looks_like_states_is_never_guessed_to_be_them(tmp_path):
+    tag, wrapped = "GSGSLEHHHHHH", [">b", ONE, ONE, ">c", ONE, TWO]
+    assert read_sequences(save(tmp_path, [">a", ONE, tag, *wrapped])).texts[0] == ONE + tag
+    for others in ([">b", TWO], [">b", ONE[::-1], tag]):
+        with pytest.raises(InputError, match="--layout fasta or --layout fasta-states"):
+            read_sequences(save(tmp_path, [">a", ONE, tag, *others]))
+
+
+@pytest.mark.parametrize("trim", [str, str.rstrip])
+def test_the_pdbs_structures_are_read(tmp_path, trim):
+    lines = [">1A:A:sequence", "MKWV", "DFAY", "RN", ">1A:A:secstr", " HH ", "    ", "E "]
+    lines += [">1A:A:disorder", "X---", "----", "-X", ">1A:a:sequence", "MKF", ">1A:a:secstr", "TT"]
+    found = read_sequences(save(tmp_path, map(trim, lines)), labels=["disorder"])
+    assert (found.layout, [e.id for e in found.entries]) == ("pdb-ss", ["1A:A", "1A:a"])
+    assert ["".join(e.labels["structure"]) for e in found.entries] == ["CHHCCCCCEC", "TTC"]
+    assert "".join(found.entries[0].labels["disorder"]) == "X--------X"
+
+
+def test_columns_reach_nested_fields(tmp_path):
+    path = save(
+        tmp_path, ['{"seq": "ACGU", "family": "x", "m": {"clan": 7.0, "y": [[0, 1, 1, 0]]}}']
+    )
+    columns = {"sequence": "seq", "family": "m.clan", "site": "m.y.0"}
+    (entry,) = read_sequences(path, labels=["site"], columns=columns).entries
+    assert (entry.text, entry.family, entry.labels) == ("ACGU", "7", {"site": list("0110")})
+    for wrong, message in (("family=m.kin", "no column 'm.kin'"), ("kin=m", "no field 'kin'")):
+        with pytest.raises(InputError, match=message):
+            read_sequences(path, columns=["sequence=seq", wrong])
+
+
+def test_the_file_settles_which_column_groups_the_records(tmp_path):
+    lines = ["sequence,Patient ID,site", "ACGU,p1,a b NA a", "GGCA,NA,a b a b", "NA,p2,NA"]
+    found = read_sequences(save(tmp_path, lines), labels=["site"])
+    assert [entry.family for entry in found.entries] == ["p1", None]
+    assert (found.grouped_by, found.entries[0].labels["site"][2]) == ("patient_id", None)
+    with pytest.raises(InputError, match="--column family=group"):
+        read_sequences(save(tmp_path, ["sequence,group,cluster", "AC,a,1", "GU,a,2"]))
+
+
+def test_parquet_shards_are_read_whole_or_not_at_all(tmp_path):
+    for number in range(2):
+        with pytest.raises(InputError):
+            read_sequences(tmp_path)
+        rows = pd.DataFrame({"sequence": ["ACGU"[number:]]})
+        rows.to_parquet(tmp_path / f"train-0000{number}-of-00002.parquet")
+    assert read_sequences(tmp_path).texts == ["ACGU", "CGU"]

@@ -57,5 +57,13 @@ def test_too_few_groups_and_missing_families_are_refused(corpus):
         split_of(texts[:9], names[:9])
     with pytest.raises(InputError, match="too few clusters: 1"):
         split_of(["ACGUACGU"] * 30)
-    with pytest.raises(InputError, match="item 0: the sequence has no family"):
+    with pytest.raises(InputError, match="item 0: the record has no family"):
         split_of(texts, [None, *names[1:]])
+
+
+def test_an_adapter_in_every_family_joins_none_and_shared_genes_do(corpus):
+    texts, names = corpus
+    adapter = generated.families(count=1, members=1, length=30, seed=1)[0][0]
+    assert len(split_of([adapter + "N" + text for text in texts], names)[0].names) == 32
+    with pytest.raises(InputError, match="too few families: 3"):
+        split_of(generated.families(count=3, members=12, length=200)[0], range(36))

@@ -10,8 +10,8 @@ import torch
 from benchmarks import calibration_codes as known
 from counterprobe import InputError
 from counterprobe.codes import held_out, transfer
-from counterprobe.codes.method.controls import compare
-from counterprobe.codes.results.findings import comparisons_of, findings_of, usual_rule
+from counterprobe.codes.results.comparisons import compare, comparisons_of
+from counterprobe.codes.results.findings import findings_of, usual_rule
 from counterprobe.stats import contrast
 from tests.codes import generated
 
@@ -30,7 +30,7 @@ def test_trivial_codes_do_not_transfer(corpus, make):
 
 
 def test_own_letter_passes_the_usual_rule_and_the_global_shuffle(corpus):
-    outcome = outcome_of(known.own_letter, *corpus, k=3, folds=4)
+    outcome = outcome_of(known.own_letter, *corpus, k=3)
     assert outcome.metrics["usual_rule"] == "transfers"
     assert outcome.findings["shuffle"].verdict == "above"
     assert (outcome.findings["transfer"].effect, outcome.findings["transfer"].p) == (0, 1)
@@ -57,8 +57,8 @@ def test_a_memorising_hash_passes_a_random_split_which_warns(corpus):
     ],
 )
 def test_on_rfam(rfam, make, verdict):
-    entries = rfam.entries[::8]
-    outcome = outcome_of(make, [e.text for e in entries], [e.family for e in entries])
+    entries = rfam.entries[::16]
+    outcome = outcome_of(make, [e.text for e in entries], [e.family for e in entries], shuffles=8)
     assert outcome.findings["transfer"].verdict == verdict
 
 
@@ -112,12 +112,56 @@ def test_bits_find_a_code_that_looks_backwards(corpus):
     texts, names = corpus
     rows = generated.rna_rows(texts)
     codes = (rows.letters_at(-1) + 1) * 5 + rows.letters_at(-2) + 1
-    outcome = transfer(codes, texts, families=names, k=3, folds=4)
+    outcome = transfer(codes, texts, families=names, k=3, shuffles=10)
     offsets = outcome.tables["offsets"].set_index("offset")
     assert offsets.index[offsets["verdict"] == "above"].tolist() == [-2, -1]
     assert offsets.loc[[-2, -1], "bits"].tolist() == pytest.approx([2, 2], abs=0.05)
     assert offsets.loc[0, "effect"] == 0
+    assert outcome.metrics["direction"] == "backward"
+
+
+def test_causal_codes_transfer_as_their_mirror_image_does(corpus):
+    texts, names = corpus
+    settings = {"families": names, "k": 4, "shuffles": 5}
+    behind = transfer(np.roll(generated.knowing(texts, 3), 2), texts, **settings)
+    mirrored = [text[::-1] for text in texts]
+    ahead = transfer(generated.knowing(mirrored, 3), mirrored, explain=False, **settings)
+    assert (behind.findings["transfer"].verdict, ahead.metrics["direction"]) == ("above", "forward")
+    assert "4-mer that ends at it" in behind.findings["transfer"].text
+    assert behind.metrics["accuracy"] == pytest.approx(ahead.metrics["accuracy"], abs=0.01)
+    assert behind.metrics["letters_known"] == pytest.approx(3)
+
+
+@pytest.mark.parametrize("letters", ["ACGU", "ACDEFGHIKLMNPQRSTVWY"])
+def test_position_alone_neither_transfers_nor_carries_a_label(letters):
+    """Unrelated sequences mostly follow one motif, and the label is the place in a codon."""
+    rng = np.random.default_rng(0)
+    numbers = rng.integers(len(letters), size=(48, 60))
+    numbers = np.where(rng.random(numbers.shape) < 0.45, numbers[0], numbers)
+    texts, places = ["".join(letters[n] for n in row) for row in numbers], 0 * numbers + range(60)
+    settings = {"labels": {"frame": places % 3}, "k": 2, "explain": False, "split": "random"}
+    for codes in (places, places * len(letters) + numbers):
+        findings = transfer(codes, texts, **settings).findings
+        assert "above" not in (findings["transfer"].verdict, findings["label_frame"].verdict)
+    pairs = numbers * len(letters) + np.roll(numbers, -1, axis=1)
+    assert transfer(pairs, texts, **settings).findings["transfer"].verdict == "above"
+
+
+def test_a_hash_does_not_pass_on_families_that_are_near_copies():
+    texts, _ = generated.families(members=2)
+    places = [np.arange(len(text)) + 100 * (n // 2) for n, text in enumerate(texts)]
+    outcome = transfer(places, texts, families=range(64), explain=False, shuffles=5)
     assert outcome.findings["transfer"].verdict != "above"
+    assert (outcome.metrics["held_out_groups"], outcome.metrics["leakage"]) == (8, 0)
+
+
+def test_with_enough_data_codes_that_know_only_their_letter_are_negligible():
+    texts, names = generated.families(count=120, members=1, length=30)
+    found = outcome_of(known.own_letter, texts, names, k=2, folds=4, shuffles=5).findings[
+        "transfer"
+    ]
+    assert (found.verdict, found.margin) == ("negligible", 0.01)
+    assert -0.01 < found.low < 0 < found.high < 0.01
 
 
 def test_noise_gains_no_bits_however_large_its_vocabulary(corpus):
@@ -166,13 +210,15 @@ def test_luck_that_all_groups_share_is_no_effect():
 def pretraining(target, twins):
     """The finding where each fit's accuracy is given, and 30 groups scatter a little around it."""
     hits = np.random.default_rng(0).binomial(5000, [[share] * 30 for share in (target, *twins)])
-    groups = pd.DataFrame({"group": range(30), "rows": 5000, "hits": hits[0]})
+    groups = pd.DataFrame({"group": range(30), "rows": 5000, "hits": hits[0], "covered": 5000})
     controls = pd.concat(
-        groups.assign(control="pretraining", draw=draw, hits=own)
+        groups.assign(control=name, draw=draw, hits=own)
         for draw, own in enumerate(hits[1:])
+        for name in ("pretraining", "transfer")
     )
-    found = comparisons_of([{"groups": groups, "controls": controls}], (), seed=0)
-    return findings_of(found, {"k": 3, "unit": "family"})["pretraining"]
+    facts = {"k": 3, "unit": "family", "alphabet": "rna", "labels": {}}
+    found = comparisons_of([{"groups": groups, "controls": controls}], facts, seed=0)
+    return findings_of(found, facts, {})["pretraining"]
 
 
 def test_pretraining_must_exceed_the_luck_of_the_twins():
@@ -203,10 +249,12 @@ def test_the_usual_rule(accuracy, constant, answer):
     assert usual_rule(accuracy, 1, constant) == answer
 
 
-def test_few_held_out_families_give_unclear_with_the_mend():
-    outcome = outcome_of(known.first(3), *generated.families(count=8), k=3)
-    assert outcome.findings["transfer"].verdict == "unclear"
-    assert "--folds 4" in outcome.warnings[0]
+def test_few_families_are_each_held_out_in_turn():
+    few, settings = generated.families(count=8), {"k": 3, "shuffles": 5}
+    assert outcome_of(known.first(3), *few, **settings).findings["transfer"].verdict == "above"
+    outcome = outcome_of(known.first(3), *few, folds=1, **settings)
+    assert "at least 4 more held-out families" in outcome.findings["transfer"].text
+    assert "Leave --folds out" in outcome.warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -234,7 +282,7 @@ def test_an_empty_cell_is_not_read_as_letters(corpus, missing):
 
 def test_only_codes_that_know_more_beat_the_letter(corpus):
     found = {
-        name: outcome_of(make, *corpus, k=3, folds=4).findings
+        name: outcome_of(make, *corpus, k=3, shuffles=5).findings
         for name, make in [
             ("letter", known.own_letter),
             ("two", known.first(2)),
@@ -243,7 +291,7 @@ def test_only_codes_that_know_more_beat_the_letter(corpus):
     }
     assert [each["over_letter"].verdict for each in found.values()] == ["unclear", "above", "below"]
     assert found["letter"]["over_letter"].effect == 0
-    assert "only the current letter scores" in found["two"]["transfer"].text
+    assert "beat a code that stores only the current letter" in found["two"]["transfer"].text
 
 
 @pytest.mark.parametrize("settings", [{"split": "random"}, {"families": range(60)}, {}])

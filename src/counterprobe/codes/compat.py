@@ -7,16 +7,18 @@ import numpy as np
 import torch
 
 from counterprobe.arrays import Integers
+from counterprobe.codes.data import layouts
 from counterprobe.codes.data.alignment import align
 from counterprobe.codes.data.arrays import open_embeddings, require_finite
-from counterprobe.codes.data.formats import sequence_records
 from counterprobe.codes.data.sequences import Sequences, from_records, rows_of
-from counterprobe.codes.method.knowledge import letter_hits
+from counterprobe.codes.method.knowledge import facts_of, measure
 from counterprobe.codes.method.scoring import UNSEEN, Design, Fold
-from counterprobe.codes.method.splits import Split, leaks
+from counterprobe.codes.method.splits import Split
 from counterprobe.codes.model.quantisers import fit
-from counterprobe.codes.results.findings import comparisons_of, findings_of, lift, usual_rule
+from counterprobe.codes.results.conclusion import summarise
+from counterprobe.codes.results.findings import lift, usual_rule
 from counterprobe.codes.settings import Training
+from counterprobe.codes.tables import Candidate
 from counterprobe.errors import InputError
 from counterprobe.runs import Finding, Skip
 
@@ -45,23 +47,23 @@ def code_transfer(data: Path, embeddings: Path, device: str) -> CodeTransfer:
     rows = rows_of(aligned.sequences)
     design = Design(rows, protocol_split(aligned.sequences), _K, _TRANSFER_SHUFFLES, seed=0)
     train = aligned.rows[design.per_row(design.split.fold) < 0]
-    training = Training(standardise=False)
+    training = Training(standardise=False, starts=1)
     tokenizer = fit(x, train, training, "fsq", _AUTOENCODER_SEED, device)
     codes = tokenizer.encode(x, aligned.rows)
 
-    fold = Fold(design, 0)
-    figures = protocol_figures(fold, codes, tokenizer.vocabulary)
-    scored = fold.score(codes) | {"letter_hits": letter_hits(fold, [1])}
-    found = findings_of(comparisons_of([scored], (), seed=0), {"k": _K, "unit": design.split.unit})
+    figures = protocol_figures(Fold(design, 0), codes, tokenizer.vocabulary)
+    facts = facts_of(design, {}, [Candidate()])
+    found = summarise([measure(design, 0, codes, {}, explain=False)], facts, 0).findings
     rule = usual_rule(figures["acc"], figures["ctrl"], figures["base"])
-    leakage = float(leaks(rows, design.split)[design.split.fold == 0].mean())
     skips = tuple(skip for skip in aligned.sequences.skips if not skip.part)
-    return CodeTransfer(figures, rule, found["transfer"], leakage, skips)
+    return CodeTransfer(figures, rule, found["transfer"], facts["leakage"], skips)
 
 
 def pick_sequences(data: Path) -> Sequences:
     """256 records, evenly spaced in order of length. `sid` counts these."""
-    records = [record for record in sequence_records(data) if "sequence" in record.fields]
+    layout = layouts.layout_of(data)
+    read = layouts.table(data, {}, None) if layout == "table" else layouts.READERS[layout](data)
+    records = [record for record in read if "sequence" in record.fields]
     if not records:
         raise InputError(f"{data} has no record with a sequence. The protocol needs RNAs.")
     records.sort(key=lambda record: len(str(record.fields["sequence"])))

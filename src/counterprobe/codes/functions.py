@@ -41,7 +41,7 @@ def transfer(
     special_row: SpecialRow = None,
     k: int | None = None,
     split: SplitKind = "auto",
-    folds: Folds = 1,
+    folds: Folds = None,
     shuffles: Shuffles = 20,
     seed: Seed = 0,
     explain: bool = True,
@@ -62,7 +62,7 @@ def transfer(
         special_row: start or end, where each sequence has one code more than it has letters.
         k: the k-mer's length; 6 by default, and 3 for protein.
         split: auto, family, similarity or random.
-        folds: how many quarters are held out in turn.
+        folds: how many quarters are held out in turn; 1, or 4 with under 24 groups.
         shuffles: the draws of each control.
         seed: fixes the split and the shuffles.
         explain: also find the bits at each offset, `letters_known` and the figures' tables.
@@ -77,15 +77,16 @@ def transfer(
     values, owners = arrays.in_memory(codes, sid, found, "codes")
     aligned = align(found, owners, special_row, "codes", found.total, rate=rate)
     chosen = arrays.checked_codes(values, aligned.rows, "codes")
-    kept = with_copies_marked(aligned, values)
+    kept = with_copies_marked(aligned.sequences, values, aligned.rows)
     design, classes = design_of(kept, k, split, folds, shuffles, seed, engine), labels_of(kept)
     require_scorable(design, classes)
     candidates = codebook_candidates(chosen.shape[1])
+    every = range(design.split.folds)
     frames = [
-        joined(measure(design, fold, own, classes, explain=explain) for fold in range(folds))
+        joined(measure(design, fold, own, classes, explain=explain) for fold in every)
         for own in (combined(chosen[:, candidate.codebooks]) for candidate in candidates)
     ]
-    outcome = summarise(frames, facts_of(design, classes, candidates), seed)
+    outcome = summarise(frames, facts_of(design, classes, candidates) | {"rate": rate}, seed)
     left_out = [f"Left out {s.part or 'the sequence'} at {s.place}: {s.detail}" for s in kept.skips]
     warnings = [*outcome.warnings, *aligned.warnings, *left_out]
     return Transfer(outcome.findings, outcome.metrics, outcome.tables, warnings)
@@ -115,7 +116,7 @@ def held_out(
     split: SplitKind = "auto",
     seed: Seed = 0,
 ) -> Bools:
-    """For each letter, whether `transfer` with these settings and one fold holds it out.
+    """For each letter, whether `transfer` with these settings holds it out in its first fold.
 
     Fit a tokenizer on the other rows, so that it has never seen the sequences it is judged on.
     """

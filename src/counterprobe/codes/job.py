@@ -16,22 +16,14 @@ import pyarrow as pa
 from counterprobe.arrays import Integers
 from counterprobe.codes.data import arrays
 from counterprobe.codes.data.alignment import RATE_NEEDS_TIMES, align, with_copies_marked, with_rows
-from counterprobe.codes.data.formats import sequence_records
-from counterprobe.codes.data.sequences import (
-    Label,
-    Sequences,
-    from_records,
-    labels_of,
-    records_in_memory,
-    require_as_read,
-)
+from counterprobe.codes.data.sequences import Label, Sequences, labels_of, read
 from counterprobe.codes.method.knowledge import facts_of
 from counterprobe.codes.method.scoring import Design, design_of, require_scorable
 from counterprobe.codes.method.splits import TooFewGroupsError
-from counterprobe.codes.settings import Codes, levels_for
+from counterprobe.codes.settings import MOST_LETTERS, Codes, levels_for, pairs
 from counterprobe.codes.tables import FOLDS, SWEEP, Candidate, codebook_candidates, untrained_stage
 from counterprobe.codes.worker import Fit, GivenCodes, GivenEmbeddings, RawEmbeddings, Worker
-from counterprobe.errors import InputError, RunError
+from counterprobe.errors import InputError
 from counterprobe.inputs.digests import file_digest, object_digest
 from counterprobe.runs import SAMPLES, Job, Result, Task, Work
 from counterprobe.runs.files import remove, replacing
@@ -61,15 +53,12 @@ class _Input:
 
 
 def prepare(settings: Codes) -> Job:
-    found, count = _read(settings)
+    found = _read(settings, settings.limit)
     # Settings and labels are refused before a model is looked for, or a huge file is read through.
     if settings.encoder is not None and found.has_letters:
         design, given = _design(settings, found), _from_sequences(settings, found)
     else:
-        heard = settings.encoder is not None
-        given = (
-            _from_recordings(settings, found) if heard else _from_arrays(settings, found, count())
-        )
+        given = (_from_arrays if settings.encoder is None else _from_recordings)(settings, found)
         design = _design(settings, given.sequences)
     found, source, labels = given.sequences, given.source, labels_of(given.sequences)
     require_scorable(design, labels)
@@ -77,34 +66,23 @@ def prepare(settings: Codes) -> Job:
         x, rows = source.open(None)
         arrays.require_finite(given.name, x, rows, design.per_row(_samples(found)))
     candidates = _candidates(settings, source)
-    recorded = facts_of(design, labels, candidates) | {
-        "input_warnings": given.warnings,
-        **given.facts,
-    }
-    recorded |= {"source": given.name, "records": found.source}
-    compute = partial(_compute, settings, found, design, labels, source, candidates)
-    files = () if isinstance(source, GivenCodes) else _files(candidates)
-    inputs = _digests(settings, given)
-    return Job(found.total, inputs, compute, skips=found.skips, recorded=recorded, files=files)
-
-
-def _read(settings: Codes) -> tuple[Sequences, Callable[[], int]]:
-    """The records up to the limit, and a way to count them all, which reads on to the end."""
-    given, limit = settings.sequences, settings.limit
-    if isinstance(given, Sequences):
-        require_as_read(given, settings.alphabet, settings.labels)
-        total = min(given.total, limit or given.total)
-        entries = tuple(entry for entry in given.entries if entry.sample < total)
-        skips = tuple(skip for skip in given.skips if skip.sample < total)
-        return replace(given, entries=entries, skips=skips, total=total), lambda: given.total
-    if path := _path(given):
-        source, records = str(path), sequence_records(path, settings.labels)
-    else:
-        source, records = "sequences", records_in_memory(given)
-    found = from_records(
-        source, itertools.islice(records, limit), settings.alphabet, settings.labels
+    recorded = facts_of(design, labels, candidates) | {"input_warnings": given.warnings}
+    recorded |= {"source": given.name, "records": Path(found.source).name, **given.facts}
+    recorded |= {"layout": found.layout, "grouped_by": found.grouped_by}
+    return Job(
+        found.total,
+        _digests(settings, given),
+        partial(_compute, settings, found, design, labels, source, candidates),
+        skips=found.skips,
+        recorded=recorded,
+        reads=[*filter(None, map(_path, (settings.embeddings, settings.encoder)))],
+        files=() if isinstance(source, GivenCodes) else _files(candidates),
     )
-    return found, lambda: found.total + sum(1 for _ in records)
+
+
+def _read(settings: Codes, limit: int | None) -> Sequences:
+    given, columns = settings.sequences, pairs(settings.columns)
+    return read(given, settings.alphabet, settings.labels, settings.layout, columns, limit)
 
 
 def _path(given: Any) -> Path | None:
@@ -113,15 +91,8 @@ def _path(given: Any) -> Path | None:
 
 def _design(settings: Codes, found: Sequences) -> Design:
     try:
-        return design_of(
-            found,
-            settings.k,
-            settings.split,
-            settings.folds,
-            settings.shuffles,
-            settings.seed,
-            settings.engine,
-        )
+        how = settings.k, settings.split, settings.folds, settings.shuffles
+        return design_of(found, *how, settings.seed, settings.engine)
     except TooFewGroupsError as error:
         if found.total != settings.limit:
             raise
@@ -132,22 +103,25 @@ def _design(settings: Codes, found: Sequences) -> Design:
         ) from None
 
 
-def _from_arrays(settings: Codes, found: Sequences, records: int) -> _Input:
+def _from_arrays(settings: Codes, found: Sequences) -> _Input:
     kind = "embeddings" if settings.codes is None else "codes"
+    is_cut = found.total == settings.limit
     if path := _path(given := getattr(settings, kind)):
         name = str(path)
         values, sid = arrays.open_codes(path) if kind == "codes" else arrays.open_embeddings(path)
     else:
         # An array without sid has rows for all the records, whatever the limit.
-        whole = found if records == found.total else _read(replace(settings, limit=None))[0]
+        whole = _read(settings, None) if is_cut else found
         name, (values, sid) = kind, arrays.in_memory(given, None, whole, kind)
+    records = max(found.total, min(sid.max(initial=0) + 1, MOST_LETTERS) * is_cut)
     aligned = align(found, sid, settings.special_row, name, records, rate=settings.rate)
     source: GivenCodes | GivenEmbeddings
     if kind == "codes":
         source = GivenCodes(arrays.checked_codes(values, aligned.rows, name))
     else:
         source = GivenEmbeddings(path.resolve() if path else values, aligned.rows)
-    return _Input(with_copies_marked(aligned, values), source, name, aligned.warnings)
+    kept = with_copies_marked(aligned.sequences, values, aligned.rows)
+    return _Input(kept, source, name, aligned.warnings, {"rate": settings.rate})
 
 
 def _from_sequences(settings: Codes, found: Sequences) -> _Input:
@@ -178,14 +152,14 @@ def _from_recordings(settings: Codes, found: Sequences) -> _Input:
     )
     heard, frames = listen(found, Path(found.source).parent, plan, settings.rate)
     kept, warnings = with_rows(heard, frames, plan.rate, plan.network.name)
-    return _Input(
-        kept, plan, plan.network.name, warnings, {"window": plan.window, "rate": plan.rate}
-    )
+    sounds = object_digest([(entry.sample, entry.content) for entry in kept.entries])
+    facts = {"window": plan.window, "rate": plan.rate, "recordings": sounds}
+    return _Input(with_copies_marked(kept), plan, plan.network.name, warnings, facts)
 
 
 def _digests(settings: Codes, given: _Input) -> dict[str, str]:
     found, source = given.sequences, given.source
-    if path := _path(settings.sequences):
+    if (path := _path(settings.sequences)) and path.is_file():
         inputs = {"sequences": file_digest(path)}
     else:
         content = [(e.sample, e.id, e.text, e.family, e.labels) for e in found.entries]
@@ -206,7 +180,7 @@ def _digests(settings: Codes, given: _Input) -> dict[str, str]:
         if network.loaded is not None:
             inputs["processor"] = _processor_digest(network.processor())
         if not found.has_letters:
-            inputs["recordings"] = object_digest([(e.sample, e.content) for e in found.entries])
+            inputs["recordings"] = given.facts["recordings"]
     return inputs
 
 
@@ -255,7 +229,7 @@ def _compute(
     work: Work,
 ) -> None:
     worker = partial(Worker, design=design, samples=_samples(sequences), device=settings.device)
-    folds, training = settings.folds, settings.training
+    folds, training = design.split.folds, settings.training
 
     def fit(stage: str, fits: Sequence[Fit], start: Callable[[], Worker], label: str) -> None:
         work.map(stage, [Task([fit.key], fit) for fit in fits], start, label=label)
@@ -311,11 +285,12 @@ def _encode(
 ) -> RawEmbeddings:
     """Embed every record, and join the pieces into one file that can be mapped."""
     inputs = [entry.text or str(entry.audio) for entry in sequences.entries]
+    heard = [] if sequences.has_letters else [*map(Path, inputs)]
     before = np.cumsum([0, *(entry.length for entry in sequences.entries)])
     per_task = _LETTERS_PER_TASK if sequences.has_letters else _FRAMES_PER_TASK
     starts = np.unique(before[:-1] // per_task, return_index=True)[1].tolist()
     tasks = [
-        Task([start], (start, inputs[start:end]))
+        Task([start], (start, inputs[start:end]), reads=heard[start:end])
         for start, end in zip(starts, [*starts[1:], len(inputs)], strict=True)
     ]
     stage, seed, label = _encode_stage(untrained), None, "Encoding"
@@ -332,11 +307,6 @@ def _encode(
     with replacing(path) as scratch, scratch.open("wb") as file:
         for result in work.results(stage):
             file.write(result.tables["x"]["x"].to_numpy().data)
-    if path.stat().st_size != 4 * before[-1] * len(plan.layers) * work.recorded["width"]:
-        raise RunError(
-            f"The embeddings in {work.folder} do not have one row for each of the {before[-1]:,} "
-            "positions, so the input was read differently when they were made. Use another --out."
-        )
     return RawEmbeddings(path.resolve(), int(before[-1]), plan.layers)
 
 
@@ -367,13 +337,9 @@ def _store_samples(sequences: Sequences, design: Design, work: Work) -> None:
         targeted = design.rows.sequence[design.rows.kmers(design.k) >= 0]
         columns["targets"] = np.bincount(targeted, minlength=len(sequences))
     table = pa.table(columns)
-    pieces = [table.take(rows) for rows in _chunks(len(table))]
+    pieces = (table[n : n + _SAMPLES_PER_TASK] for n in range(0, len(table), _SAMPLES_PER_TASK))
     tasks = [Task(piece["sample"].to_pylist(), piece) for piece in pieces]
     work.map(SAMPLES, tasks, lambda: _one_result_per_row, label="Listing the sequences")
-
-
-def _chunks(count: int) -> list[Integers]:
-    return np.array_split(np.arange(count), -(-count // _SAMPLES_PER_TASK))
 
 
 def _one_result_per_row(table: pa.Table) -> Iterator[Result]:

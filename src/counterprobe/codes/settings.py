@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
@@ -50,10 +50,16 @@ SpecialRow = Annotated[
 ]
 SplitKind = Annotated[
     Literal["auto", "family", "similarity", "random"],
-    Option("auto is by family where given, else by similarity."),
+    Option("auto is by family where given, else by similarity. Both keep relatives together."),
 ]
 Folds = Annotated[
-    int, Option("Hold out this many quarters in turn; 4 tests all.", least=1, most=20)
+    int | None,
+    Option(
+        "Hold out this many quarters in turn; 4 tests all.",
+        default_is="1, or 4 with under 24 groups",
+        least=1,
+        most=20,
+    ),
 ]
 Shuffles = Annotated[int, Option("The draws of each control.", least=1, most=9_999)]
 BatchTokens = Annotated[
@@ -64,6 +70,30 @@ Rate = Annotated[
     Option("The rows per second, for labels that are timed intervals.", "HZ", least=1e-3, most=1e6),
 ]
 Quantiser = Literal["fsq", "kmeans"]
+Layout = Annotated[
+    Literal[
+        "table", "fasta", "fasta-states", "dot-bracket", "pdb-ss", "stockholm", "clustal", "pir",
+        "fastq", "genbank", "embl", "swiss",
+    ] | None,
+    Option("The file's layout.", default_is="the one that its first lines show"),
+]  # fmt: skip
+Columns = Annotated[
+    Mapping[str, str] | Sequence[str] | None,
+    Option(
+        "Read sequence, id, family, structure, audio or a label from another column, such as "
+        "family=meta.clan. Repeat it for several.",
+        "FIELD=NAME",
+        "--column",
+    ),
+]
+
+
+def pairs(columns: Columns) -> dict[str, str]:
+    if columns is None or isinstance(columns, Mapping):
+        return dict(columns or {})
+    if wrong := [pair for pair in columns if not all(pair.partition("="))]:
+        raise InputError(f"--column takes FIELD=NAME, as in sequence=seq, not {wrong[0]!r}.")
+    return dict(pair.split("=", 1) for pair in columns)
 
 
 def _typed_layers(texts: Sequence[str]) -> list[int] | str:
@@ -116,8 +146,14 @@ class Training(Settings):
         bool, Option("First centre the embeddings, and scale them by one common factor.")
     ] = True
     starts: Annotated[
-        int, Option("Fit this many times; the best on training rows wins.", least=1, most=100)
-    ] = 1
+        int | None,
+        Option(
+            "Fit this many times; the best on training rows wins.",
+            default_is="again while the fit is stuck, up to 6",
+            least=1,
+            most=100,
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -166,7 +202,7 @@ class Codes(Study):
     Give one of `encoder`, `embeddings` and `codes`. In Python, `sequences` may be a list of
     strings or of records, a data frame, or what `read_sequences` returned; `encoder` may be a
     loaded model; and `embeddings` and `codes` may be an array per record, one flat array, or a
-    dictionary like the file.
+    dictionary like the file. `levels=...` is short for `training=Training(levels=...)`.
     """
 
     name = "codes"
@@ -174,8 +210,7 @@ class Codes(Study):
     sequences: Annotated[
         "str | Path | Records",
         Option(
-            "FASTA, dot-bracket or Stockholm, or records in JSON Lines, JSON or CSV. Records "
-            "need a sequence or labels.",
+            "FASTA, dot-bracket, Stockholm, or a table of records with a sequence or labels.",
             "SEQUENCES",
             positional=True,
             may_change=True,
@@ -206,6 +241,8 @@ class Codes(Study):
         "Loaded | None",
         Option("A loaded encoder's own tokenizer or feature extractor.", may_change=True),
     ] = None
+    layout: Layout = None
+    columns: Columns = None
     alphabet: AlphabetName = "auto"
     special_row: SpecialRow = None
     labels: Annotated[
@@ -221,7 +258,7 @@ class Codes(Study):
         int | None, Option("The k-mer's length.", flag="--k -k", default_is="6; 3 for protein")
     ] = None
     split: SplitKind = "auto"
-    folds: Folds = 1
+    folds: Folds = None
     shuffles: Shuffles = 20
     quantiser: Annotated[
         Quantiser | Sequence[Quantiser],
@@ -230,6 +267,7 @@ class Codes(Study):
         ),
     ] = "fsq"
     training: Training = field(default=Training())
+    levels: Sequence[int] | None = None
     sweep: Annotated[
         Sequence[int], Option("More vocabulary sizes, as in 64,256,1024.", "N,N,...")
     ] = ()
@@ -256,7 +294,13 @@ class Codes(Study):
     batch_tokens: BatchTokens = 4096
 
     def __post_init__(self) -> None:
+        if isinstance(self.training, Mapping):
+            object.__setattr__(self, "training", Training(**self.training))
         super().__post_init__()
+        object.__setattr__(self, "columns", pairs(self.columns) or None)
+        if self.levels is not None:
+            object.__setattr__(self, "training", replace(self.training, levels=tuple(self.levels)))
+            object.__setattr__(self, "levels", None)
         for name in ("sequences", "embeddings", "codes"):
             if isinstance(value := getattr(self, name), Iterator):
                 object.__setattr__(self, name, list(value))

@@ -13,15 +13,16 @@ FOLDS = "folds"
 SWEEP = "sweep"
 LETTER = ""
 """Stands for the input's own letters where a label's name could stand."""
+ENDING = "_ending"
+"""Ends the name of a frame about the k-mer that ends at a row, not the one that starts there."""
 QUANTISERS = {"fsq": "FSQ", "kmeans": "k-means"}
 ONE_SIDED = (
     "The label “{}” is on only one side of the split, so it cannot be scored. Label records of "
     "more groups, or use --folds 4."
 )
 STUCK = (
-    "The FSQ fit looks stuck in a local optimum{}: it rebuilds many rows almost exactly and others "
-    "badly, so the codes may know less than the embeddings do. Try {}, which keeps the best of "
-    "several fits."
+    "Even the best FSQ fit{} rebuilds many rows almost exactly and others badly, so the codes may "
+    "know less than the embeddings do. Try more levels, more steps or more starts."
 )
 
 
@@ -39,6 +40,12 @@ def joined(parts: Iterable[Mapping[str, pd.DataFrame]]) -> Frames:
         name: pd.concat(own, ignore_index=True) if len(own) > 1 else own[0].reset_index(drop=True)
         for name, own in pieces.items()
     }
+
+
+def facing(frames: Frames, backwards: bool) -> Frames:
+    """The frames under their plain names, for one direction of the k-mer."""
+    turned = {n.removesuffix(ENDING): own for n, own in frames.items() if n.endswith(ENDING)}
+    return frames | turned if backwards else frames
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from counterprobe.codes.data.sequences import Label
 from counterprobe.codes.method.knowledge import measure
 from counterprobe.codes.method.scoring import Design, Fold, combined
 from counterprobe.codes.settings import Training
-from counterprobe.codes.tables import Candidate
+from counterprobe.codes.tables import ENDING, Candidate
 from counterprobe.inputs.text import reading
 from counterprobe.runs import Result
 from counterprobe.stats import random_stream
@@ -77,14 +77,21 @@ class Worker:
     explain: bool = False
 
     def __call__(self, fit: Fit) -> Iterator[Result]:
+        design, frames = self.design, {}
         if isinstance(self.source, GivenCodes):
             codes, fitted = combined(self.source.codes[:, fit.candidate.codebooks]), Result(fit.key)
         else:
-            codes, fitted = self._quantise(fit, *self.source.open(fit.candidate.layer))
+            from counterprobe.codes.method.probe import probe_bits
+
+            x, rows = self.source.open(fit.candidate.layer)
+            codes, fitted = self._quantise(fit, x, rows)
+            frames = probe_bits(design, fit.fold, self.labels, x, rows) if self.explain else {}
         if fit.untrained is None:
-            frames = measure(self.design, fit.fold, codes, self.labels, explain=self.explain)
+            frames |= measure(design, fit.fold, codes, self.labels, explain=self.explain)
         else:
-            frames = {"controls": Fold(self.design, fit.fold).as_control(codes, fit.untrained)}
+            for backwards in design.directions:
+                fold = Fold(design, fit.fold, backwards)
+                frames["controls" + ENDING * backwards] = fold.untrained(codes, fit.untrained)
         tables = {name: _table(frame) for name, frame in frames.items()}
         yield replace(fitted, tables={**fitted.tables, **tables})
 

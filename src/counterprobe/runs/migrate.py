@@ -55,6 +55,10 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
         return stored
     found = public(stored, paths(stored))
     found["inputs"] = found.pop("identity", {}) | found["inputs"]
+    if found["study"] == "codes":
+        facts, unknown = found["recorded"], {"entropy": 0, "varies_in_groups": True}
+        facts["folds"] = found["settings"]["folds"]
+        facts["labels"] = {name: unknown | own for name, own in facts.get("labels", {}).items()}
     return found
 
 

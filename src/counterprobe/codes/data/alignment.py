@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from counterprobe.runs import Skip
 
 # An encoder drops a last, incomplete frame, and a video's sound may end before its picture.
 _SECONDS_PAST_THE_END = 0.25
+# Labels that would take this many bits to write down are seldom the same by chance.
+_TELLING_BITS = 16
 
 RATE_NEEDS_TIMES = "--rate is for timed labels, in records without a sequence. Leave it out."
 
@@ -59,7 +62,15 @@ def align(
     samples = np.array([entry.sample for entry in sequences.entries])
     lengths = np.array([entry.length for entry in sequences.entries])
     extra = counts[samples] - lengths
-    fits = np.isin(extra, special_rows) | ((extra == 1) & (special_row is not None))
+    kinds = Counter(extra[np.isin(extra, (*special_rows, *[1] * bool(special_row)))].tolist())
+    if len(kinds) > 1 and not np.ptp(counts[samples]):
+        raise InputError(
+            f"{source}: every sequence has {counts[samples[0]]:,} rows, however long it is, so "
+            "padding cannot be told from special rows. Leave out the padding."
+        )
+    # One encoder made them all, so a sequence with fewer special rows was cut short.
+    special_rows = (kinds.most_common(1)[0][0],) if kinds else special_rows
+    fits = np.isin(extra, special_rows)
     skips = [
         Skip(
             entry.sample,
@@ -72,7 +83,7 @@ def align(
     ]
     if 2 * len(skips) > len(fits):
         remedy = "Check that both files hold the same sequences in the same order, without padding."
-        if special_row is None and 0 in special_rows and 2 * (extra == 1).sum() > len(skips):
+        if special_row is None and special_rows != (2,) and 2 * (extra == 1).sum() > len(skips):
             remedy = "Say where the extra row is, with --special-row start or --special-row end."
         raise InputError(
             f"{source}: the rows do not fit {len(skips):,} of the {len(fits):,} sequences in "
@@ -81,17 +92,6 @@ def align(
     lead = (extra == 2) | ((extra == 1) & (special_row == "start"))
     starts = (np.cumsum(counts) - counts)[samples] + lead
     sorted_rows = np.repeat(starts[fits], lengths[fits]) + positions(lengths[fits])
-    if len(kinds := np.unique(extra[fits])) > 1:
-        if not np.ptp(counts[samples]):
-            raise InputError(
-                f"{source}: every sequence has {counts[samples[0]]:,} rows, however long it is, so "
-                "padding cannot be told from special rows. Leave out the padding."
-            )
-        tally = ", ".join(f"{(extra == kind).sum():,} with {kind}" for kind in kinds)
-        warnings.append(
-            f"The sequences differ in their number of special rows ({tally}). If some were cut "
-            "short instead, their rows are shifted by one."
-        )
     rows = np.argsort(sid, kind="stable")[sorted_rows]
     return Aligned(without(sequences, skips), rows, tuple(warnings))
 
@@ -151,17 +151,25 @@ def with_rows(
     return replace(records, entries=tuple(entries), skips=(*records.skips, *skips)), warnings
 
 
-def with_copies_marked(aligned: Aligned, values: Any) -> Sequences:
-    """Records without letters are copies where both their labels and their `values` agree."""
-    records = aligned.sequences
+def with_copies_marked(records: Sequences, values: Any = None, rows: Any = None) -> Sequences:
+    """Records without letters are copies where their labels agree, row for row.
+
+    That finds a louder or noisier copy too. Simple labels agree by chance, so there the sound or
+    the `values` at their `rows` must agree as well.
+    """
     if records.has_letters:
         return records
-    entries = list(records.entries)
-    labels = [object_digest(repr(entry.labels).encode()) for entry in entries]
-    counts, end = Counter(labels), 0
-    for index, entry in enumerate(entries):
+    entries, end = list(records.entries), 0
+    digests = [object_digest(repr(entry.labels).encode()) for entry in entries]
+    counts = Counter(digests)
+    kinds = len({each for entry in entries for own in entry.labels.values() for each in set(own)})
+    for index, (entry, digest) in enumerate(zip(records.entries, digests, strict=True)):
         end += entry.rows
-        if counts[labels[index]] > 1:
-            own = take_rows(values, aligned.rows[end - entry.rows : end])
-            entries[index] = replace(entry, content=labels[index] + object_digest(own))
+        if counts[digest] > 1:
+            spans = max(len(list(groupby(own))) for own in entry.labels.values())
+            if spans * math.log2(kinds) >= _TELLING_BITS:
+                entries[index] = replace(entry, content=digest)
+            elif values is not None:
+                own = take_rows(values, rows[end - entry.rows : end])
+                entries[index] = replace(entry, content=digest + object_digest(own))
     return replace(records, entries=tuple(entries))

@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from counterprobe.inputs.records import parsed
+
 Classes = list[str | None]
 """One class for each row, and None where the row has none."""
 
-# What PyTorch's losses ignore, and so what token classification data hold for "no label".
-_IGNORED = "-100"
+# What token classification data hold for "no label", since PyTorch ignores it, and what R writes.
+_IGNORED = ("-100", "NA")
 # Times that were stored as float32, or rounded to milliseconds, may overlap by this much.
 _SECONDS_OF_ROUNDING = 1.1e-3
 _STARTS = ("start", "start_time", "begin", "onset", "xmin", "tmin")
@@ -67,8 +69,10 @@ def as_list(name: str, value: Any, lengths: Container[int] = ()) -> list[Any]:
 
 def _items_of_text(text: str) -> list[Any]:
     """A spreadsheet holds a list as JSON, Python, NumPy or R printed it, or with separators."""
+    if re.match(r"\[\s*\{", text) and isinstance(objects := parsed(text), list):
+        return objects
     if _PRINTED.fullmatch(text):
-        readers: list[Callable[[str], Any]] = [json.loads, _printed_dicts, _printed_list]
+        readers: list[Callable[[str], Any]] = [json.loads, _printed_list]
         for read in readers:
             with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
                 if isinstance(items := read(text), list):
@@ -79,12 +83,6 @@ def _items_of_text(text: str) -> list[Any]:
     # Among names, nan may be one too.
     are_numbers = all(word in _MISSING or _NUMBER.fullmatch(word) for word in set(words))
     return [_unquoted(word) for word in words] if are_numbers else words
-
-
-def _printed_dicts(text: str) -> Any:
-    if not re.match(r"\[\s*\{", text):
-        return None
-    return ast.literal_eval(re.sub(r"np\.\w+\(([^()]*)\)", r"\1", text))
 
 
 def _printed_list(text: str) -> Any:
@@ -136,7 +134,7 @@ def class_name(value: Any) -> str | None:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return None
     name = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-    return None if name == _IGNORED else name
+    return None if name in _IGNORED else name
 
 
 def _is_nested(item: Any) -> bool:
@@ -189,7 +187,7 @@ def intervals_of(name: str, items: list[Any]) -> list[Interval]:
 def _start_end_label(item: Any, name: str) -> tuple[Any, Any, Any]:
     if not isinstance(item, Mapping):
         first, second, third = item
-        if isinstance(first, str) and not isinstance(third, str):
+        if [isinstance(each, str) for each in item] == [True, False, False]:
             return second, third, first
         return first, second, third
     fields = {str(key).lower(): value for key, value in item.items()}

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from counterprobe.arrays import Integers, as_array
+from counterprobe.codes.data import layouts
 from counterprobe.codes.data.alphabets import (
     NO_LETTERS,
     Alphabet,
@@ -21,27 +22,31 @@ from counterprobe.codes.data.alphabets import (
     choose_alphabet,
     looks_like_nucleotides,
 )
-from counterprobe.codes.data.formats import GAPS, sequence_records
 from counterprobe.codes.data.labels import (
     Classes,
     Interval,
     are_intervals,
     as_list,
+    class_name,
     classes_of,
     intervals_of,
     pairing,
 )
-from counterprobe.codes.settings import MOST_LABEL_CLASSES, MOST_LETTERS, AlphabetName
+from counterprobe.codes.data.layouts import GAPS
+from counterprobe.codes.settings import MOST_LABEL_CLASSES, AlphabetName, Columns, Layout, pairs
 from counterprobe.errors import InputError
-from counterprobe.inputs.records import Record, field_name
+from counterprobe.inputs.records import Record, field_name, reach
 from counterprobe.options import checked
 from counterprobe.runs import Skip
 
 _NO_GAPS = str.maketrans("", "", GAPS)
 # No protein this long is nearly all A, C, G, T and N.
 _SURELY_NUCLEOTIDES = 60
-_GROUP_COLUMNS = ("family", "group", "speaker", "speaker_id")
-_NOT_LABELS = ("sequence", "id", "audio", *_GROUP_COLUMNS)
+_GROUP_COLUMN = re.compile(
+    r"(family|group|cluster|clan|speaker|spk|talker|subject|participant|patient)(_?id)?"
+)
+_FIELDS = ("sequence", "id", "family", "structure", "audio")
+_NOT_LABELS = ("sequence", "id", "family", "audio", "group", "speaker", "speaker_id")
 # A few letters could match a label's length by chance.
 _SURELY_A_SEQUENCE = 10
 _RECORDS_THAT_TELL = 50
@@ -56,12 +61,12 @@ class Entry:
     place: str
     id: str
     text: str
-    family: str | None
     labels: Mapping[str, Classes]
     """For each kind of label that the record has, one class per row."""
     intervals: Mapping[str, Sequence[Interval]] = field(default_factory=dict)
     """Labels by time, which `with_rows` adds to `labels`."""
     audio: str | None = None
+    family: str | None = None
     rows: int = 0
     """Where there are no letters, how many rows the codes or the encoder give the record."""
     content: str = ""
@@ -84,13 +89,17 @@ class Sequences:
     total: int
     label_names: tuple[str, ...] = ()
     """The labels that were asked for. A `structure` is taken without asking."""
+    layout: str | None = None
+    """That of the file, if there was one."""
+    grouped_by: str | None = None
+    """The column that says which records belong together."""
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __repr__(self) -> str:
         kind = f"{self.alphabet.name} sequences" if self.has_letters else "labelled records"
-        return f"<{len(self):,} {kind} from {self.source}>"
+        return f"<{len(self):,} {kind} from {self.source}, layout {self.layout}>"
 
     @property
     def texts(self) -> list[str]:
@@ -112,18 +121,68 @@ class Label:
 
 @checked
 def read_sequences(
-    path: str | Path, *, alphabet: AlphabetName = "auto", labels: Sequence[str] = ()
+    path: str | Path,
+    *,
+    alphabet: AlphabetName = "auto",
+    labels: Sequence[str] = (),
+    layout: Layout = None,
+    columns: Columns = None,
 ) -> Sequences:
-    """Read FASTA, dot-bracket, Stockholm, JSON Lines, JSON or CSV, gzipped or not.
+    """Read FASTA, dot-bracket, Stockholm, a table of records or another layout, gzipped or not.
 
     Args:
         path: the file. Records have a `sequence`, or only labels. They may have `id`, `family`
             and `structure`.
         alphabet: auto, rna, dna or protein.
         labels: further columns that hold one label per position, or timed intervals.
+        layout: the file's layout, in place of the one that its first lines show.
+        columns: the column to read each field from, such as `{"family": "meta.clan"}`.
     """
-    path = Path(path).expanduser()
-    return from_records(str(path), sequence_records(path, labels), alphabet, labels)
+    return read(path, alphabet, labels, layout, pairs(columns))
+
+
+def read(
+    given: Any,
+    alphabet: str,
+    labels: Sequence[str] = (),
+    layout: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    limit: int | None = None,
+) -> Sequences:
+    """The first `limit` records of a file, of a list or table, or of what was read before."""
+    named = {field_name(name): field_name(name) for name in labels}
+    chosen = {field_name(key): field_name(name) for key, name in (columns or {}).items()}
+    if unknown := [key for key in chosen if key not in (*_FIELDS, *named)]:
+        raise InputError(
+            f"--column has no field {unknown[0]!r}. Name {', '.join(_FIELDS)}, or a --label."
+        )
+    if isinstance(given, Sequences):
+        unread = chosen or set(named) - {*given.label_names, "structure"}
+        if (
+            unread
+            or alphabet not in ("auto", given.alphabet.name)
+            or layout not in (None, given.layout)
+        ):
+            raise InputError(
+                f"{given.source} was read with another alphabet, layout, columns or labels. Give "
+                "these to read_sequences."
+            )
+        total = min(given.total, limit or given.total)
+        entries = tuple(entry for entry in given.entries if entry.sample < total)
+        skips = tuple(skip for skip in given.skips if skip.sample < total)
+        return replace(given, entries=entries, skips=skips, total=total)
+    records: Iterable[Record]
+    if isinstance(given, str | Path):
+        path, named = Path(given).expanduser(), named | chosen
+        source, layout = str(path), layout or layouts.layout_of(path, named.get("sequence"))
+        is_table = layout == "table"
+        records = layouts.table(path, named, limit) if is_table else layouts.READERS[layout](path)
+    elif layout:
+        raise InputError("layout describes a file, and these records are in memory. Leave it out.")
+    else:
+        source, records = "sequences", records_in_memory(given)
+    found = from_records(source, itertools.islice(records, limit), alphabet, labels, named | chosen)
+    return replace(found, layout=layout)
 
 
 def records_in_memory(given: Any) -> Iterator[Record]:
@@ -136,14 +195,14 @@ def records_in_memory(given: Any) -> Iterator[Record]:
             f"a {type(given).__name__}. For a file, use read_sequences."
         )
     for index, item in enumerate(given):
-        # As text, a data frame's empty cell would be the letters NAN, so it is left out.
         item = item if isinstance(item, Mapping) else {"sequence": item}
-        fields = {field_name(str(k)): v for k, v in item.items() if not _is_missing(v)}
-        yield Record(f"item {index}", fields)
+        yield Record(f"item {index}", {field_name(str(k)): v for k, v in item.items()})
 
 
 def _is_missing(value: Any) -> bool:
-    return value is np.ma.masked or bool(pd.api.types.is_scalar(value) and pd.isna(value))
+    # R's JSON writer gives a missing value as the text NA.
+    is_scalar = pd.api.types.is_scalar(value)
+    return value is np.ma.masked or bool(is_scalar and (pd.isna(value) or value == "NA"))
 
 
 def as_sequences(
@@ -153,8 +212,7 @@ def as_sequences(
     if isinstance(given, Sequences):
         if families is not None or labels:
             raise InputError("families and labels go with a list of strings; pass sequences.texts.")
-        require_as_read(given, alphabet, ())
-        return given
+        return read(given, alphabet)
     _require_label_names(list(labels or ()))
     if labels and len(set(map(field_name, labels))) < len(labels):
         raise InputError(
@@ -185,16 +243,6 @@ def as_sequences(
     return found
 
 
-def require_as_read(sequences: Sequences, alphabet: str, labels: Sequence[str]) -> None:
-    """Settings that only reading can apply must not be ignored for what was read already."""
-    unread = set(map(field_name, labels)) - {*sequences.label_names, "structure"}
-    if alphabet not in ("auto", sequences.alphabet.name) or unread:
-        raise InputError(
-            f"{sequences.source} was read with another alphabet or other labels. Give these to "
-            "read_sequences."
-        )
-
-
 def _column(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | Mapping | Set) or not isinstance(values, Iterable):
         raise InputError(
@@ -216,33 +264,39 @@ def _require_label_names(names: Sequence[Any]) -> None:
 
 
 def from_records(
-    source: str, unread: Iterable[Record], alphabet: str, labels: Sequence[str] = ()
+    source: str,
+    unread: Iterable[Record],
+    alphabet: str,
+    labels: Sequence[str] = (),
+    columns: Mapping[str, str] | None = None,
 ) -> Sequences:
     _require_label_names(labels)
+    names = list(dict.fromkeys(map(field_name, labels)))
+    columns = {name: name for name in names} | dict(columns or {})
     records, written, texts, letters = [], [], [], 0
     for record in unread:
-        records.append(record)
-        written.append(_written(record))
+        moved = {key: reach(record.fields, name) for key, name in columns.items()}
+        fields = {k: v for k, v in {**record.fields, **moved}.items() if not _is_missing(v)}
+        records.append(replace(record, fields=fields))
+        written.append(_written(records[-1]))
         texts.append(written[-1].translate(_NO_GAPS))
         # Checked on the way, so that a genome is refused without being read to its end.
-        if (letters := letters + len(texts[-1])) > MOST_LETTERS:
-            raise InputError(
-                f"{source}, {record.place}: past the limit of {MOST_LETTERS:,} letters. Use a "
-                "sample of the sequences, or --limit."
-            )
-    names = list(dict.fromkeys(map(field_name, labels)))
-    for name in names:
-        if not any(name in record.fields for record in records):
-            raise InputError(f"{source} has no column {name!r} to take labels from.")
+        letters += len(texts[-1])
+        layouts.require_few_letters(letters, f"{source}, {record.place}")
+    for key, name in columns.items():
+        if not any(key in record.fields for record in records):
+            raise InputError(f"{source} has no column {name!r}. Check --label and --column.")
+    group = _group_column(source, records, names)
+    families = [class_name(record.fields.get(group or "")) for record in records]
     if not letters and (names := names or _list_columns(records)):
         if alphabet != "auto":
             raise InputError(f"{source} has no sequences, so --alphabet does not apply.")
-        chosen, read = NO_LETTERS, (_labelled(source, *each, names) for each in enumerate(records))
+        chosen, found = NO_LETTERS, (_labelled(source, *each, names) for each in enumerate(records))
     else:
         chosen = choose_alphabet(alphabet, [text for text in texts if text])
-        read = (_lettered(n, r, written[n], chosen, names) for n, r in enumerate(records))
-    results = list(itertools.chain.from_iterable(read))
-    entries = tuple(entry for entry in results if isinstance(entry, Entry))
+        found = (_lettered(n, r, written[n], chosen, names) for n, r in enumerate(records))
+    results = list(itertools.chain.from_iterable(found))
+    entries = tuple(replace(e, family=families[e.sample]) for e in results if isinstance(e, Entry))
     skips = tuple(skip for skip in results if isinstance(skip, Skip))
     if not entries:
         first = f", {skips[0].place}: {skips[0].detail}" if skips else ":"
@@ -257,7 +311,24 @@ def from_records(
                 f"{len(entries):,} sequences. The first, {misfits[0].place}: {misfits[0].detail} "
                 "Give one class per letter, without padding or special tokens."
             )
-    return Sequences(source, chosen, entries, skips, len(records), tuple(names))
+    grouped_by = columns.get(group or "", group)
+    return Sequences(source, chosen, entries, skips, len(records), tuple(names), None, grouped_by)
+
+
+def _group_column(source: str, records: Sequence[Record], labels: Sequence[str]) -> str | None:
+    """`family`, or else the one column whose name says that records belong together."""
+    cells = {name: value for record in records for name, value in record.fields.items()}
+    found = [n for n in cells if _GROUP_COLUMN.fullmatch(n) and n not in labels]
+    found = ["family"] if "family" in cells else [n for n in found if np.isscalar(cells[n])]
+    ways = {
+        tuple(pd.factorize(np.array([str(r.fields.get(n)) for r in records]))[0]) for n in found
+    }
+    if len(ways) > 1:
+        raise InputError(
+            f"{source}: the columns {', '.join(found)} group the records in different ways. Say "
+            f"which are held out together, as in --column family={found[0]}."
+        )
+    return next(iter(found), None)
 
 
 def _list_columns(records: Sequence[Record]) -> list[str]:
@@ -287,7 +358,7 @@ def _require_no_letters(
         if 2 * count > len(entries):
             raise InputError(
                 f"{source} has no values in a column 'sequence', but {name!r} seems to hold the "
-                "letters. Rename it, or if it is a label, name it with --label."
+                f"letters. Give --column sequence={name}, or if it is a label, --label {name}."
             )
 
 
@@ -318,17 +389,12 @@ def _lettered(
         return
     labels = {}
     for name in dict.fromkeys(["structure", *names]):
-        if not _is_missing(value := record.fields.get(name)):
+        if (value := record.fields.get(name)) is not None:
             try:
                 labels[name] = _per_letter(name, value, written, alphabet)
             except ValueError as error:
                 yield Skip(sample, "label_misfit", record.place, str(error), name)
-    family = _family(record.fields.get("family"))
-    yield Entry(sample, record.place, str(record.fields.get("id", sample)), text, family, labels)
-
-
-def _family(value: Any) -> str | None:
-    return None if _is_missing(value) else str(value)
+    yield Entry(sample, record.place, str(record.fields.get("id", sample)), text, labels)
 
 
 def _fault(record: Record, text: str, alphabet: Alphabet) -> tuple[str, str] | None:
@@ -341,7 +407,7 @@ def _fault(record: Record, text: str, alphabet: Alphabet) -> tuple[str, str] | N
     if strange := set(text) - set(alphabet.letters + alphabet.ambiguous):
         remedy = "Correct the sequence, or name another alphabet."
         if strange & set("()"):
-            remedy = "A structure goes on the line below its sequence, or in a column structure."
+            remedy = "A structure goes in a column structure, or below with --layout dot-bracket."
         elif strange & set("&:/+"):
             remedy = "If it joins chains or strands, give each a record of its own."
         return "wrong_alphabet", f"{min(strange)!a} is not a letter of {alphabet.name}. {remedy}"
@@ -380,7 +446,7 @@ def _labelled(
 ) -> Iterator[Entry | Skip]:
     fields, where = record.fields, f"{source}, {record.place}"
     labels, intervals = {}, {}
-    for name in (name for name in names if not _is_missing(fields.get(name))):
+    for name in (name for name in names if name in fields):
         if "start" in fields and "end" in fields and np.isscalar(fields[name]):
             raise InputError(
                 f"{where}: each interval is a record of its own. Give one record per recording, "
@@ -399,12 +465,11 @@ def _labelled(
     elif not labels and not intervals:
         yield Skip(sample, "empty", record.place, "The record has no labels.")
     else:
-        family = _family(next((fields[name] for name in _GROUP_COLUMNS if name in fields), None))
         name, audio = str(fields.get("id", sample)), fields.get("audio")
         # Hugging Face datasets keep the file's name beside its samples.
         audio = audio.get("path") if isinstance(audio, Mapping) else audio
         audio = str(audio) if isinstance(audio, str | Path) else None
-        yield Entry(sample, record.place, name, "", family, labels, intervals, audio)
+        yield Entry(sample, record.place, name, "", labels, intervals, audio)
 
 
 def without(sequences: Sequences, skips: Sequence[Skip]) -> Sequences:

@@ -1,7 +1,7 @@
 """What a code tells about a label or a nearby letter, in bits on held-out rows."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ from scipy.special import entr
 
 from counterprobe.arrays import Bools, Floats, Integers
 from counterprobe.codes.data.sequences import Label
-from counterprobe.codes.method.controls import Donors, Shuffler
+from counterprobe.codes.method.controls import CLOCK_DRAWS, Donors, Shuffler, pools_of
 from counterprobe.codes.method.scoring import Design, compact, fast_table
 from counterprobe.codes.tables import LETTER, Frames, joined
 from counterprobe.stats import random_stream
@@ -18,12 +18,11 @@ _MOST_SHUFFLES = 10
 _DRAWS_DESCRIBED = 5
 _CODES_KEPT = 1 << 25
 _CODES_SHOWN = 60
-_CLOCK_STEPS = 32
 _PRIOR_ROWS = 4.0 ** np.arange(-1, 9)
 # Sums of multiples of this are exact, so a shuffle that changes nothing changes no digit.
 _GRAIN = 2.0**-20
 # The sides of the split: two halves of the training groups, then these.
-_HELD_OUT, _UNKNOWN = 2, 3
+HELD_OUT, _UNKNOWN = 2, 3
 _CELLS_ALWAYS_HELD = 1 << 16
 
 
@@ -32,33 +31,38 @@ class Bits:
 
     def __init__(self, design: Design, fold: int, codes: Integers) -> None:
         self._design, self._fold, self._given = design, fold, codes
-        self._codes, self._vocabulary = compact(codes)
-        split = design.split
-        # Two halves of the training groups choose the smoothing for each other.
-        half = random_stream(design.seed, "halves").permutation(len(split.names)) % 2
-        self._side = design.per_row(np.where(split.fold == fold, _HELD_OUT, half[split.group]))
-        self._group = design.per_row(split.group)
+        codes, self._vocabulary = compact(codes)
+        # Moving the codes is the slow step, and narrow numbers stay in the cache.
+        self._codes: Integers = codes.astype(np.uint16 if self._vocabulary <= 1 << 16 else np.int32)
+        self._side = sides(design, fold)
         self._count = min(design.shuffles, _MOST_SHUFFLES) if design.k else design.shuffles
         # Letters need the draws at every offset. Without them, a long input draws again.
         kept = self._count if design.k else min(20, _CODES_KEPT // len(codes))
-        self._kept = list(itertools.islice(self._controls(self._codes), kept))
+        self._kept = list(itertools.islice(self._controls(), kept))
 
     def about_letters(self) -> Frames:
         """The frame `bits` for the letter at each offset from −k to +k."""
         rows, k = self._design.rows, self._design.k
+        tables = {offset: rows.letters_at(offset) for offset in range(-k, k + 1)}
         return joined(
-            self._sums(LETTER, offset, rows.letters_at(offset)) for offset in range(-k, k + 1)
+            {"bits": self._sums(table, self._versions()).assign(label=LETTER, offset=offset)}
+            for offset, letters in tables.items()
+            if (table := self._table(letters))
         )
 
     def about_labels(self, labels: Mapping[str, Label], *, explain: bool) -> Frames:
-        """The frames `bits`, `purity`, `clocks` and, with `explain`, `label_codes`."""
+        """The frames `bits`, `position_bits`, `purity`, and those that only `explain`."""
         parts = []
         for name, label in labels.items():
-            if sums := self._sums(name, 0, label.values):
-                parts += [sums, self._described(name, label, explain), self._clocks(name, label)]
+            if table := self._table(label.values):
+                frames = self._described(label, table, explain) | {
+                    "bits": self._sums(table, self._versions()).assign(offset=0),
+                    "position_bits": self._sums(table, self._placed()),
+                }
+                parts.append({kind: frame.assign(label=name) for kind, frame in frames.items()})
         return joined(parts)
 
-    def _controls(self, codes: Integers) -> Iterator[Integers]:
+    def _controls(self) -> Iterator[Integers]:
         """The same draws at each call, and in every fold."""
         design = self._design
         mover: Shuffler | Donors
@@ -66,83 +70,56 @@ class Bits:
         if design.k:
             mover = design.shuffler(np.ones(len(self._codes), dtype=bool))
         else:
-            split = design.split
-            groups = (
-                split.named if split.unit == "record" and split.named is not None else split.group
-            )
-            mover = Donors(design.rows.lengths, groups, rng)
-        # Moving the codes is the slow step, and narrow numbers stay in the cache.
-        narrow: Integers = codes.astype(np.uint16 if self._vocabulary <= 1 << 16 else np.int32)
-        return mover.draws(narrow, self._count, rng)
+            mover = Donors(design.rows.lengths, pools_of(design.speakers), rng)
+        return mover.draws(self._codes, self._count, rng)
 
-    def _versions(self, most: int) -> Iterator[Integers]:
+    def _versions(self, most: int | None = None) -> Iterator[Integers]:
         """The real codes, and then at most so many controls."""
         yield self._codes
-        enough = min(most, self._count) <= len(self._kept)
-        yield from itertools.islice(self._kept if enough else self._controls(self._codes), most)
+        enough = min(most or self._count, self._count) <= len(self._kept)
+        yield from itertools.islice(self._kept if enough else self._controls(), most)
 
-    def _sums(self, name: str, offset: int, values: Integers) -> Frames:
-        """Bits gained on each held-out group's rows, by the real codes (draw −1) and controls."""
+    def _placed(self) -> Iterator[Integers]:
+        """The real codes, and then the draws of each control that keeps where a code is."""
+        design, rng = self._design, random_stream(self._design.seed, "speakers")
+        yield self._codes
+        for clock in (*design.clocks, *design.bare_clocks):
+            yield from clock.draws(self._codes)
+        if not design.k:
+            # Small groups share a pool in the main control, which a speaker's trait would beat.
+            donors = Donors(design.rows.lengths, pools_of(design.speakers, 2), rng)
+            yield from donors.draws(self._codes, CLOCK_DRAWS, rng)
+
+    def _table(self, values: Integers) -> "LabelTable | None":
         side = np.where(values < 0, _UNKNOWN, self._side)
-        test = np.flatnonzero(side == _HELD_OUT)
-        if not len(test) or not (side < _HELD_OUT).any():
-            return {}
-        groups, group = np.unique(self._group[test], return_inverse=True)
-        table = LabelTable(values, side, self._vocabulary)
-        bits = [
-            np.bincount(group, table.held_out_bits(codes)) for codes in self._versions(self._count)
-        ]
-        sums = {
-            "label": name,
-            "offset": offset,
-            "draw": np.repeat(np.arange(len(bits)) - 1, len(groups)),
-            "group": np.tile(groups, len(bits)),
-            "name": np.tile(np.array(self._design.split.names, dtype=object)[groups], len(bits)),
-            "rows": np.tile(np.bincount(group), len(bits)),
-            "bits": np.concatenate(bits),
-        }
-        return {"bits": pd.DataFrame(sums)}
+        is_scorable = (side == HELD_OUT).any() and (side < HELD_OUT).any()
+        return LabelTable(values, side, self._vocabulary) if is_scorable else None
 
-    def _clocks(self, name: str, label: Label) -> Frames:
-        """The bits of codes that know the time and their record's length, and of their control.
+    def _sums(self, table: "LabelTable", versions: Iterable[Integers]) -> pd.DataFrame:
+        return group_sums(self._design, table.test, map(table.held_out_bits, versions))
 
-        A donor's length is similar but not the same, so the control lets some of this through.
-        """
-        lengths = self._design.rows.lengths
-        if self._design.k or not np.ptp(lengths):
-            return {}
-        side = np.where(label.values < 0, _UNKNOWN, self._side)
-        table, longest, found = LabelTable(label.values, side, _CLOCK_STEPS), lengths.max(), []
-        shares = {
-            "share gone": lambda length: np.arange(length) / length,
-            "time left": lambda length: np.arange(length)[::-1] / longest,
-            "length": lambda length: np.full(length, (length - 1) / longest),
-        }
-        for clock, share in shares.items():
-            codes = np.concatenate([(_CLOCK_STEPS * share(n)).astype(np.uint8) for n in lengths])
-            bits, control = map(table.held_out_bits, (codes, next(self._controls(codes))))
-            found.append((name, clock, len(bits), bits.sum(), control.sum()))
-        return {
-            "clocks": pd.DataFrame(found, columns=["label", "clock", "rows", "bits", "control"])
-        }
-
-    def _described(self, name: str, label: Label, explain: bool) -> Frames:
+    def _described(self, label: Label, table: "LabelTable", explain: bool) -> Frames:
         known, values = label.values >= 0, label.values.astype(np.int64)
-        test, train = known & (self._side == _HELD_OUT), known & (self._side != _HELD_OUT)
+        test, train = known & (self._side == HELD_OUT), known & (self._side != HELD_OUT)
         scores = []
         for codes in self._versions(_DRAWS_DESCRIBED):
             guesses = fast_table(codes[train], values[train], self._vocabulary)[codes[test]]
             accuracy = (guesses == values[test]).mean()
             scores.append((*purity_and_pnmi(codes[test], values[test]), accuracy))
         measures = ("purity", "pnmi", "accuracy")
-        row = {"label": name, "fold": self._fold, "rows": test.sum()}
+        row = {"fold": self._fold, "rows": test.sum()}
         row |= {"entropy": entropy(np.bincount(values[test]))}
         row |= dict(zip(measures, scores[0], strict=True))
         for measure, control in zip(measures, np.mean(scores[1:], axis=0), strict=True):
             row[f"control_{measure}"] = control
         frames = {"purity": pd.DataFrame([row])}
+        if explain:
+            bits, control = map(table.held_out_bits, self._versions(1))
+            rows = pd.DataFrame({"rows": 1, "bits": bits, "control_bits": control})
+            sums = rows.groupby(values[test]).sum()
+            frames["classes"] = sums.assign(**{"class": [label.classes[n] for n in sums.index]})
         if explain and self._fold == 0:
-            frames["label_codes"] = self._pairs(label, train, test).assign(label=name)
+            frames["label_codes"] = self._pairs(label, train, test)
         return frames
 
     def _pairs(self, label: Label, train: Bools, test: Bools) -> pd.DataFrame:
@@ -169,12 +146,34 @@ class Bits:
         return pd.concat(parts, ignore_index=True)
 
 
+def sides(design: Design, fold: int) -> Integers:
+    """Each row's side. Two halves of the training groups choose the smoothing for each other."""
+    split = design.split
+    trained = np.unique(split.group[split.fold != fold])
+    half = np.zeros(len(split.names), dtype=np.int64)
+    half[trained] = random_stream(design.seed, "halves").permutation(len(trained)) % 2
+    return design.per_row(np.where(split.fold == fold, HELD_OUT, half[split.group]))
+
+
+def group_sums(design: Design, test: Integers, draws: Iterable[Floats]) -> pd.DataFrame:
+    """The bits of the `test` rows, summed in each group. The first draw, −1, is the real one."""
+    groups, group = np.unique(design.per_row(design.split.group)[test], return_inverse=True)
+    bits = [np.bincount(group, own) for own in draws]
+    sums = {
+        "draw": np.repeat(np.arange(len(bits)) - 1, len(groups)),
+        "name": np.tile(np.array(design.split.names, dtype=object)[groups], len(bits)),
+        "rows": np.tile(np.bincount(group), len(bits)),
+        "bits": np.concatenate(bits),
+    }
+    return pd.DataFrame(sums)
+
+
 class LabelTable:
     """Counts of each class under each code, made again for any codes on the same rows."""
 
     def __init__(self, values: Integers, side: Integers, vocabulary: int) -> None:
         self._classes, self._vocabulary = int(values.max()) + 1, vocabulary
-        self._test = np.flatnonzero(side == _HELD_OUT)
+        self.test = np.flatnonzero(side == HELD_OUT)
         self._side, self._cells = side, self._classes * vocabulary
         self._keys = values.clip(0).astype(np.int64) * vocabulary
         # A table with more cells than there are rows is mostly empty, and may not fit in memory.
@@ -192,8 +191,8 @@ class LabelTable:
             pairs, keys = np.unique(keys, return_inverse=True)
             (value, code), cells = np.divmod(pairs, self._vocabulary), len(pairs)
             keys += self._side * cells
-        halves = np.bincount(keys, minlength=3 * cells)[: _HELD_OUT * cells].reshape(-1, cells)
-        return value, code, halves, keys[self._test] - _HELD_OUT * cells
+        halves = np.bincount(keys, minlength=3 * cells)[: HELD_OUT * cells].reshape(-1, cells)
+        return value, code, halves, keys[self.test] - HELD_OUT * cells
 
     def held_out_bits(self, codes: Integers) -> Floats:
         """log2 of p(class | code) ÷ p(class) for each held-out row, learnt on the training rows.

@@ -1,19 +1,21 @@
-"""The controls: ways to move codes to other rows, and the test of real codes against them."""
+"""The controls: ways to move codes to other rows."""
 
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 
-from counterprobe.arrays import Floats, Integers
-from counterprobe.stats import Contrast, contrast
-from counterprobe.stats.student import no_surer_than, spread
+from counterprobe.arrays import Integers
+from counterprobe.codes.data.alphabets import positions
 
 _FRESH_SHUFFLES = 20
 # Rows nearer than this have overlapping k-mers.
 _SHORTEST_ROTATION = 32
 # With fewer records to choose from, draws are so alike that their spread is too small.
-FEWEST_IN_A_POOL = 8
+_FEWEST_IN_A_POOL = 8
 _RECORDS_IN_A_BLOCK = 16
+_NEIGHBOURS = 4
+CLOCK_DRAWS = 2
 
 
 class Shuffler:
@@ -50,13 +52,13 @@ class Donors:
     """Gives each record another record's codes at the same times.
 
     Neighbouring rows are alike, and labels often keep their time, so single rows cannot be
-    shuffled. Instead, records of one group and of similar length form a block. A draw puts each
+    shuffled. Instead, records of one pool and of similar length form a block. A draw puts each
     block in a random circle, and at each time a record takes the code of the next one in the
     circle that lasts so long. Codes that know only the time therefore stay exactly as they are.
     """
 
-    def __init__(self, lengths: Integers, groups: Integers, rng: np.random.Generator) -> None:
-        self.blocks = _blocks(lengths, groups, rng)
+    def __init__(self, lengths: Integers, pools: Integers, rng: np.random.Generator) -> None:
+        self.blocks = _blocks(lengths, pools, rng)
         self._starts = np.cumsum(lengths) - lengths
         members = np.full((len(self.blocks), max(map(len, self.blocks)) + 1), -1)
         for row, block in zip(members, self.blocks, strict=True):
@@ -86,11 +88,14 @@ class Donors:
             yield values.take(rows, mode="wrap")
 
 
-def _blocks(lengths: Integers, groups: Integers, rng: np.random.Generator) -> list[Integers]:
-    """Each block's records, longest first. Small groups share one pool."""
-    pools = np.where(np.bincount(groups)[groups] >= FEWEST_IN_A_POOL, groups, -1)
-    if (pools < 0).sum() < FEWEST_IN_A_POOL:
-        pools[pools < 0] = pools.max()
+def pools_of(groups: Integers, fewest: int = _FEWEST_IN_A_POOL) -> Integers:
+    """Each record's group, except that the small groups share one pool."""
+    pools = np.where(np.bincount(groups)[groups] >= fewest, groups + 1, 0)
+    return pools if (pools == 0).sum() >= fewest else np.where(pools, pools, pools.max())
+
+
+def _blocks(lengths: Integers, pools: Integers, rng: np.random.Generator) -> list[Integers]:
+    """Each block's records, longest first."""
     order = np.lexsort((rng.random(len(lengths)), -lengths, pools))
     return [
         block
@@ -99,14 +104,50 @@ def _blocks(lengths: Integers, groups: Integers, rng: np.random.Generator) -> li
     ]
 
 
-def compare(target: Floats, controls: Floats, seed: int, *, luck: Floats | None = None) -> Contrast:
-    """`contrast` of groups × columns with groups × draws × columns, made no surer than the draws.
+class Clock:
+    """Passes codes around small circles of rows that agree in their stratum and their reading.
 
-    `contrast` takes the groups as independent, but one lucky table helps them all at once. The
-    control draws show how much luck a table can have, so the effect must also exceed the spread
-    of their means, by a t test. The larger p and the wider interval stand. Where the controls
-    show only a part of that luck, `luck` has draws that show all of it.
+    Codes that know only the reading keep their score, and so do any that know only where they
+    are, if the label follows the reading. Rows without an equal join those nearest to them.
     """
-    luck = controls if luck is None else luck
-    found = contrast(target, controls, scale="linear", seed=seed)
-    return no_surer_than(found, np.maximum(spread(controls), spread(luck)), luck.shape[1])
+
+    def __init__(self, strata: Integers, readings: Integers, turns: Integers) -> None:
+        keys = strata << 21 | readings
+        self._order = np.argsort(keys << 16 | turns).astype(np.int32)
+        keys = keys[self._order]
+        new = np.diff(keys, prepend=-1, append=-1) != 0
+        alone = np.append(new[:-1] & new[1:], False)
+        spaced = alone[1:] & (np.arange(len(keys)) % _NEIGHBOURS == 0)
+        cuts = new[:-1] & (~alone[:-1] | spaced) | (np.diff(keys >> 21, prepend=-1) != 0)
+        self._sizes = np.diff(np.flatnonzero(cuts), append=len(keys))
+
+    def draws(self, values: Integers) -> Iterator[Integers]:
+        sizes, place = np.repeat(self._sizes, self._sizes), positions(self._sizes)
+        firsts, ordered = np.arange(len(values)) - place, values[self._order]
+        for step in (1, -1):
+            moved = np.empty_like(values)
+            moved[self._order] = ordered[firsts + (place + step) % sizes]
+            yield moved
+
+
+def clocks_of(
+    lengths: Integers, pools: Integers, letters: Integers | int, rng: np.random.Generator
+) -> list[Clock]:
+    """A clock for each way to say where a row is. Codes stay within their pool and their letter."""
+    time, length, longest = positions(lengths), np.repeat(lengths, lengths), lengths.max()
+    turns = np.repeat(rng.integers(1 << 16, size=len(lengths)), lengths)
+    among = pd.Series(lengths).groupby(pools)
+    rank, count = (among.rank("first") - 1).to_numpy(int), among.transform("size").to_numpy()
+    alike = pools * len(pools) + rank * (count // _NEIGHBOURS) // count
+    from_end = (longest - length + time) / longest
+    ways = [
+        (pools, time / longest),
+        (pools, from_end),
+        (pools, np.where(2 * time < length, time / longest, from_end)),
+        (pools, time / length),
+        (np.unique(alike, return_inverse=True)[1], time / length),
+    ]
+    return [
+        Clock(np.repeat(own, lengths) * 32 + letters, (share * 2**21).astype(np.int64), turns)
+        for own, share in ways
+    ]

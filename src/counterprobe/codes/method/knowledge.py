@@ -1,22 +1,23 @@
 """All that is measured on one set of codes, and what each code stands for."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import entr
 
 from counterprobe.arrays import Floats, Integers
 from counterprobe.codes.data.sequences import Label
-from counterprobe.codes.method.bits import Bits
-from counterprobe.codes.method.controls import FEWEST_IN_A_POOL
+from counterprobe.codes.method.bits import Bits, entropy
+from counterprobe.codes.method.controls import pools_of
 from counterprobe.codes.method.scoring import Design, Fold
 from counterprobe.codes.method.splits import leaks
-from counterprobe.codes.tables import Candidate, Frames, joined
+from counterprobe.codes.tables import ENDING, Candidate, Frames, joined
 
-_LOGOS = 8
+_CODES_SHOWN = 8
+_EXAMPLES = 3
+_LETTERS_AROUND = 8
 
 
 def facts_of(
@@ -29,24 +30,12 @@ def facts_of(
         "k": design.k,
         "split": split.kind,
         "unit": split.unit,
+        "folds": split.folds,
         "letters": len(rows),
         "candidates": [asdict(candidate) for candidate in candidates],
         "joined_by_copies": split.joined,
-        "labels": {
-            name: {"classes": len(label.classes), "rows": int((label.values >= 0).sum())}
-            for name, label in labels.items()
-        },
+        "labels": {name: _about_label(design, label) for name, label in labels.items()},
     }
-    # The control moves codes within these, and so cannot test a label that is constant there.
-    within = np.arange(len(rows.lengths)) if design.k else split.named
-    if within is not None and not design.k:
-        facts["pooled_groups"] = int((np.bincount(within) < FEWEST_IN_A_POOL).sum())
-    if within is not None and not facts.get("pooled_groups"):
-        for name, label in labels.items():
-            known = label.values >= 0
-            group = design.per_row(within)[known]
-            pairs = np.unique(group * len(label.classes) + label.values[known])
-            facts["labels"][name]["varies_in_groups"] = len(pairs) > len(np.unique(group))
     if design.k:
         inside = int((rows.lengths - design.k + 1).clip(0).sum())
         facts["ambiguous_windows"] = inside - int((rows.kmers(design.k) >= 0).sum())
@@ -54,27 +43,34 @@ def facts_of(
     return facts
 
 
+def _about_label(design: Design, label: Label) -> dict[str, Any]:
+    known = label.values >= 0
+    # The controls move codes within these, and so cannot test a label that is constant there.
+    within = np.arange(len(design.rows.lengths)) if design.k else pools_of(design.speakers, 2)
+    group, values = design.per_row(within)[known], label.values[known]
+    varies = len(np.unique(group * len(label.classes) + values)) > len(np.unique(group))
+    about = {"classes": len(label.classes), "rows": len(values), "varies_in_groups": varies}
+    return about | {"entropy": entropy(np.bincount(values))}
+
+
 def measure(
     design: Design, number: int, codes: Integers, labels: Mapping[str, Label], *, explain: bool
 ) -> Frames:
     """One fold's counts for the findings, and with `explain` also those for the figures."""
-    if not design.k:
-        about_labels = Bits(design, number, codes).about_labels(labels, explain=explain)
-        return _use_of_codes(design, number, codes) | about_labels
-    fold = Fold(design, number)
-    known = range(design.k + 1) if explain else [1]
-    parts = [
-        fold.score(codes),
-        {"codebook": codebook(fold, codes), "letter_hits": letter_hits(fold, known)},
-    ]
+    parts = [] if design.k else [_use_of_codes(design, number, codes)]
+    for backwards in design.directions if design.k else ():
+        fold, known = Fold(design, number, backwards), range(design.k + 1) if explain else [1]
+        frames = {"codebook": codebook(fold, codes), "letter_hits": letter_hits(fold, known)}
+        frames |= fold.score(codes)
+        parts.append({name + ENDING * backwards: frame for name, frame in frames.items()})
     if explain or labels:
         bits = Bits(design, number, codes)
-        parts += [
-            bits.about_letters() if explain else {},
-            bits.about_labels(labels, explain=explain),
-        ]
+        parts.append(bits.about_labels(labels, explain=explain))
+        parts.append(bits.about_letters() if explain and design.k else {})
     if explain and number == 0:
-        parts.append({"logos": logo_counts(fold, codes)})
+        places = _places_of_commonest(design, codes)
+        parts.append({"examples": pd.DataFrame(_examples(design, places, labels))})
+        parts.append({"logos": logo_counts(design, places)} if design.k else {})
     return joined(parts)
 
 
@@ -99,10 +95,10 @@ def letter_hits(fold: Fold, known: Iterable[int]) -> pd.DataFrame:
     """Each group's hits with codes that store exactly the first so many letters."""
     size, k = fold.design.rows.alphabet.size, fold.design.k
     about = {"fold": fold.number, "group": fold.groups, "rows": fold.rows}
-    frames = (
-        pd.DataFrame(about | {"letters": n, "hits": fold.hits(fold.kmers // size ** (k - n))})
-        for n in known
-    )
+    stored = {
+        n: fold.kmers % size**n if fold.backwards else fold.kmers // size ** (k - n) for n in known
+    }
+    frames = (pd.DataFrame(about | {"letters": n, "hits": fold.hits(stored[n])}) for n in stored)
     return pd.concat(frames, ignore_index=True)
 
 
@@ -131,22 +127,51 @@ def codebook(fold: Fold, codes: Integers) -> pd.DataFrame:
 
 
 def usage(book: pd.DataFrame) -> dict[str, float]:
-    """Codes in use and perplexity, in the first fold."""
+    """Codes in use, and how evenly, in the first fold."""
     rows = book.loc[book["fold"] == 0, "rows"].to_numpy()
-    return {"codes_used": len(rows), "perplexity": float(np.exp(entr(rows / rows.sum()).sum()))}
+    return {"codes_used": len(rows), "perplexity": 2 ** entropy(rows)}
 
 
-def logo_counts(fold: Fold, codes: Integers) -> pd.DataFrame:
-    """The letters around the most used codes. Held-out rows only, where a hash shows nothing."""
-    design = fold.design
-    held_out = np.flatnonzero(design.held_out(fold.number))
+def _places_of_commonest(design: Design, codes: Integers) -> dict[int, Integers]:
+    """The rows of the most used codes. Held-out rows only, where a hash shows nothing."""
+    held_out = np.flatnonzero(design.held_out(0))
     used, counts = np.unique(codes[held_out], return_counts=True)
-    chosen = used[np.argsort(-counts, kind="stable")[:_LOGOS]]
-    positions = {code: held_out[codes[held_out] == code] for code in chosen}
+    chosen = used[np.argsort(-counts, kind="stable")[:_CODES_SHOWN]]
+    return {code: held_out[codes[held_out] == code] for code in chosen}
+
+
+def _examples(
+    design: Design, places: Mapping[int, Integers], labels: Mapping[str, Label]
+) -> Iterator[dict[str, Any]]:
+    """Evenly spaced uses of each code, amid the letters, or the first label's classes."""
+    ends, letters = np.cumsum(design.rows.lengths), np.array([*design.rows.alphabet.letters, "?"])
+    for code, rows in places.items():
+        for row in np.unique(rows[(np.arange(_EXAMPLES) * 2 + 1) * len(rows) // (2 * _EXAMPLES)]):
+            record = ends.searchsorted(row, side="right")
+            start = ends[record] - design.rows.lengths[record]
+            own, at = slice(start, ends[record]), row - start
+            named = {n: np.array([*one.classes, "–"])[one.values[own]] for n, one in labels.items()}
+            if design.k:
+                text = "".join(letters[design.rows.letters[own]])
+                before, after = text[:at][-_LETTERS_AROUND:], text[at + 1 :][:_LETTERS_AROUND]
+                context = f"{before}[{text[at]}]{after}"
+            else:
+                first = next(iter(named.values()))
+                before, after = (
+                    "".join(side[side != first[at]][:1]) for side in (first[at::-1], first[at:])
+                )
+                context = f"{before} [{first[at]}] {after}".strip()
+            classes = ", ".join(f"{name}: {each[at]}" for name, each in named.items())
+            place = {"code": code, "id": design.ids[record], "position": at + 1}
+            yield place | {"context": context, "labels": classes}
+
+
+def logo_counts(design: Design, places: Mapping[int, Integers]) -> pd.DataFrame:
+    """The letters around each code."""
     alphabet, found = design.rows.alphabet, []
     for offset in range(-design.k, design.k + 1):
         letters = design.rows.letters_at(offset)
-        for code, rows in positions.items():
+        for code, rows in places.items():
             tally = np.bincount(letters[rows] + 1, minlength=alphabet.size + 1)[1:]
             found += [(code, offset, *pair) for pair in zip(alphabet.letters, tally, strict=True)]
     return pd.DataFrame(found, columns=["code", "offset", "letter", "rows"])

@@ -1,7 +1,9 @@
 """The table from codes to k-mers, its held-out accuracy, and the same under each shuffle."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,7 @@ import pandas as pd
 from counterprobe.arrays import Array, Bools, Integers
 from counterprobe.codes.data.alphabets import NO_LETTERS, Rows
 from counterprobe.codes.data.sequences import Label, Sequences, rows_of
-from counterprobe.codes.method.controls import Shuffler, global_shuffles
+from counterprobe.codes.method.controls import Clock, Shuffler, clocks_of, global_shuffles, pools_of
 from counterprobe.codes.method.splits import Split, make_split
 from counterprobe.codes.tables import ONE_SIDED
 from counterprobe.errors import InputError
@@ -30,6 +32,7 @@ class Design:
     shuffles: int
     seed: int
     engine: str = "fast"
+    ids: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         alphabet = self.rows.alphabet
@@ -57,19 +60,46 @@ class Design:
         strata = self.rows.sequence * (self.rows.alphabet.size + 1) + self.rows.letters + 1
         return Shuffler(strata[chosen])
 
+    @property
+    def speakers(self) -> Integers:
+        """The groups within which records without letters exchange their codes."""
+        split = self.split
+        return split.named if split.unit == "record" and split.named is not None else split.group
+
+    @property
+    def directions(self) -> Sequence[bool]:
+        """Whether the k-mer lies behind its row, as it does for a causal model."""
+        return (False, True) if self.k > 1 else (False,)
+
+    @cached_property
+    def clocks(self) -> list[Clock]:
+        return self._clocks(self.rows.letters + 1 if self.k else 0)
+
+    @cached_property
+    def bare_clocks(self) -> list[Clock]:
+        """Without regard to the letter, a row finds an exact equal even in little data."""
+        return self._clocks(0) if self.k else []
+
+    def _clocks(self, letters: Any) -> list[Clock]:
+        # Homologues agree in far more than position, so a pool has one member of each family.
+        members = pd.Series(self.split.group).groupby(self.split.group).cumcount().to_numpy()
+        pools = members if self.k else pools_of(self.speakers)
+        return clocks_of(self.rows.lengths, pools, letters, random_stream(self.seed, "clocks"))
+
 
 def design_of(
     sequences: Sequences,
     k: int | None,
     split: str,
-    folds: int,
+    folds: int | None,
     shuffles: int,
     seed: int,
     engine: str,
 ) -> Design:
     rows = rows_of(sequences)
     k = sequences.alphabet.default_k if k is None else k
-    return Design(rows, make_split(sequences, rows, split, folds, seed), k, shuffles, seed, engine)
+    parts, ids = make_split(sequences, rows, split, folds, seed), [e.id for e in sequences.entries]
+    return Design(rows, parts, k, shuffles, seed, engine, ids)
 
 
 def require_scorable(design: Design, labels: Mapping[str, Label]) -> None:
@@ -84,9 +114,9 @@ def require_scorable(design: Design, labels: Mapping[str, Label]) -> None:
 class Fold:
     """The rows that have a k-mer, split into training and held-out ones."""
 
-    def __init__(self, design: Design, number: int) -> None:
-        self.design, self.number = design, number
-        kmers = design.rows.kmers(design.k)
+    def __init__(self, design: Design, number: int, backwards: bool = False) -> None:
+        self.design, self.number, self.backwards = design, number, backwards
+        kmers = np.roll(design.rows.kmers(design.k), (design.k - 1) * backwards)
         self.targeted = kmers >= 0
         self.kmers = kmers[self.targeted]
         held_out = design.held_out(number)[self.targeted]
@@ -102,7 +132,8 @@ class Fold:
 
     def score(self, codes: Integers) -> dict[str, pd.DataFrame]:
         """The tables `groups` and `controls`, from one code per row of the design."""
-        codes, vocabulary = compact(codes[self.targeted])
+        every, vocabulary = compact(codes)
+        codes = every[self.targeted]
         guesses = self._guesses(codes, vocabulary)
         commonest = self.table(np.zeros(len(self.train), dtype=np.int64), 1)
         groups = {
@@ -120,31 +151,25 @@ class Fold:
             codes, shuffles, random_stream(seed, "transfer")
         )
         train, test = codes[self.train], codes[self.test]
+        noise = global_shuffles(train, shuffles, rng)
+        placed = (own[self.targeted] for each in self.design.clocks for own in each.draws(every))
         controls = [
-            self._count(self.table(shuffled, vocabulary)[test] == self._test_kmers)
-            for shuffled in global_shuffles(train, shuffles, rng)
-        ] + [
-            self._count(self._guesses(shuffled, vocabulary) == self._test_kmers)
-            for shuffled in within
+            self.as_control("shuffle", (self.table(own, vocabulary)[test] for own in noise)),
+            self.as_control("transfer", (self._guesses(own, vocabulary) for own in within)),
+            self.as_control("position", (self._guesses(own, vocabulary) for own in placed)),
         ]
-        return {
-            "groups": pd.DataFrame(groups),
-            "controls": pd.DataFrame(
-                {
-                    "fold": self.number,
-                    "group": np.tile(self.groups, 2 * shuffles),
-                    "control": np.repeat(["shuffle", "transfer"], shuffles * len(self.groups)),
-                    "draw": np.tile(np.repeat(np.arange(shuffles), len(self.groups)), 2),
-                    "hits": np.concatenate(controls),
-                }
-            ),
-        }
+        return {"groups": pd.DataFrame(groups), "controls": pd.concat(controls, ignore_index=True)}
 
-    def as_control(self, codes: Integers, draw: int) -> pd.DataFrame:
-        """An untrained encoder's hits, as rows of the table `controls`."""
-        hits = self.hits(codes[self.targeted])
-        about = {"fold": self.number, "group": self.groups, "control": "pretraining"}
-        return pd.DataFrame(about | {"draw": draw, "hits": hits})
+    def as_control(self, name: str, guesses: Iterator[Integers]) -> pd.DataFrame:
+        """Rows of the table `controls`, from each draw's guesses at the held-out k-mers."""
+        hits = [self._count(own == self._test_kmers) for own in guesses]
+        about = {"fold": self.number, "group": np.tile(self.groups, len(hits)), "control": name}
+        draws = np.repeat(np.arange(len(hits)), len(self.groups))
+        return pd.DataFrame(about | {"draw": draws, "hits": np.concatenate(hits)})
+
+    def untrained(self, codes: Integers, draw: int) -> pd.DataFrame:
+        guesses = self._guesses(*compact(codes[self.targeted]))
+        return self.as_control("pretraining", iter([guesses])).assign(draw=draw)
 
     def hits(self, codes: Integers) -> Integers:
         """Each group's hits, from one code per row that has a k-mer."""

@@ -11,7 +11,7 @@ from counterprobe.codes.data.alphabets import Rows
 from counterprobe.codes.data.sequences import Sequences
 from counterprobe.errors import InputError
 from counterprobe.stats import random_stream
-from counterprobe.stats.contrasts import FEWEST_CLUSTERS
+from counterprobe.stats.verdicts import FEWEST_CLUSTERS
 
 LEAKAGE_K = 20
 _QUARTERS = 4
@@ -31,7 +31,7 @@ class Split:
     """The fold in which each sequence is held out, or −1."""
     folds: int
     joined: int = 0
-    """How many groups were joined to another, because both hold a copy of one record."""
+    """How many groups were joined to another, because they share a record or a stretch of one."""
     named: Integers | None = None
     """The groups that the records name, such as speakers, even where the split ignores them."""
 
@@ -40,9 +40,9 @@ class TooFewGroupsError(InputError):
     """The caller may know why, such as a `--limit` on a sorted file."""
 
 
-def make_split(sequences: Sequences, rows: Rows, kind: str, folds: int, seed: int) -> Split:
+def make_split(sequences: Sequences, rows: Rows, kind: str, folds: int | None, seed: int) -> Split:
     """Hold out a quarter of the groups in each fold, or one in `folds` if that is fewer."""
-    parts, lettered = max(_QUARTERS, folds), sequences.has_letters
+    parts, lettered = max(_QUARTERS, folds or 1), sequences.has_letters
     families = [entry.family for entry in sequences.entries]
     if kind == "auto":
         kind = "family" if any(families) else "similarity" if lettered else "random"
@@ -54,12 +54,15 @@ def make_split(sequences: Sequences, rows: Rows, kind: str, folds: int, seed: in
         unit, group = "sequence" if lettered else "record", np.arange(len(sequences))
         names = tuple(f"{unit} {entry.sample}" for entry in sequences.entries)
     elif lettered:
-        unit, group = "cluster", similarity_clusters(rows)
+        unit, group = "cluster", _components(*_relatives(rows), len(sequences))
         names = tuple(f"cluster {number}" for number in range(group.max() + 1))
     else:
         raise InputError("--split similarity needs sequences. Give the records a group instead.")
     apart, originals = len(names), _originals(sequences)
-    names, group = _joined_by_copies(names, group, originals)
+    names, group = _joined(names, group, np.arange(len(group)), originals)
+    if unit == "family":
+        names, group = _joined(names, group, *_relatives(rows, group))
+    folds = folds or (1 if len(names) >= FEWEST_CLUSTERS * parts else parts)
     if len(names) < (least := max(FEWEST_CLUSTERS, folds)):
         raise TooFewGroupsError(
             f"{sequences.source} has too few {plural(unit)}: {len(names)}, where a test needs at "
@@ -77,9 +80,9 @@ def make_split(sequences: Sequences, rows: Rows, kind: str, folds: int, seed: in
 
 def _remedy(unit: str, joined: bool) -> str:
     if joined:
-        return "Those that share an exact copy count as one. Add data, or remove the copies."
+        return "Those that share a copy or a stretch of sequence count as one. Add unrelated data."
     if unit == "group":
-        return "Add groups, or use --split random, which tests on new records of the same groups."
+        return "Add groups, name others with --column family=NAME, or use --split random."
     if unit in ("record", "sequence"):
         return f"Add {plural(unit)}."
     others = ", or use --split similarity" if unit == "family" else " unrelated to these"
@@ -99,11 +102,11 @@ def _originals(sequences: Sequences) -> Integers:
     return np.array([first.setdefault(key, index) for index, key in enumerate(keys)])
 
 
-def _joined_by_copies(
-    names: tuple[str, ...], group: Integers, original: Integers
+def _joined(
+    names: tuple[str, ...], group: Integers, left: Integers, right: Integers
 ) -> tuple[tuple[str, ...], Integers]:
-    """Groups that hold the same record are not independent. The first of them names them all."""
-    joined = _components(group, group[original], len(names))
+    """Groups that hold a linked pair of records are one, which the first of them names."""
+    joined = _components(group[left], group[right], len(names))
     return tuple(names[first] for first in np.unique(joined, return_index=True)[1]), joined[group]
 
 
@@ -112,25 +115,25 @@ def _components(left: Integers, right: Integers, count: int) -> Integers:
     return connected_components(links, directed=False)[1].astype(np.int64)
 
 
-def similarity_clusters(rows: Rows) -> Integers:
-    """Sequences that share a long k-mer, directly or through others, get one number."""
-    windows, owners = _sorted_windows(rows, rows.alphabet.telling_k)
-    same = windows[1:] == windows[:-1]
-    # Copies of a sequence that is too short for a window belong together too.
-    first: dict[bytes, int] = {}
-    pieces = np.split(rows.letters, np.cumsum(rows.lengths)[:-1])
-    copies = [first.setdefault(piece.tobytes(), index) for index, piece in enumerate(pieces)]
-    left = np.concatenate([owners[1:][same], np.arange(len(copies))])
-    right = np.concatenate([owners[:-1][same], copies])
-    return _components(left, right, len(copies))
+def _relatives(rows: Rows, family: Integers | None = None) -> tuple[Integers, Integers]:
+    """Pairs of sequences that share a long k-mer."""
+    run, owners = _sorted_windows(rows, rows.alphabet.telling_k)
+    if family is not None and len(run):
+        # An adapter or a tag in many families is no sign of kinship, unless it is most of a record.
+        count = family.max() + 1
+        spread = np.bincount(np.unique(run * count + family[owners]) // count)
+        common = spread[run] > max(_QUARTERS, count // _QUARTERS)
+        kept = ~common | (2 * np.bincount(owners, common) > np.bincount(owners))[owners]
+        run, owners = run[kept], owners[kept]
+    same = run[1:] == run[:-1]
+    return owners[1:][same], owners[:-1][same]
 
 
 def leaks(rows: Rows, split: Split) -> Bools:
     """Whether each sequence, when held out, shares a 20-mer with that fold's training set."""
-    windows, owners = _sorted_windows(rows, LEAKAGE_K)
+    run, owners = _sorted_windows(rows, LEAKAGE_K)
     leaking = np.zeros(len(split.fold), dtype=bool)
-    if len(windows):
-        run = np.concatenate([[0], np.cumsum(windows[1:] != windows[:-1])])
+    if len(run):
         fold = split.fold[owners]
         mixed = np.zeros(run[-1] + 1, dtype=bool)
         mixed[run[1:][(run[1:] == run[:-1]) & (fold[1:] != fold[:-1])]] = True
@@ -139,25 +142,23 @@ def leaks(rows: Rows, split: Split) -> Bools:
 
 
 def _sorted_windows(rows: Rows, k: int) -> tuple[Integers, Integers]:
+    """Each window's number among the distinct ones, in order, and the sequence that it is in."""
     windows, whole = rows.windows(k, _HASH_BASE)
     windows = windows[whole]
     order = np.argsort(windows)
-    return windows[order], rows.sequence[whole][order]
+    windows = windows[order]
+    return np.cumsum(np.diff(windows, prepend=windows[:1]) != 0), rows.sequence[whole][order]
 
 
 def _families(sequences: Sequences) -> tuple[tuple[str, ...], Integers]:
     spellings: dict[str, str] = {}
     keys = []
     for entry in sequences.entries:
-        if not entry.family and not sequences.has_letters:
-            raise InputError(
-                f"{sequences.source}, {entry.place}: the record has no group. Give every record "
-                "one, or use --split random."
-            )
         if not entry.family:
+            unit, other = ("family", "similarity") if sequences.has_letters else ("group", "random")
             raise InputError(
-                f"{sequences.source}, {entry.place}: the sequence has no family, so it cannot be "
-                "kept with its homologues. Give every sequence one, or use --split similarity."
+                f"{sequences.source}, {entry.place}: the record has no {unit}, so it cannot be "
+                f"kept with its relatives. Give every record one, or use --split {other}."
             )
         keys.append(entry.family.strip().casefold())
         spellings.setdefault(keys[-1], entry.family)

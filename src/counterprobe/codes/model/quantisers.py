@@ -27,6 +27,7 @@ from counterprobe.stats import random_stream
 FORMAT = 2
 """The newest that is read. k-means needs it, and an FSQ tokenizer is still written as 1."""
 _METADATA = "counterprobe.tokenizer"
+_MOST_STARTS = 6
 _ROWS_INSPECTED = 8192
 _ROWS_PER_CENTRE = 256
 _VALUES_CLUSTERED = 1 << 27
@@ -165,7 +166,7 @@ def fit_tokenizer(
     seed: Seed = 0,
     device: Device = "auto",
 ) -> Tokenizer:
-    """Fit an FSQ autoencoder or k-means to embeddings. A fit that looks stuck gives a warning.
+    """Fit an FSQ autoencoder or k-means to embeddings. A fit that is stuck starts again.
 
     Args:
         x: rows × width, an array or a tensor. A memory-mapped one is read a batch at a time.
@@ -179,7 +180,7 @@ def fit_tokenizer(
     chosen = _row_numbers(x, rows)
     tokenizer = fit(x, chosen, training or Training(), quantiser, seed, device)
     if inspect_fit(tokenizer, x, chosen)[1]:
-        warnings.warn(STUCK.format("", "Training(starts=5)"), stacklevel=3)
+        warnings.warn(STUCK.format(""), stacklevel=3)
     return tokenizer
 
 
@@ -189,11 +190,14 @@ def fit(
     where = resolve_device(device)
     if not len(rows):
         raise InputError("There are no rows to fit the tokenizer on.")
-    seeds = [seed, *random_stream(seed, "starts").integers(1 << 31, size=training.starts - 1)]
-    one_fit = _fit_kmeans if quantiser == "kmeans" else _fit_fsq
+    more = (training.starts or _MOST_STARTS) - 1
+    one_fit, fits = _fit_kmeans if quantiser == "kmeans" else _fit_fsq, []
     # A caller's inference mode would leave no gradients to follow.
     with torch.inference_mode(False):
-        fits = [one_fit(x, rows, training, int(each), where) for each in seeds]
+        for each in (seed, *random_stream(seed, "starts").integers(1 << 31, size=more)):
+            fits.append(one_fit(x, rows, training, int(each), where))
+            if training.starts is None and not inspect_fit(fits[-1], x, rows)[1]:
+                break
     return min(fits, key=lambda each: _error(each, x, rows)) if len(fits) > 1 else fits[0]
 
 

@@ -13,7 +13,7 @@ from counterprobe.codes.data.sequences import Sequences, without
 from counterprobe.codes.model.network import HiddenStates, Network, find_network, windows
 from counterprobe.errors import InputError, RunError
 from counterprobe.inputs.audio import read_sound
-from counterprobe.inputs.digests import object_digest
+from counterprobe.inputs.digests import content_digest, object_digest
 from counterprobe.models.devices import is_out_of_memory
 from counterprobe.runs import Skip
 
@@ -79,6 +79,8 @@ def listen(
             if entry.audio is None:
                 raise InputError("The record has no audio. Name its sound or video file there.")
             path = folder / Path(entry.audio).expanduser()
+            # From here on, a change to the file stops the run.
+            content_digest(path.resolve())
             sound = read_sound(path, plan.sampling_rate)
         except InputError as error:
             skips.append(Skip(entry.sample, "no_sound", entry.place, str(error)))

@@ -12,9 +12,6 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from counterprobe.report import shortened
 from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, log_axis, percent_axis
 
-WITHIN = "Shuffled within sequence and letter"
-DONORS = "Another record's codes"
-
 _CLASSES_SHOWN = 32
 
 
@@ -31,14 +28,14 @@ def gain_figure(pairs: pd.DataFrame, gains: pd.DataFrame, measure: str, unit: st
         clip_on=False, label=f"A held-out {unit}",
     )  # fmt: skip
     groups.set(xlim=reach, ylim=reach, title=shortened(measure, 36))
-    groups.set_xlabel(f"{DONORS} (bits)" if in_bits else f"{WITHIN} (%)")
+    groups.set_xlabel(f"Control ({'bits' if in_bits else '%'})")
     groups.set_ylabel(f"Real codes ({'bits' if in_bits else '%'})")
     # Inside the axes, the legend's dot would pass for data.
     figure.legend(loc="outside lower left", ncols=2)
 
     effects.axvline(0, color=CONTROL, linewidth=1)
     for row, found in enumerate(gains.itertuples()):
-        colour = NEUTRAL if found.verdict == "unclear" else TARGET
+        colour = TARGET if found.verdict in ("above", "below") else NEUTRAL
         if tested := np.isfinite(found.high):
             effects.plot([found.low, found.high], [row, row], color=colour)
         effects.plot(found.effect, row, "o", color=colour)
@@ -46,7 +43,7 @@ def gain_figure(pairs: pd.DataFrame, gains: pd.DataFrame, measure: str, unit: st
             found.verdict if tested else "no test", (found.effect, row), (0, 6),
             textcoords="offset points", ha="center", fontsize=8, color=colour,
         )  # fmt: skip
-    effects.set_yticks(range(len(gains)), [fill(shortened(name, 40), 20) for name in gains["name"]])
+    effects.set_yticks(range(len(gains)), [fill(shortened(name, 50), 24) for name in gains["name"]])
     effects.set(ylim=(len(gains) - 0.5, -0.6), title="Gain over the control")
     effects.set_xlabel(f"{'Bits' if in_bits else 'Points of accuracy'}, with 95 % interval")
     effects.margins(x=0.12)
@@ -55,14 +52,15 @@ def gain_figure(pairs: pd.DataFrame, gains: pd.DataFrame, measure: str, unit: st
     return figure
 
 
-def offsets_figure(offsets: pd.DataFrame, k: int) -> Figure:
+def offsets_figure(offsets: pd.DataFrame, k: int, backwards: bool) -> Figure:
     """The gain has a panel of its own, since the code's own letter often dwarfs it."""
     figure = Figure(figsize=(6.4, 4.2))
     bits, gain = figure.subplots(2, sharex=True)
+    span = (0.5 - k, 0.5) if backwards else (-0.5, k - 0.5)
     for axes in (bits, gain):
-        axes.axvspan(-0.5, k - 0.5, color=NEUTRAL, alpha=0.08, linewidth=0, label=f"The {k}-mer")
-    _against_control(bits, offsets["offset"], offsets, "bits", "control_bits", WITHIN)
-    _against_control(gain, offsets["offset"], offsets.assign(zero=0), "effect", "zero", WITHIN)
+        axes.axvspan(*span, color=NEUTRAL, alpha=0.08, linewidth=0, label=f"The {k}-mer")
+    _against_control(bits, offsets["offset"], offsets, "bits", "control_bits")
+    _against_control(gain, offsets["offset"], offsets.assign(zero=0), "effect", "zero")
     bits.set_ylabel("Held-out bits")
     gain.set(xlabel="Offset of the letter from the code's position", ylabel="Bits over the control")
     mark_offsets(gain, [offset for offset in offsets["offset"] if k <= 8 or offset % 2 == 0])
@@ -77,8 +75,8 @@ def mark_offsets(axes: Axes, offsets: Sequence[int]) -> None:
 def sweep_figure(sweep: pd.DataFrame, k: int) -> Figure:
     figure = Figure(figsize=(6.4, 2.9))
     axes = figure.subplots()
-    measure, control = ("accuracy", WITHIN) if k else ("bits", DONORS)
-    _against_control(axes, sweep["vocabulary"], sweep, measure, f"control_{measure}", control)
+    measure = "accuracy" if k else "bits"
+    _against_control(axes, sweep["vocabulary"], sweep, measure, f"control_{measure}")
     axes.set(xscale="log", xlabel="Vocabulary size")
     axes.set_ylabel(f"Held-out {k}-mer accuracy (%)" if k else "Held-out bits")
     if k:
@@ -89,12 +87,14 @@ def sweep_figure(sweep: pd.DataFrame, k: int) -> Figure:
     return figure
 
 
-def curve_figure(series: Mapping[str, pd.DataFrame], x: str, measure: str, control: str) -> Figure:
+def curve_figure(series: Mapping[str, pd.DataFrame], x: str, measure: str) -> Figure:
     """A panel for each series, such as a quantiser over layers, on one scale."""
     figure = Figure(figsize=(7.2, 3.0))
     panels = figure.subplots(1, len(series), sharey=True, squeeze=False)[0]
     for axes, (title, rows) in zip(panels, series.items(), strict=True):
-        _against_control(axes, rows["x"], rows, "value", "control", control)
+        _against_control(axes, rows["x"], rows, "value", "control")
+        if "probe_bits" in rows:
+            axes.plot(rows["x"], rows["probe_bits"], "^:", color=NEUTRAL, label="Linear probe")
         axes.set(title=title, xlabel=x)
         if rows["x"].dtype.kind in "if":
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -105,7 +105,7 @@ def curve_figure(series: Mapping[str, pd.DataFrame], x: str, measure: str, contr
         if measure.endswith("(%)"):
             percent_axis(axes.yaxis)
     panels[0].set_ylabel(measure)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
     return figure
 
 
@@ -117,7 +117,7 @@ def letters_figure(by_letters: pd.DataFrame, accuracy: float, control: float, k:
     axes.plot(drawn["letters"], drawn["accuracy"], "o-", color=NEUTRAL, label=label)
     for share, colour, style, name in (
         (accuracy, TARGET, "-", "Real codes"),
-        (control, CONTROL, "--", WITHIN),
+        (control, CONTROL, "--", "Shuffled codes"),
     ):
         # A logarithmic axis has no zero.
         if share:
@@ -140,15 +140,13 @@ def class_shares(pairs: pd.DataFrame) -> pd.DataFrame:
     return pairs.assign(share=shares)[pairs["class"].isin(commonest)]
 
 
-def label_figure(shares: pd.DataFrame, label: str, control: str) -> Figure:
+def label_figure(shares: pd.DataFrame, label: str) -> Figure:
     """Codes are sorted by their class in training, so only what transfers forms a diagonal."""
     classes = pd.Index(sorted(set(shares["class"])))
     height = min(7.0, 1.9 + 0.14 * len(classes))
     figure = Figure(figsize=(7.2, height))
     panels = figure.subplots(1, 2, sharey=True)
-    for axes, source, title in zip(
-        panels, ("codes", "control"), ("Real codes", control), strict=True
-    ):
+    for axes, source in zip(panels, ("codes", "control"), strict=True):
         own = shares[shares["source"] == source]
         order = own.drop_duplicates("code").sort_values(["training_class", "code"])
         order = order.sort_values("training_class", key=lambda c: ~c.isin(classes), kind="stable")
@@ -162,6 +160,7 @@ def label_figure(shares: pd.DataFrame, label: str, control: str) -> Figure:
             axes.set_xticks(range(len(order)), order["code"], fontsize=7)
         else:
             axes.set_xticks([])
+        title = "Real codes" if source == "codes" else "Control"
         axes.set(title=title, xlabel="Codes, by their class in training")
         axes.set_yticks(range(len(classes)), [shortened(name, 18) for name in classes], fontsize=7)
     panels[0].set_ylabel(shortened(label, 24))
@@ -171,13 +170,13 @@ def label_figure(shares: pd.DataFrame, label: str, control: str) -> Figure:
 
 
 def _against_control(
-    axes: Axes, x: pd.Series, table: pd.DataFrame, real: str, control: str, label: str
+    axes: Axes, x: pd.Series, table: pd.DataFrame, real: str, control: str
 ) -> None:
     """The real values, with the interval of their difference from the control."""
     reach = np.array([table["effect"] - table["low"], table["high"] - table["effect"]])
     # Where there is no test, a bar of no length would look like certainty.
     reach[~np.isfinite(reach)] = np.nan
-    axes.plot(x, table[control], "s--", color=CONTROL, markersize=3.5, label=label)
+    axes.plot(x, table[control], "s--", color=CONTROL, markersize=3.5, label="Control")
     axes.errorbar(
         x, table[real], reach, fmt="o-", color=TARGET,
         markersize=3.5, capsize=2, elinewidth=1, label="Real codes",

@@ -2,184 +2,176 @@
 
 from pathlib import Path
 
-from counterprobe.codes.results.findings import LABEL, accuracies
+from counterprobe.codes.results.comparisons import LABEL, accuracies
+from counterprobe.codes.results.findings import BY_POSITION, RIVALS, STANDING, against_probe
 from counterprobe.codes.tables import candidates_in
 from counterprobe.report import News, Opening, Reading, amount, counted, listed, number, shortened
+from counterprobe.report.page import is_tested
 from counterprobe.runs import Finding, StoredRun
 
-_NOUNS = {
-    "rna": "nucleotide sequence",
-    "dna": "DNA sequence",
-    "protein": "protein",
-    "none": "sequence",
-}
+_NOUNS = {"rna": "nucleotide sequence", "dna": "DNA sequence", "protein": "protein"}
 _WELL_USED = 21
-_NEARLY_ALWAYS = 0.95
 _NEXT_TO_NOTHING = 0.001
-_LETTERS = "Do the codes stand for letters?"
+_LEADS = {
+    "above": "A vocabulary",
+    "below": "No sign of a vocabulary",
+    "negligible": "No vocabulary",
+    "unclear": "Not shown to be a vocabulary",
+}
 _TERMS = (
     "One bit is the answer to one fair yes-or-no question. A row is one position, and held-out "
     "rows were kept aside from training. Purity is 100 % and PNMI is 1 if each code has one class."
 )
 _READINGS = {
-    "transfer": Reading(
+    "transfer": (
         "The same meaning in new sequences",
-        _LETTERS,
-        "above",
-        meaning="Codes that know only their own letter, or which sequence they are in, cannot pass "
-        "this.",
+        "Codes that know only their own letter, their sequence or their position cannot pass this.",
     ),
-    "over_letter": Reading(
-        "Better than the letter alone",
-        _LETTERS,
-        "above",
-        meaning="Writing down the current letter needs no model, so codes should do better than "
-        "that.",
+    "over_letter": (
+        "Against the letter alone",
+        "Writing down the current letter needs no model, so codes should do better than that.",
     ),
-    "shuffle": Reading(
-        "Better than noise",
-        _LETTERS,
-        "above",
-        meaning="This is the weakest test: codes that know only their own letter can pass it.",
+    "shuffle": (
+        "Against noise",
+        "This is the weakest test: codes that know only their own letter can pass it.",
     ),
-    "pretraining": Reading(
-        "Better than an untrained encoder",
-        _LETTERS,
-        "above",
-        meaning="Any network mixes neighbouring letters a little, even before it is trained.",
+    "pretraining": (
+        "Against an untrained encoder",
+        "Any network mixes neighbouring letters a little, even before it is trained.",
     ),
 }
 
 
 def subtitle(run: StoredRun) -> str:
-    settings, facts = run.settings, run.recorded
-    source = (
-        facts.get("source") or settings["encoder"] or settings["embeddings"] or settings["codes"]
-    )
-    source = source if settings["encoder"] and not Path(source).is_absolute() else Path(source).name
-    records = Path(facts.get("records") or settings["sequences"]).name
-    return f"{source} on {_count(run)}" + ("" if records == "sequences" else f" from {records}")
+    records = Path(run.recorded.get("records") or run.settings["sequences"]).name
+    return f"{_source(run)} on {_count(run)}" + f" from {records}" * (records != "sequences")
+
+
+def _source(run: StoredRun) -> str:
+    given = (run.settings[kind] for kind in ("encoder", "embeddings", "codes"))
+    source = str(run.recorded.get("source") or next(filter(None, given)))
+    is_hub_name = run.settings["encoder"] and not Path(source).is_absolute()
+    return source if is_hub_name else Path(source).name
 
 
 def _count(run: StoredRun) -> str:
-    return counted(run.summary["counts"]["done"], _noun(run))
+    timed = run.recorded.get("rate") or run.settings.get("rate")
+    noun = "recording" if timed else _NOUNS.get(run.recorded["alphabet"], "record")
+    return counted(run.summary["counts"]["done"], noun)
 
 
-def _noun(run: StoredRun) -> str:
-    timed = "rate" in run.recorded or run.settings.get("rate")
-    return "recording" if timed else _NOUNS[run.recorded["alphabet"]]
+def kmer_of(run: StoredRun) -> str:
+    """Such as `the 3 amino acids starting there`."""
+    letter = "amino acid" if run.recorded["alphabet"] == "protein" else "nucleotide"
+    side = "ending" if run.metrics.get("direction") == "backward" else "starting"
+    return f"the {counted(run.recorded['k'], letter)} {side} there"
+
+
+def _labels(run: StoredRun) -> list[str]:
+    """Those that the codes carry come first."""
+    names = [name for name in run.findings if name.startswith(LABEL)]
+    names.sort(key=lambda name: run.findings[name].verdict != "above")
+    return [name.removeprefix(LABEL) for name in names]
 
 
 def readings(run: StoredRun) -> dict[str, Reading]:
-    cannot = "their own letter" if run.recorded["k"] else "the time since the start"
-    labels = [name for name in run.findings if name.startswith(LABEL)]
-    # Those that the codes carry lead the page, and the terms are explained once.
-    first = min(labels, key=lambda name: run.findings[name].verdict != "above", default="")
+    cannot = "their own letter or their position" if run.recorded["k"] else "the time"
     return {
-        name: _READINGS.get(name)
-        or Reading(
-            f"The codes and “{name.removeprefix(LABEL)}”",
+        name: Reading(title, "Do the codes stand for letters?", "above", meaning=meaning)
+        for name, (title, meaning) in _READINGS.items()
+        if name in run.findings
+    } | {
+        LABEL + name: Reading(
+            f"The codes and “{name}”",
             "Do the codes stand for your labels?",
             "above",
-            meaning=f"Codes that know only {cannot} cannot pass this. {_TERMS * (name == first)}",
+            meaning=f"Codes that know only {cannot} cannot pass this. {_TERMS * (not place)}",
         )
-        for name in run.findings
+        for place, name in enumerate(_labels(run))
     }
 
 
 def opening(run: StoredRun) -> Opening:
-    facts, findings = run.recorded, run.findings
-    k, count = facts["k"], len(candidates_in(facts))
-    labels = [name.removeprefix(LABEL) for name in findings if name.startswith(LABEL)]
-    # There is room for three, so those that the codes carry come first.
-    labels.sort(key=lambda name: findings[LABEL + name].verdict != "above")
-    meanings = [f"the {counted(k, 'letter')} starting there"] if k else []
-    meanings += [f"its “{shortened(name, 30)}”" for name in labels[:3]]
-    control = "shuffled codes" if k else f"another {_noun(run)}'s codes at the same times"
-    tried = f" The best of {count} sets of codes is shown." if count > 1 else ""
-    sentences = [_about_letters(run)] if k else []
-    sentences += [_about_label(run, name, first=not k and name == labels[0]) for name in labels[:3]]
-    verdicts = [
-        findings[name].verdict
-        for name in ("transfer", *(LABEL + n for n in labels))
-        if name in findings
-    ]
-    example = _kmer_example(run) if k else _label_example(run, labels[0])
-    if k and verdicts[0] != "above" and "above" in verdicts:
-        if "label_codes" in run.tables:
-            example = _label_example(run, labels[0])
-        sentences = [
-            "A vocabulary for a label.",
-            *sentences[1:],
-            "The codes are not shown to know nearby letters.",
-        ]
-    news: News = "good" if "above" in verdicts else "bad" if "below" in verdicts else "unsettled"
-    if verdicts.count("above") == 1 and verdicts[0] == "above" and not _beats_letter(findings):
-        news = "neutral"
+    findings, k, labels = run.findings, run.recorded["k"], _labels(run)[:3]
+    main = [findings[name] for name in ["transfer"] * bool(k) + [LABEL + n for n in labels]]
+    verdicts = {found.verdict for found in main}
+    rivals = [name for name in ("over_letter", "pretraining") if name in findings]
+    sentences = [_about_letters(run, rivals)] if k else []
+    sentences += [_about_label(run, name) for name in labels]
+    by_label = not k or (main[0].verdict != "above" and "above" in verdicts)
+    news: News = "good" if "above" in verdicts else "unsettled" if "unclear" in verdicts else "bad"
+    if k and by_label:
+        lead, sentences = "A vocabulary for a label", [*sentences[1:], sentences[0]]
+    elif k and news == "good" and any(findings[name].verdict != "above" for name in rivals):
+        lead, news = "A vocabulary by one control, but not by all", "neutral"
+    else:
+        deciding = next((each for each in main if each.verdict == "unclear"), main[0])
+        deciding = main[0] if news == "good" else deciding
+        lead = _LEADS[deciding.verdict] if is_tested(deciding) else "No test was possible"
+    meanings = [kmer_of(run)] * bool(k) + [f"its “{shortened(name, 30)}”" for name in labels]
+    count = len(candidates_in(run.recorded))
     return Opening(
-        asked=f"Each position of {_count(run)} was given a number, its code. In a vocabulary, a "
-        "code means the same thing everywhere. In a hash, it does not.",
-        example=example,
+        asked=f"Each position of {_count(run)} was given a number, its code, {_made_by(run)}. In a "
+        "vocabulary, a code means the same thing everywhere. In a hash, it does not.",
+        example=_label_example(run, labels[0]) if by_label else _kmer_example(run),
         did=f"We learnt what each code says about {listed(meanings)}, tested that on data kept "
-        f"aside, and did the same with {control}.{tried}",
-        answer=" ".join(sentences),
+        "aside, and did the same with codes that were moved to other places."
+        + f" The best of {count} sets of codes is shown."
+        * (count > 1),
+        answer=" ".join([f"{lead}.", *sentences]),
         news=news,
     )
 
 
-def _beats_letter(findings: dict[str, Finding]) -> bool:
-    return "over_letter" not in findings or findings["over_letter"].verdict == "above"
-
-
-def _lead(found: Finding) -> str:
-    if found.verdict == "unclear":
-        return (
-            "We cannot tell"
-            if found.high < float("inf") or not found.effect
-            else "Too little data for a test"
-        )
-    return "A vocabulary" if found.verdict == "above" else "No sign of a vocabulary"
-
-
-def _about_letters(run: StoredRun) -> str:
-    findings = run.findings
-    target, drawn = accuracies(run.table("groups"), run.table("controls"))
-    lead = _lead(findings["transfer"])
-    if findings["transfer"].verdict == "above" and not _beats_letter(findings):
-        lead = "A vocabulary, but a weak one"
-    text = (
-        f"{lead}: a code names its {counted(run.recorded['k'], 'letter')} "
-        f"{amount(target.mean(), '%')} of the time, against "
-        f"{amount(drawn['transfer'].mean(), '%')} for shuffled codes"
+def _made_by(run: StoredRun) -> str:
+    settings, source = run.settings, _source(run)
+    if settings["codes"]:
+        return "by the user's own tokenizer" + f" ({source})" * (source != "codes")
+    names = [each.name for each in candidates_in(run.recorded)]
+    made = f"the model {source}" if settings["encoder"] else "the user's own model"
+    return (
+        f"by sorting the embeddings of {made} into {run.metrics['vocabulary']:,} kinds "
+        f"({run.metrics.get('shown', names[0])})"
     )
-    if letter := findings.get("over_letter"):
-        text += f" and {amount(target.mean() - letter.effect, '%')} for the current letter alone"
-    return f"{text}."
 
 
-def _about_label(run: StoredRun, name: str, *, first: bool) -> str:
+def _standing(found: Finding) -> str:
+    return STANDING[found.verdict] if is_tested(found) else "could not be tested against"
+
+
+def _control(found: Finding, usual: str) -> str:
+    return "codes from matching positions" if found.control == BY_POSITION else usual
+
+
+def _about_letters(run: StoredRun, rivals: list[str]) -> str:
+    accuracy = accuracies(run.table("groups"), run.table("controls"))[0].mean()
+    names = {"transfer": _control(run.findings["transfer"], "shuffled codes")}
+    by_standing: dict[str, list[str]] = {}
+    for name, rival in (names | {name: RIVALS[name] for name in rivals}).items():
+        found = run.findings[name]
+        score = amount(round(accuracy - found.effect, 12), "%")
+        by_standing.setdefault(_standing(found), []).append(f"{rival} ({score})")
+    held = " ".join(f"The codes {verb} {listed(own)}." for verb, own in by_standing.items())
+    return f"A code names {kmer_of(run)} {amount(accuracy, '%')} of the time. {held}"
+
+
+def _about_label(run: StoredRun, name: str) -> str:
     found, row = run.findings[LABEL + name], run.table("labels").set_index("label").loc[name]
-    size = (
-        f"{_bits(row.bits)} bits about “{shortened(name, 30)}”, against {_bits(row.control_bits)}"
+    control = _control(found, "shuffled codes" if run.recorded["k"] else "another record's codes")
+    text = (
+        f"A code tells {_bits(row.bits)} about “{shortened(name, 30)}”, against "
+        f"{_bits(row.control_bits)} for {control}, which the codes {_standing(found)}."
     )
-    scale = ""
-    # A run that an earlier release left unfinished has bits and no purity.
     if "purity" in run.tables:
-        held_out = run.table("purity").set_index("label").loc[name]
+        entropy = run.table("purity").set_index("label").loc[name, "entropy"]
         # Bits are counted against training's shares of the classes, so they can pass the entropy.
-        if row.bits < held_out.entropy:
-            scale = f" Naming it for certain takes about {amount(held_out.entropy, 'bits')}."
-        elif held_out.entropy and held_out.accuracy > _NEARLY_ALWAYS:
-            scale = " That is about all there is to know."
-    if first:
-        return f"{_lead(found)}: a code tells {size} for another {_noun(run)}'s codes.{scale}"
-    chance = ", which may be chance" if found.verdict == "unclear" else ""
-    return f"A code tells {size} for the control{chance}.{scale}"
+        text += f" Naming it for certain takes {_bits(entropy)}." * bool(row.bits < entropy > 0)
+    return f"{text} {against_probe(row)}".strip()
 
 
 def _bits(value: float) -> str:
     """Noise gives tiny values of either sign, whose digits belong in the finding."""
-    return number(value) if abs(value) >= _NEXT_TO_NOTHING else "almost 0"
+    return f"{number(value) if abs(value) >= _NEXT_TO_NOTHING else 'almost 0'} bits"
 
 
 def _kmer_example(run: StoredRun) -> str:

@@ -1,7 +1,8 @@
 """The codes study's report."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import pandas as pd
@@ -10,14 +11,9 @@ from counterprobe.codes.method.knowledge import letters_known
 from counterprobe.codes.method.splits import plural
 from counterprobe.codes.report import figures
 from counterprobe.codes.report.logos import logos_figure
-from counterprobe.codes.report.opening import opening, readings, subtitle
-from counterprobe.codes.results.findings import (
-    CONTROLS,
-    DONOR_CONTROL,
-    LABEL,
-    accuracies,
-    letter_accuracies,
-)
+from counterprobe.codes.report.opening import kmer_of, opening, readings, subtitle
+from counterprobe.codes.results.comparisons import LABEL, accuracies, letter_accuracies
+from counterprobe.codes.results.findings import CONTROLS
 from counterprobe.codes.tables import QUANTISERS, candidates_in
 from counterprobe.report import (
     Block,
@@ -26,6 +22,7 @@ from counterprobe.report import (
     Section,
     Table,
     Text,
+    amount,
     counted,
     number,
     percent,
@@ -33,21 +30,16 @@ from counterprobe.report import (
 )
 from counterprobe.runs import StoredRun
 
-_GROUPS_SHOWN = 200
-_CONTROL_NAMES = {
-    "transfer": "shuffled within sequence and letter",
-    "shuffle": "shuffled over all positions",
-    "pretraining": "untrained encoder",
-    "over_letter": "the letter alone",
-}
+_ROWS_SHOWN = 200
+_TEST = ["effect", "low", "high", "p", "verdict"]
 _METRICS = {
     "accuracy": "The code names the k-mer; an unseen code is a miss",
     "covered_accuracy": "The same among rows whose code was seen in training",
     "coverage": "Rows whose code was seen in training",
-    "transfer_control_accuracy": f"Accuracy {CONTROLS['transfer']}",
-    "shuffled_accuracy": f"Accuracy {CONTROLS['shuffle']}",
-    "untrained_accuracy": f"Accuracy {CONTROLS['pretraining']}",
-    "letter_accuracy": f"Accuracy {CONTROLS['over_letter']}",
+    "transfer_control_accuracy": f"Accuracy of {CONTROLS['transfer']}",
+    "shuffled_accuracy": f"Accuracy of {CONTROLS['shuffle']}",
+    "untrained_accuracy": f"Accuracy of {CONTROLS['pretraining']}",
+    "letter_accuracy": f"Accuracy of {CONTROLS['over_letter']}",
     "constant_accuracy": "Always answering the commonest training k-mer",
 }
 _HEADINGS = {
@@ -59,8 +51,12 @@ _HEADINGS = {
     "effect": "difference",
     "codes_used": "codes in use",
     "pnmi": "PNMI",
+    "probe_bits": "linear probe",
+    "share_kept": "kept by the codes",
 }
-_IN_BITS = dict.fromkeys(("value", "control", "bits", "control_bits", "effect"), "bits")
+_IN_BITS = dict.fromkeys(
+    ("value", "control", "bits", "control_bits", "probe_bits", "effect"), "bits"
+)
 _IN_PER_CENT = dict.fromkeys(("value", "control", "accuracy", "control_accuracy"), "%")
 _IN_PER_CENT |= {"effect": "points"}
 
@@ -70,10 +66,8 @@ def describe(run: StoredRun) -> Page:
     carried = [
         n for n, found in findings.items() if n.startswith(LABEL) and found.verdict == "above"
     ]
-    if facts["k"]:
-        sections = [_accuracy(run), _candidates(run), _labels(run), _letters(run)]
-    else:
-        sections = [_label_gains(run), _candidates(run), _labels(run)]
+    sections = [_headline(run), _candidates(run), _labels(run)]
+    sections += [_letters(run)] if facts["k"] else []
     return Page(
         "Are the codes a vocabulary or a hash?",
         subtitle(run),
@@ -87,41 +81,53 @@ def describe(run: StoredRun) -> Page:
 
 
 def _numbers(rows: pd.DataFrame, caption: str, *, bits: bool, **headings: str) -> Table:
-    units = (_IN_BITS if bits else _IN_PER_CENT) | {"coverage": "%", "purity": "%"}
+    units = (_IN_BITS if bits else _IN_PER_CENT) | dict.fromkeys(
+        ("coverage", "purity", "share_kept"), "%"
+    )
     return Table(rows, caption, headings=_HEADINGS | headings, units=units)
-
-
-def _gains(run: StoredRun, names: dict[str, str]) -> pd.DataFrame:
-    rows = [{"name": names[n], **asdict(found)} for n, found in run.findings.items() if n in names]
-    return pd.DataFrame(rows)[["name", "effect", "low", "high", "p", "verdict"]]
 
 
 def _of_best(run: StoredRun) -> str:
     return f" The codes are those of {run.metrics['shown']}." if "shown" in run.metrics else ""
 
 
-def _accuracy(run: StoredRun) -> Section:
-    metrics, unit, groups = run.metrics, run.recorded["unit"], run.table("groups")
-    target, drawn = accuracies(groups, run.table("controls"))
-    pairs = pd.DataFrame(
-        {
-            "group": sorted(set(groups["group"])),
-            "value": target,
-            "control": drawn["transfer"].mean(axis=1),
-        }
-    )
-    gains = _gains(run, _CONTROL_NAMES)
+def _pairs(run: StoredRun, finding: str) -> pd.DataFrame:
+    """Each held-out group's score with the real codes, and with the finding's control."""
+    if "scores" not in run.tables:
+        target, drawn = accuracies(groups := run.table("groups"), run.table("controls"))
+        columns = {"value": target, "control": drawn["transfer"].mean(axis=1)}
+        return pd.DataFrame({"group": sorted(set(groups["group"])), **columns})
+    names = [each.name for each in candidates_in(run.recorded)]
+    scores, shown = run.table("scores"), names.index(run.metrics.get("shown", names[0]))
+    scores = scores[(scores["finding"] == finding) & (scores["codes"] == shown)]
+    side = scores["draw"].lt(0).map({True: "value", False: "control"}).rename("side")
+    means = scores.groupby(["group", side])["score"].mean().unstack()
+    return means[["value", "control"]].reset_index()
+
+
+def _headline(run: StoredRun) -> Section:
+    metrics, findings, unit, k = run.metrics, run.findings, run.recorded["unit"], run.recorded["k"]
+    first = next(iter(findings))
+    if k:
+        names = {n: findings[n].control or CONTROLS[n] for n in findings if n in CONTROLS}
+        what, measure = f"How often a code names {kmer_of(run)}", f"{k}-mer accuracy"
+    else:
+        names = {name: name.removeprefix(LABEL) for name in findings}
+        what, measure = "How much a code tells about the label", f"Bits about {names[first]}"
+    gains = pd.DataFrame({"name": name, **asdict(findings[n])} for n, name in names.items())
+    gains, each = gains[["name", *_TEST]], "control" if k else "label"
     plot = Plot(
-        "accuracy",
-        figures.gain_figure(pairs, gains, f"{metrics['k']}-mer accuracy", unit),
-        f"How often a code names the {counted(metrics['k'], 'letter')} starting at its position. "
-        f"First, each held-out {unit} against its own control. Second, the mean difference from "
-        f"each control.{_of_best(run)}",
+        "accuracy" if k else "bits",
+        figures.gain_figure(pairs := _pairs(run, first), gains, measure, unit),
+        f"{what}. First, each held-out {unit} against its own control.{_of_best(run)} Second, the "
+        f"mean gain for each {each}.",
         [
-            _numbers(gains, "The gain over each control", bits=False, name="control"),
-            _numbers(pairs, f"Each held-out {unit}", bits=False),
+            _numbers(gains, f"The gain for each {each}", bits=not k, name=each),
+            _numbers(pairs, f"Each held-out {unit}", bits=not k),
         ],
     )
+    if not k:
+        return Section("Labels in unseen records", [plot])
     rows = [
         (meaning, float(metrics[name])) for name, meaning in _METRICS.items() if name in metrics
     ]
@@ -140,33 +146,6 @@ def _accuracy(run: StoredRun) -> Section:
     return Section("Accuracy on unseen sequences", [plot, pooled, rule])
 
 
-def _label_gains(run: StoredRun) -> Section:
-    first, unit = next(iter(run.findings)), run.recorded["unit"]
-    names = [each.name for each in candidates_in(run.recorded)]
-    shown = names.index(run.metrics.get("shown", names[0]))
-    scores = run.table("scores")
-    scores = scores[(scores["finding"] == first) & (scores["codes"] == shown)]
-    side = scores["draw"].lt(0).map({True: "value", False: "control"}).rename("side")
-    pairs = (
-        scores.groupby(["group", side])["score"]
-        .mean()
-        .unstack()[["value", "control"]]
-        .reset_index()
-    )
-    gains = _gains(run, {name: name.removeprefix(LABEL) for name in run.findings})
-    plot = Plot(
-        "bits",
-        figures.gain_figure(pairs, gains, f"Bits about {first.removeprefix(LABEL)}", unit),
-        f"How much a code tells about the label. First, each held-out {unit} against its own "
-        f"control.{_of_best(run)} Second, the mean difference for each label.",
-        [
-            _numbers(gains, "The gain for each label", bits=True, name="label"),
-            _numbers(pairs, f"Each held-out {unit}", bits=True),
-        ],
-    )
-    return Section("Labels in unseen records", [plot])
-
-
 def _candidates(run: StoredRun) -> Section:
     name = "layers" if "layers" in run.tables else "codebooks"
     if name not in run.tables:
@@ -175,15 +154,16 @@ def _candidates(run: StoredRun) -> Section:
     plots: list[Block] = []
     for finding in (n for n in run.findings if n == "transfer" or n.startswith(LABEL)):
         rows, bits = table[table["finding"] == finding], finding != "transfer"
-        series, x = _series(rows)
         label = shortened(finding.removeprefix(LABEL), 24)
         measure = f"Bits about {label}" if bits else f"{k}-mer accuracy (%)"
-        columns = ["codes", "value", "control", "effect", "low", "high", "p", "verdict"]
-        columns += ["purity", "pnmi"] * bits + ["coverage", "codes_used"]
+        rows = rows.dropna(axis=1, how="all")
+        series, x = _series(rows)
+        more = [n for n in ("probe_bits", "purity", "pnmi", "coverage", "codes_used") if n in rows]
+        columns = ["codes", "value", "control", *_TEST, *more]
         plots.append(
             Plot(
                 f"{name}-{len(plots) + 1}" if plots else name,
-                figures.curve_figure(series, x, measure, figures.WITHIN if k else figures.DONORS),
+                figures.curve_figure(series, x, measure),
                 f"{measure.removesuffix(' (%)')} in held-out data. Bars are 95 % intervals of the "
                 f"difference from the control, and hold for all {len(rows)} sets of codes at once.",
                 [_numbers(rows[columns], "Each set of codes", bits=bits)],
@@ -207,7 +187,6 @@ def _series(rows: pd.DataFrame) -> tuple[dict[str, pd.DataFrame], str]:
 def _labels(run: StoredRun) -> Section:
     if "labels" not in run.tables:
         return Section("Labels", [])
-    k = run.recorded["k"]
     blocks: list[Block] = []
     pairs = (
         run.table("label_codes") if "label_codes" in run.tables else pd.DataFrame(columns=["label"])
@@ -219,7 +198,7 @@ def _labels(run: StoredRun) -> Section:
         blocks.append(
             Plot(
                 f"labels-{len(blocks) + 1}" if blocks else "labels",
-                figures.label_figure(shares, name, "Shuffled codes" if k else figures.DONORS),
+                figures.label_figure(shares, name),
                 f"Which codes go with which class of “{name}”, in the first fold's held-out rows. "
                 f"Each column is one of the {own['code'].nunique()} most used codes, and the "
                 f"{shares['class'].nunique()} commonest classes are shown. Codes are sorted by "
@@ -235,15 +214,19 @@ def _labels(run: StoredRun) -> Section:
                 ],
             )
         )
-    caption = (
-        "What a code tells about each label, against the same "
-        f"{CONTROLS['transfer'] if k else DONOR_CONTROL}."
-    )
+    caption = "What a code tells about each label, against the control that its finding names."
     if run.recorded["alphabet"] in ("rna", "dna"):
         caption += " A structure's classes are paired and unpaired."
     tables: list[Block] = [_numbers(run.table("labels"), caption, bits=True)]
     if "purity" in run.tables:
         tables.append(_purity(run.table("purity")))
+    if "classes" in run.tables:
+        caption = (
+            "The bits for each class, on its own held-out rows, commonest first. A rare class has "
+            "more bits to gain. These figures describe, and are not tested"
+        )
+        classes = run.table("classes").groupby("label").head(_ROWS_SHOWN)
+        tables.append(replace(_numbers(classes, caption, bits=True), folded=len(classes) > 12))
     return Section("Which codes go with which labels", [*blocks, *tables])
 
 
@@ -280,13 +263,13 @@ def _letters(run: StoredRun) -> Section:
     lines = [
         (f"store {counted(n, 'letter')}", share) for n, share in by_letters.itertuples(index=False)
     ]
-    lines += [("real", real), (_CONTROL_NAMES["transfer"], control)]
+    lines += [("real", real), (CONTROLS["transfer"], control)]
     return Section(
         "Which letters the codes know",
         [
             Plot(
                 "offsets",
-                figures.offsets_figure(offsets, k),
+                figures.offsets_figure(offsets, k, metrics.get("direction") == "backward"),
                 "First, what a code tells of the letter at each offset. Second, the same less the "
                 "control. Bars are 95 % intervals of that difference, and hold for all offsets at "
                 f"once. At offset 0 the control is the same by construction.{_of_best(run)}",
@@ -330,28 +313,27 @@ def _split(run: StoredRun) -> Section:
     text = (
         f"The {'sequences' if facts['k'] else 'records'} were split {how[facts['split']]}, and "
         f"{(sequences['fold'] >= 0).sum():,} of {len(sequences):,} were held out, in "
-        f"{counted(run.settings['folds'], 'fold')}."
+        f"{counted(sequences['fold'].max() + 1, 'fold')}."
     )
     if facts["k"]:
         text += f" Of those, {percent(facts['leakage'])} share a 20-mer with their training set."
-    if facts["split"] == "similarity":
-        text += " The clusters make that zero by construction; distant homologues may remain."
+    text += "".join(f" {read}" for read in run.metrics.get("summaries", {}).values())
     if count := facts.get("ambiguous_windows"):
         text += (
             f" {counted(count, 'position')} had an ambiguous letter in their k-mer, and so no "
             "target."
         )
-    for name, label in facts.get("labels", {}).items():
+    for name, label in facts["labels"].items():
         if unlabelled := facts["letters"] - label["rows"]:
             text += (
                 f" {unlabelled:,} of the {facts['letters']:,} rows have no “{name}”, and are left "
                 "out of its finding."
             )
     shown = groups.drop(columns=["covered", "constant_hits"], errors="ignore").nlargest(
-        _GROUPS_SHOWN, "rows"
+        _ROWS_SHOWN, "rows"
     )
     caption = f"The held-out {plural(facts['unit'])}, largest first"
-    if len(groups) > _GROUPS_SHOWN:
+    if len(groups) > _ROWS_SHOWN:
         caption += "; tables/groups.parquet has all"
     return Section(
         "The split", [Text(text), Table(shown, caption, folded=True, units={"accuracy": "%"})]
@@ -361,13 +343,21 @@ def _split(run: StoredRun) -> Section:
 def _codebook(run: StoredRun) -> Section:
     metrics = run.metrics
     among = f" of {metrics['vocabulary']:,}" if "vocabulary" in metrics else ""
+    bitrate = (
+        f", a bitrate of {number(metrics['bitrate'])} bits a second" if "bitrate" in metrics else ""
+    )
     blocks: list[Block] = [
         Text(
             f"The training rows use {metrics['codes_used']:,}{among} codes, about as evenly as if "
             f"there were {number(metrics['perplexity'])} equally common ones (the perplexity). "
-            f"That is description only: a hash scores as high.{_of_best(run)}"
+            f"That is {amount(math.log2(metrics['perplexity']), 'bits')} a code{bitrate}. A hash "
+            f"scores as high.{_of_best(run)}"
         )
     ]
+    if "examples" in run.tables:
+        caption = "The most used codes in their context, in held-out records. [ ] marks the place"
+        rows = run.table("examples").astype({"code": str})
+        blocks.append(Table(rows.loc[:, rows.ne("").any()], caption, headings={"id": "record"}))
     if "logos" in run.tables:
         counts = run.table("logos")
         caption = (
@@ -394,8 +384,8 @@ def _method(run: StoredRun) -> Iterator[str]:
     drawn = f"Each control was drawn {counted(settings['shuffles'], 'time')}"
     if facts["k"]:
         yield (
-            f"A table gives each code the most frequent {facts['k']}-mer that starts at its "
-            "positions in the training sequences, and is scored on the held-out ones. For the "
+            f"At each code's positions in the training sequences, {kmer_of(run)} were counted. A "
+            "table gives the code the most frequent, and is scored on held-out sequences. For the "
             "transfer control, the codes were permuted among positions of the same sequence and "
             "the same letter, and the table was fitted again. For the shuffle control, the "
             f"training codes were permuted over all positions. {drawn}, and for bits at most 10 "
@@ -406,6 +396,19 @@ def _method(run: StoredRun) -> Iterator[str]:
             "For the control, each record was given the codes of another record at the same "
             "times: one of similar length and, where its group has eight or more, of the same "
             f"group. The counts were then made again. {drawn}."
+        )
+    if "bits_per_code" in run.metrics:
+        yield (
+            "Codes were also exchanged between records at the same distance from the start or the "
+            "end, at the same share of the record, and between records of like length. Where that "
+            "explains over a third of the gain, it is the control."
+            + " The k-mers that start and that end at a position were both tested, with a "
+            "correction for choosing one." * (facts["k"] > 1)
+        )
+    if any(name.startswith("probe_bits_") for name in run.metrics):
+        yield (
+            "The linear probe is a logistic regression on the standardised embeddings of the "
+            "training rows, whose penalty one half of the training groups chose for the other."
         )
     yield (
         "Bits are the mean of log2(p(class | code) / p(class)) on held-out rows, with both "
@@ -436,7 +439,7 @@ def _quantisers(settings: dict[str, Any], facts: dict[str, Any], vocabulary: int
         f"{', and also '.join(way for kind, way in ways.items() if kind in kinds)}. Fitting used "
         "training rows only."
     )
-    if (starts := training.get("starts", 1)) > 1:
+    if (starts := training.get("starts") or 1) > 1:
         text += f" Of {starts} starts, the one with the least training error was kept."
     yield text
 
@@ -448,20 +451,14 @@ def _caveats(run: StoredRun) -> Iterator[str]:
             "Naming nearby letters does not show that the codes carry structure or function, or "
             "that a language model can use them."
         )
-    if k and findings["transfer"].verdict == "unclear":
-        yield (
-            "An unclear verdict is no proof of a hash. The k-mer looks forward only, so see the "
-            "bits at negative offsets too."
-        )
     if any(n.startswith(LABEL) and found.verdict == "above" for n, found in findings.items()):
-        beyond = "whether there is any sound, or how near the end is"
-        beyond = "the neighbouring letters or the position" if k else beyond
+        beyond = "the neighbouring letters" if k else "whether there is any sound"
         yield (
             f"A code can tell about a label through anything that goes with it, such as {beyond}. "
             "The size of the gain says how much it knows."
         )
-    if len(findings) > 1:
-        yield "Each finding has its own 5 % level, with no correction across findings."
+    if any(found.verdict == "negligible" for found in findings.values()):
+        yield "A negligible gain is that of a table learnt from these data, on single codes."
     if "shown" in run.metrics:
         yield (
             "The best set of codes was chosen on the held-out data. Its verdict allows for that, "

@@ -1,5 +1,6 @@
 """From the counts of all folds to an outcome, for a run and for plain arrays alike."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,19 +10,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from counterprobe.codes.method.controls import FEWEST_IN_A_POOL, compare
 from counterprobe.codes.method.knowledge import letters_known, usage
 from counterprobe.codes.method.splits import plural
-from counterprobe.codes.results.findings import (
+from counterprobe.codes.results.comparisons import (
+    ENOUGH_COVERAGE,
     LABEL,
+    OF_THE_ENTROPY,
     Comparison,
-    accuracies,
     bits_per_row,
     comparisons_of,
-    findings_of,
-    labels_in,
-    metrics_of,
+    coverage,
+    label_bits,
 )
+from counterprobe.codes.results.findings import findings_of, metrics_of
 from counterprobe.codes.tables import (
     FOLDS,
     LETTER,
@@ -32,22 +33,23 @@ from counterprobe.codes.tables import (
     Candidate,
     Frames,
     candidates_in,
+    facing,
     joined,
     untrained_stage,
 )
-from counterprobe.report import counted, listed, number, percent
+from counterprobe.report import listed, percent
 from counterprobe.runs import Outcome, Result, StoredRun
-from counterprobe.stats.contrasts import FEWEST_CLUSTERS, columns_of
+from counterprobe.stats.verdicts import FEWEST_CLUSTERS, columns_of
 
 _COLLAPSED = 0.01
 _LEAKAGE_TO_WARN_OF = 0.2
-_COVERAGE_TO_WARN_OF = 0.5
 _FEWEST_HITS = 20
+_AS_THEY_ARE = ("groups", "controls", "codebook", "letter_hits", "logos", "examples")
 
 
 def conclude(run: StoredRun) -> Outcome:
     settings, facts = run.settings, run.recorded
-    folds, names = settings["folds"], candidates_in(facts)
+    folds, names = facts["folds"], candidates_in(facts)
     results = list(run.results(FOLDS))
     for draw in range(settings["twins"]):
         # In a partial run, an untrained encoder or a size counts only once it has every fold.
@@ -57,6 +59,10 @@ def conclude(run: StoredRun) -> Outcome:
     outcome = summarise(candidates, facts, settings["seed"])
     metrics, tables = dict(outcome.metrics), dict(outcome.tables)
     warnings = [*outcome.warnings, *facts["input_warnings"]]
+    if layout := facts.get("layout"):
+        column = facts["grouped_by"] if facts["split"] == "family" else None
+        grouped = f" Its “{column}” says which records are held out together." * bool(column)
+        metrics["summaries"] = {"input": f"The file was read in the layout “{layout}”.{grouped}"}
     if settings["codes"] is None:
         metrics["vocabulary"] = vocabulary = math.prod(settings["training"]["levels"])
         warnings += _fit_warnings(dict(zip(names, candidates, strict=True)), vocabulary, facts)
@@ -77,66 +83,48 @@ def _by_task(results: Iterable[Result], folds: int) -> dict[int, Frames]:
 
 def summarise(candidates: Sequence[Frames], facts: Mapping[str, Any], seed: int) -> Outcome:
     """The findings, metrics, tables and warnings from the counts of each set of codes."""
-    comparisons = comparisons_of(candidates, labels_in(candidates[0], facts), seed)
-    shown = next(iter(comparisons.values())).shown
-    frames, names = candidates[shown], candidates_in(facts)
-    metrics, tables = _about_kmers(frames, facts, seed) if facts["k"] else _about_rows(frames)
-    metrics |= usage(frames["codebook"]) | {"held_out_groups": frames["groups"]["group"].nunique()}
-    tables |= {"codebook": frames["codebook"]} | _about_labels(comparisons, candidates, facts)
-    for row in tables["purity"].itertuples() if "purity" in tables else ():
-        metrics |= {f"purity_{row.label}": row.purity, f"pnmi_{row.label}": row.pnmi}
-    # A structure comes unasked, so one that never varies is no error, and no finding either.
-    constant = [name for name, label in facts.get("labels", {}).items() if label["classes"] < 2]
-    comparisons = {n: c for n, c in comparisons.items() if n.removeprefix(LABEL) not in constant}
+    comparisons, names = comparisons_of(candidates, facts, seed), candidates_in(facts)
+    headline = next(iter(comparisons.values()))
+    named = {n: facing(own, headline.backwards) for n, own in zip(names, candidates, strict=True)}
+    frames = named[names[headline.shown]]
+    tables = {name: frames[name] for name in _AS_THEY_ARE if name in frames}
+    groups, metrics = frames["groups"], dict[str, Any](usage(frames["codebook"]))
+    metrics |= {"coverage": coverage(frames), "held_out_rows": int(groups["rows"].sum())}
+    metrics |= {"held_out_groups": groups["group"].nunique()}
+    metrics["bits_per_code"] = math.log2(metrics["perplexity"])
+    if facts.get("rate"):
+        metrics["bitrate"] = metrics["bits_per_code"] * facts["rate"]
+    if facts["k"]:
+        metrics["direction"] = "backward" if headline.backwards else "forward"
+        _add_kmers(metrics, tables, frames, facts, seed)
+    for name in sorted(name for name in comparisons if name.startswith(LABEL)):
+        _add_label(metrics, tables, name.removeprefix(LABEL), comparisons[name], candidates, facts)
     if len(names) > 1:
-        metrics["shown"] = names[shown].name
-        kind = "layers" if names[0].quantiser else "codebooks"
-        tables[kind] = _by_candidate(comparisons, dict(zip(names, candidates, strict=True)))
-    # The first release's journal numbers a label's groups, and `compare` needs their names.
-    has_labels = any(name.startswith(LABEL) for name in comparisons) and "name" in frames["bits"]
-    if len(names) > 1 or has_labels:
-        tables["scores"] = _scores(comparisons)
-    findings = findings_of(comparisons, facts, tables.get("purity"))
+        metrics["shown"] = names[headline.shown].name
+        tables["layers" if names[0].quantiser else "codebooks"] = _by_candidate(comparisons, named)
+    tables["scores"] = _scores(comparisons)
     warnings = [*_warnings(metrics, facts), *_label_warnings(comparisons, facts, metrics)]
-    warnings += _clock_warnings(comparisons, candidates[0])
-    warnings += _coverage_warnings(dict(zip(names, candidates, strict=True)))
-    return Outcome(findings, metrics, tables, warnings)
+    warnings += _coverage_warnings(named)
+    return Outcome(findings_of(comparisons, facts, tables), metrics, tables, warnings)
 
 
-def _about_kmers(
-    frames: Frames, facts: Mapping[str, Any], seed: int
-) -> tuple[dict[str, Any], Frames]:
-    groups, controls = frames["groups"], frames["controls"]
-    metrics = metrics_of(groups, controls)
+def _add_kmers(
+    metrics: dict[str, Any], tables: Frames, frames: Frames, facts: Mapping[str, Any], seed: int
+) -> None:
+    groups = frames["groups"]
+    metrics |= metrics_of(groups, frames["controls"])
     metrics |= {name: facts[name] for name in ("k", "leakage", "ambiguous_windows")}
-    tables = {
-        "groups": groups.assign(accuracy=groups["hits"] / groups["rows"]),
-        "controls": controls,
-    }
-    tables |= {name: frames[name] for name in ("letter_hits", "logos") if name in frames}
-    # A journal from before `letter_hits` has the same hits, summed over groups.
+    tables["groups"] = groups.assign(accuracy=groups["hits"] / groups["rows"])
     hits = frames["letter_hits" if "letter_hits" in frames else "ladder"]
     totals = hits.groupby("letters")[["hits", "rows"]].sum()
     by_letters = (totals["hits"] / totals["rows"]).rename("accuracy")
     metrics["letter_accuracy"] = float(by_letters[1])
     if "logos" in frames:
         _, offsets, bits = bits_per_row(frames["bits"][frames["bits"]["label"] == LETTER], "offset")
-        found = Comparison.of(pd.Index([]), bits[:, 0], bits[:, 1:], seed)
+        found = Comparison.of(pd.Index([]), bits[:, 0], bits[:, 1:], seed, in_bits=True)
         tables["offsets"] = pd.DataFrame({"offset": offsets, **_bit_columns(found)})
         tables["ladder"] = by_letters.reset_index()
         metrics["letters_known"] = letters_known(by_letters.to_numpy(), metrics["accuracy"])
-    return metrics, tables
-
-
-def _about_rows(frames: Frames) -> tuple[dict[str, Any], Frames]:
-    groups = frames["groups"]
-    return {"coverage": _coverage(frames), "held_out_rows": int(groups["rows"].sum())}, {
-        "groups": groups
-    }
-
-
-def _coverage(frames: Frames) -> float:
-    return float(frames["groups"]["covered"].sum() / frames["groups"]["rows"].sum())
 
 
 def _bit_columns(found: Comparison) -> dict[str, Any]:
@@ -148,23 +136,36 @@ def _bit_columns(found: Comparison) -> dict[str, Any]:
     }
 
 
-def _about_labels(
-    comparisons: Mapping[str, Comparison], candidates: Sequence[Frames], facts: Mapping[str, Any]
-) -> Frames:
-    """The tables `labels`, `purity` and `label_codes`, each for the codes of its finding."""
-    parts = []
-    for name in sorted(labels_in(candidates[0], facts)):
-        found = comparisons[LABEL + name]
-        frames = candidates[found.shown]
-        part = {"labels": pd.DataFrame({"label": name, **_bit_columns(found)}).iloc[[found.shown]]}
-        if len(candidates) > 1:
-            part["labels"].insert(1, "codes", candidates_in(facts)[found.shown].name)
-        if "purity" in frames:
-            part["purity"] = pd.DataFrame([{"label": name, **_purity(frames, name)}])
-        if "label_codes" in frames:
-            part["label_codes"] = frames["label_codes"][frames["label_codes"]["label"] == name]
-        parts.append(part)
-    return joined(parts)
+def _add_label(
+    metrics: dict[str, Any],
+    tables: Frames,
+    name: str,
+    found: Comparison,
+    candidates: Sequence[Frames],
+    facts: Mapping[str, Any],
+) -> None:
+    """A label's rows of each table, all for the codes of its finding."""
+    frames = candidates[found.shown]
+    row = pd.DataFrame({"label": name, **_bit_columns(found)}).iloc[found.shown].to_dict()
+    if len(candidates) > 1:
+        row = {"label": name, "codes": candidates_in(facts)[found.shown].name} | row
+    purity = _purity(frames, name)
+    metrics |= {f"{measure}_{name}": purity[measure] for measure in ("purity", "pnmi")}
+    if "probe" in frames:
+        probe = float(label_bits([frames], "probe", name)[1].mean())
+        is_read = probe > OF_THE_ENTROPY * facts["labels"][name]["entropy"]
+        kept = max(row["bits"], 0) / probe if is_read else math.nan
+        row |= {"probe_bits": probe, "share_kept": kept}
+        metrics |= {f"probe_bits_{name}": probe, f"share_kept_{name}": kept}
+    parts = {"labels": pd.DataFrame([row]), "purity": pd.DataFrame([{"label": name, **purity}])}
+    if "label_codes" in frames:
+        parts["label_codes"] = frames["label_codes"][frames["label_codes"]["label"] == name]
+    if "classes" in frames:
+        own = frames["classes"][frames["classes"]["label"] == name]
+        sums = own.groupby(["label", "class"], as_index=False).sum()
+        means = {column: sums[column] / sums["rows"] for column in ("bits", "control_bits")}
+        parts["classes"] = sums.assign(**means).sort_values("rows", ascending=False, kind="stable")
+    tables |= joined([{table: tables[table] for table in parts if table in tables}, parts])
 
 
 def _purity(frames: Frames, label: str) -> dict[str, float]:
@@ -189,7 +190,7 @@ def _by_candidate(
         {
             "codes": name.name,
             **asdict(name),
-            "coverage": _coverage(frames),
+            "coverage": coverage(frames),
             **usage(frames["codebook"]),
         }
         for name, frames in candidates.items()
@@ -199,8 +200,10 @@ def _by_candidate(
         means = {"value": found.target.mean(axis=0), "control": found.controls.mean(axis=(0, 1))}
         part = about.assign(finding=name, **means, **columns_of(found.result))
         if name.startswith(LABEL):
-            scores = [_purity(frames, name.removeprefix(LABEL)) for frames in candidates.values()]
-            part = part.join(pd.DataFrame(scores)[["purity", "pnmi"]])
+            label, every = name.removeprefix(LABEL), list(candidates.values())
+            part = part.join(pd.DataFrame(_purity(own, label) for own in every)[["purity", "pnmi"]])
+            if "probe" in every[0]:
+                part["probe_bits"] = label_bits(every, "probe", label)[1].mean(axis=(0, 1))
         parts.append(part)
     return pd.concat(parts, ignore_index=True)
 
@@ -219,21 +222,13 @@ def _scores(comparisons: Mapping[str, Comparison]) -> pd.DataFrame:
 
 def _sweep(sizes: dict[int, Frames], facts: Mapping[str, Any], seed: int) -> pd.DataFrame:
     """The headline's comparison at each size, corrected for looking at all of them."""
-    rows, targets, controls = [], [], []
-    for size, frames in sorted(sizes.items()):
-        if "controls" in frames:
-            target, drawn = accuracies(frames["groups"], frames["controls"])
-            control, measure = drawn["transfer"], "accuracy"
-        else:
-            sums = frames["bits"][frames["bits"]["label"] == labels_in(frames, facts)[0]]
-            bits = bits_per_row(sums, "label")[2][..., 0]
-            target, control, measure = bits[:, 0], bits[:, 1:], "bits"
-        targets.append(target)
-        controls.append(control)
-        means = {measure: target.mean(), f"control_{measure}": control.mean()}
-        rows.append({"vocabulary": size, **usage(frames["codebook"]), **means})
-    result = compare(np.stack(targets, axis=-1), np.stack(controls, axis=-1), seed)
-    return pd.DataFrame(rows).assign(**columns_of(result))
+    order, measure = sorted(sizes), "accuracy" if facts["k"] else "bits"
+    first = dict(itertools.islice(facts["labels"].items(), 0 if facts["k"] else 1))
+    found, *_ = comparisons_of([sizes[n] for n in order], {**facts, "labels": first}, seed).values()
+    rows = pd.DataFrame({"vocabulary": size, **usage(sizes[size]["codebook"])} for size in order)
+    means = found.target.mean(axis=0), found.controls.mean(axis=(0, 1))
+    columns = dict(zip((measure, f"control_{measure}"), means, strict=True))
+    return rows.assign(**columns, **columns_of(found.result))
 
 
 def _warnings(metrics: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[str]:
@@ -241,7 +236,7 @@ def _warnings(metrics: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[
     if (count := metrics["held_out_groups"]) < FEWEST_CLUSTERS:
         yield (
             f"Too few {units} are held out for a test: {count}, where it needs "
-            f"{FEWEST_CLUSTERS}. Use --folds 4, which holds out each in turn."
+            f"{FEWEST_CLUSTERS}. Leave --folds out, and each is held out in turn."
         )
     if facts.get("leakage", 0) > _LEAKAGE_TO_WARN_OF:
         yield (
@@ -250,8 +245,8 @@ def _warnings(metrics: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[
         )
     if count := facts.get("joined_by_copies"):
         yield (
-            f"Copies are not independent evidence, so {units} that share an exact copy count as "
-            f"one. That leaves {count:,} fewer."
+            f"Copies are not independent evidence, so {units} that share a record, or a stretch of "
+            f"sequence, count as one. That leaves {count:,} fewer."
         )
     if facts["k"]:
         best = max(metrics["accuracy"], metrics["transfer_control_accuracy"])
@@ -265,7 +260,7 @@ def _warnings(metrics: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[
 def _label_warnings(
     comparisons: Mapping[str, Comparison], facts: Mapping[str, Any], metrics: Mapping[str, Any]
 ) -> Iterator[str]:
-    for name, label in facts.get("labels", {}).items():
+    for name, label in facts["labels"].items():
         if label["classes"] < 2:
             yield f"The label “{name}” has only one class, so it has no finding."
         elif LABEL + name not in comparisons:
@@ -279,44 +274,18 @@ def _label_warnings(
                 f"Only {count} of the held-out {plural(facts['unit'])} have the label “{name}”, "
                 f"where a test needs {FEWEST_CLUSTERS}. Label more of them, or use --folds 4."
             )
-        elif not label.get("varies_in_groups", True) and facts["k"]:
+        elif not label["varies_in_groups"]:
+            unit, own = ("sequence", "sequences") if facts["k"] else ("group", "groups")
             yield (
-                f"The label “{name}” never varies within a sequence, and the control shuffles "
-                "codes within sequences, so it cannot test this label. Give the records without "
-                "their sequences to ask whether the codes know it."
-            )
-        elif not label.get("varies_in_groups", True):
-            yield (
-                f"The label “{name}” never varies within a group, and the control exchanges codes "
-                "within groups, so it cannot test this label. Leave out the groups, or give each "
-                "record a group of its own, to ask whether the codes know it."
-            )
-    if pooled := facts.get("pooled_groups"):
-        yield (
-            f"{counted(pooled, 'group')} with under {FEWEST_IN_A_POOL} records exchanged codes "
-            "with other groups in the control. So codes that know only a trait of the speaker can "
-            "pass for knowing a label. Bring more records of each."
-        )
-
-
-def _clock_warnings(comparisons: Mapping[str, Comparison], frames: Frames) -> Iterator[str]:
-    for name, own in frames["clocks"].groupby("label", sort=False) if "clocks" in frames else ():
-        found, sums = comparisons[LABEL + name], own.groupby("clock").sum(numeric_only=True)
-        # A control that only loses bits to chance shows no knowledge in the codes.
-        gain = ((sums["bits"] - sums["control"].clip(0)) / sums["rows"]).max()
-        effect = found.result.effect[found.shown]
-        if found.verdict == "above" and gain > effect / 2:
-            yield (
-                f"For “{name}”, a code that knows only the time and how long its record is gains "
-                f"about {number(gain)} bits over the control. These codes gain {number(effect)}, "
-                "so they may know little more than that. To rule it out, cut the recordings to "
-                "one length before they are encoded."
+                f"The label “{name}” never varies within a {unit}, and the control moves codes "
+                f"within {own}, so it cannot test this label. Give the records without their "
+                f"{own} to ask whether the codes know it."
             )
 
 
 def _coverage_warnings(candidates: Mapping[Candidate, Frames]) -> Iterator[str]:
-    shares = {name: _coverage(frames) for name, frames in candidates.items()}
-    if low := {name: share for name, share in shares.items() if share < _COVERAGE_TO_WARN_OF}:
+    shares = {name: coverage(frames) for name, frames in candidates.items()}
+    if low := {name: share for name, share in shares.items() if share < ENOUGH_COVERAGE}:
         which = f" for {listed(name.name for name in low)}" if len(shares) > 1 else ""
         yield (
             f"Coverage has collapsed{which}: at most {percent(max(low.values()))} of the held-out "
@@ -342,7 +311,7 @@ def _fit_warnings(
     if stuck := [
         name for name, f in candidates.items() if "fits" in f and f["fits"]["stuck"].any()
     ]:
-        yield STUCK.format(which(stuck), "--starts 5")
+        yield STUCK.format(which(stuck))
     if vocabulary > facts["letters"] / 2 and any(name.quantiser == "kmeans" for name in candidates):
         yield (
             f"There are too few rows ({facts['letters']:,}) for {vocabulary:,} "

@@ -1,261 +1,125 @@
-"""From the counts of hits and bits to comparisons, metrics, and the sentences that state them."""
+"""The findings, with the sentences that state them, and the metrics beside them."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from counterprobe.arrays import Floats, Integers
-from counterprobe.codes.method.controls import compare
-from counterprobe.codes.method.splits import plural
-from counterprobe.codes.tables import LETTER, Frames, candidates_in
-from counterprobe.report import number, p_value, percent
+from counterprobe.codes.results.comparisons import LABEL, Comparison
+from counterprobe.codes.tables import Frames, candidates_in
+from counterprobe.report import amount, number, percent, stated
 from counterprobe.runs import Finding
-from counterprobe.stats import Contrast
 from counterprobe.stats.student import FEWEST_DRAWS
 
-_ANSWERS = {
-    "transfer": {
-        "above": "The codes carry local sequence that transfers",
-        "below": "The codes transfer worse than their control",
-        "unclear": "The codes are not shown to know nearby letters, beyond their own",
-    },
-    "shuffle": {
-        "above": "The codes are not pure noise",
-        "below": "At naming k-mers, the codes do worse than noise",
-        "unclear": "At naming k-mers, the codes are not shown to beat noise",
-    },
-    "pretraining": {
-        "above": "The pretrained encoder's codes name the k-mer better than untrained ones",
-        "below": "The pretrained encoder's codes name the k-mer worse than untrained ones",
-        "unclear": "Pretraining is not shown to change how well the codes name the k-mer",
-    },
-    "over_letter": {
-        "above": "The codes beat a code that stores only the current letter",
-        "below": "The codes do worse than a code that stores only the current letter",
-        "unclear": "The codes are not shown to beat a code that stores only the current letter",
-    },
+STANDING = {
+    "above": "beat",
+    "below": "do worse than",
+    "negligible": "do about as well as",
+    "unclear": "are not shown to beat",
 }
-_LABEL_ANSWERS = {
-    "above": "The codes carry the label “{}”",
-    "below": "The codes tell less about the label “{}” than their control does",
-    "unclear": "The codes are not shown to carry the label “{}”",
+RIVALS = {
+    "shuffle": "noise",
+    "pretraining": "those of an untrained encoder",
+    "over_letter": "a code that stores only the current letter",
 }
-_AGAINST_LETTER = {"above": "beat", "below": "fall short of", "unclear": "are not shown to beat"}
-DONOR_CONTROL = "with another record's codes at the same times"
+_TRANSFER = {
+    "above": "The codes carry local sequence that transfers.",
+    "below": "The codes transfer worse than their control.",
+    "negligible": "The codes know next to nothing of nearby letters, beyond their own.",
+    "unclear": "The codes are not shown to know nearby letters, beyond their own.",
+}
+_CARRYING = {
+    "above": "carry",
+    "negligible": "tell next to nothing about",
+    "unclear": "are not shown to carry",
+}
 CONTROLS = {
-    "transfer": "with codes shuffled within each sequence and letter",
-    "shuffle": "with the training codes shuffled over all positions",
-    "pretraining": "for the same encoder with random weights",
-    "over_letter": "for the letter alone",
+    "transfer": "codes shuffled within each sequence and letter",
+    "shuffle": "codes shuffled over all positions",
+    "pretraining": "the same encoder with random weights",
+    "over_letter": "the letter alone",
 }
-LABEL = "label_"
-
-
-def accuracies(groups: pd.DataFrame, controls: pd.DataFrame) -> tuple[Floats, dict[str, Floats]]:
-    """Each group's accuracy over all folds, and for each control its groups × draws."""
-    totals = groups.groupby("group")[["hits", "rows"]].sum()
-    rows = totals["rows"].to_numpy()
-    drawn = {
-        str(name): found.groupby(["group", "draw"])["hits"].sum().to_numpy().reshape(len(rows), -1)
-        / rows[:, None]
-        for name, found in controls.groupby("control")
-    }
-    return totals["hits"].to_numpy() / rows, drawn
-
-
-def letter_accuracies(hits: pd.DataFrame) -> pd.DataFrame:
-    """Groups × letters stored: the accuracy of codes that store exactly so many."""
-    totals = hits.groupby(["group", "letters"])[["hits", "rows"]].sum()
-    return (totals["hits"] / totals["rows"]).unstack("letters")
-
-
-def bits_per_row(sums: pd.DataFrame, column: str) -> tuple[pd.Index, pd.Index, Floats]:
-    """The groups, the values of `column`, and groups × (real codes, then each draw) × those."""
-    keys, cells = zip(*(_numbered(sums[name]) for name in ("group", "draw", column)), strict=True)
-    shape = tuple(map(len, keys))
-    cell = np.ravel_multi_index(cells, shape)
-    bits, rows = (
-        np.bincount(cell, sums[n].to_numpy(), math.prod(shape)).reshape(shape)
-        for n in ("bits", "rows")
-    )
-    # A group whose sequences are too short for the farthest offset is left out at all of them.
-    whole = rows.all(axis=(1, 2))
-    names = sums["name" if "name" in sums else "group"]
-    firsts = np.unique(cells[0], return_index=True)[1]
-    return pd.Index(names.iloc[firsts[whole]]), keys[2], bits[whole] / rows[whole]
-
-
-def _numbered(column: pd.Series) -> tuple[pd.Index, Integers]:
-    numbers, values = pd.factorize(column, sort=True)
-    return values, numbers
-
-
-@dataclass(frozen=True, eq=False)
-class Comparison:
-    """One finding's numbers, with a column for each candidate and one correction across them."""
-
-    groups: pd.Index
-    target: Floats
-    controls: Floats
-    result: Contrast
-    shown: int
-    """The candidate that the finding states: the one that gains most, if possible a clear gain."""
-
-    @classmethod
-    def of(
-        cls,
-        groups: pd.Index,
-        target: Floats,
-        controls: Floats,
-        seed: int,
-        luck: Floats | None = None,
-    ) -> "Comparison":
-        result = compare(target, controls, seed, luck=luck)
-        ranks = [(v == "above", e) for v, e in zip(result.verdict, result.effect, strict=True)]
-        return cls(groups, target, controls, result, ranks.index(max(ranks)))
-
-    @property
-    def means(self) -> tuple[float, float]:
-        return float(self.target[:, self.shown].mean()), float(
-            self.controls[..., self.shown].mean()
-        )
-
-    @property
-    def verdict(self) -> str:
-        return self.result.verdict[self.shown]
-
-
-def comparisons_of(
-    candidates: Sequence[Frames], labels: Sequence[str], seed: int
-) -> dict[str, Comparison]:
-    found = _kmer_comparisons(candidates, seed) if "controls" in candidates[0] else {}
-    for name in labels:
-        own = [frames["bits"][frames["bits"]["label"] == name] for frames in candidates]
-        groups, _, columns = zip(*(bits_per_row(sums, "label") for sums in own), strict=True)
-        values = np.concatenate(columns, axis=-1)
-        found[LABEL + name] = Comparison.of(groups[0], values[:, 0], values[:, 1:], seed)
-    return found
-
-
-def labels_in(frames: Frames, facts: Mapping[str, Any]) -> list[str]:
-    """The labels that have bits, in the order that they were given, whichever a fold lacks."""
-    scored = frames["bits"]["label"].unique().tolist() if "bits" in frames else []
-    names = dict.fromkeys([*facts.get("labels", ()), *scored])
-    return [name for name in names if name in scored and name != LETTER]
-
-
-def _kmer_comparisons(candidates: Sequence[Frames], seed: int) -> dict[str, Comparison]:
-    targets, drawn = zip(*(accuracies(f["groups"], f["controls"]) for f in candidates), strict=True)
-    target = np.stack(targets, axis=-1)
-    controls = {name: np.stack([each[name] for each in drawn], axis=-1) for name in drawn[0]}
-    if "letter_hits" in candidates[0]:
-        letter = letter_accuracies(candidates[0]["letter_hits"])[1].to_numpy()
-        controls["over_letter"] = np.tile(letter[:, None, None], len(candidates))
-    groups = pd.Index(sorted(set(candidates[0]["groups"]["group"])))
-    found = {}
-    for name in (name for name in CONTROLS if name in controls):
-        # Only within-sequence shuffles move held-out codes too, and so show all of a table's luck.
-        luck = controls["transfer"] if name in ("shuffle", "over_letter") else None
-        found[name] = Comparison.of(groups, target, controls[name], seed, luck)
-    # They all speak of the same codes, so that the report has one accuracy.
-    shown = next(iter(found.values())).shown
-    return {name: replace(each, shown=shown) for name, each in found.items()}
+DONORS = "another record's codes at the same times"
+BY_POSITION = "codes exchanged between matching positions"
 
 
 def findings_of(
-    comparisons: Mapping[str, Comparison],
-    facts: Mapping[str, Any],
-    purity: pd.DataFrame | None = None,
+    comparisons: Mapping[str, Comparison], facts: Mapping[str, Any], tables: Frames
 ) -> dict[str, Finding]:
     """The first is the headline, and also says what the reader must know of the others."""
-    texts = {
-        name: _label_text(name.removeprefix(LABEL), found, facts, purity)
-        if name.startswith(LABEL)
-        else _kmer_text(name, found, facts)
-        for name, found in comparisons.items()
-    }
-    headline = next(iter(texts))
+    found = {name: _finding(name, own, facts, tables) for name, own in comparisons.items()}
+    headline, *others = found
+    text = found[headline].text
     if letter := comparisons.get("over_letter"):
-        texts[headline] += (
-            f" A code that stores only the current letter scores "
-            f"{percent(letter.means[1], precise=True)}, which they "
-            f"{_AGAINST_LETTER[letter.verdict]} (p = {p_value(letter.result.p[letter.shown])})."
-        )
-    for name, found in comparisons.items():
-        if name.startswith(LABEL) and name != headline:
-            bits, control = map(number, found.means)
-            answer = _LABEL_ANSWERS[found.verdict].format(name.removeprefix(LABEL))
-            sentence = f"{answer} ({bits} bits against {control}{_best(found, facts, ', for {}')})."
-            leads = found.verdict == "above" != comparisons[headline].verdict
-            texts[headline] = " ".join([texts[headline], sentence][:: -1 if leads else 1])
-    return {n: Finding.of(found.result, found.shown, texts[n]) for n, found in comparisons.items()}
+        score = percent(letter.means[1], precise=True)
+        text += f" The codes {STANDING[letter.verdict]} {RIVALS['over_letter']} ({score})."
+    for name in (name for name in others if name.startswith(LABEL)):
+        bits, control = map(number, comparisons[name].means)
+        said = f"{_claims(name)[found[name].verdict][:-1]} ({bits} bits against {control})."
+        leads = found[name].verdict == "above" != found[headline].verdict
+        text = f"{said} {text}" if leads else f"{text} {said}"
+    return found | {headline: replace(found[headline], text=text)}
 
 
-def _kmer_text(name: str, found: Comparison, facts: Mapping[str, Any]) -> str:
-    accuracy, control = (percent(mean, precise=True) for mean in found.means)
-    text = (
-        f"{_ANSWERS[name][found.verdict]}. {_average(found, facts)}, a code names its "
-        f"{facts['k']}-mer {accuracy} of the time, against {control} {CONTROLS[name]} "
-        f"({_evidence(found, 100, 'points')})."
+def _claims(name: str) -> Mapping[str, str]:
+    if name.startswith(LABEL):
+        label = name.removeprefix(LABEL)
+        return {v: f"The codes {do} the label “{label}”." for v, do in _CARRYING.items()}
+    if name in RIVALS:
+        return {v: f"On k-mers, the codes {do} {RIVALS[name]}." for v, do in STANDING.items()}
+    return _TRANSFER
+
+
+def _finding(name: str, own: Comparison, facts: Mapping[str, Any], tables: Frames) -> Finding:
+    candidates, is_label = candidates_in(facts), name.startswith(LABEL)
+    control = CONTROLS.get(name, CONTROLS["transfer"]) if facts["k"] else DONORS
+    found = Finding.of(
+        own.result,
+        own.shown,
+        unit="bits" if is_label else "points",
+        noun=f"held-out {facts['unit']}",
+        target="the real codes",
+        control=BY_POSITION if own.by_position[own.shown] else control,
+        where=candidates[own.shown].name if len(candidates) > 1 else "",
+        good="above",
     )
-    return text + _remarks(found, facts, "--twins" if name == "pretraining" else "--shuffles")
+    if "draws" in (found.untested or ""):
+        flag = "--twins" if name == "pretraining" else "--shuffles"
+        found = replace(found, untested=f"a verdict needs {flag} {FEWEST_DRAWS} or more")
+    real, moved = (amount(mean, "bits" if is_label else "%") for mean in own.means)
+    kmer = f"the {facts['k']}-mer that {'ends' if own.backwards else 'starts'} at it"
+    does = f"tells {real} about it" if is_label else f"names {kmer} {real} of the time"
+    detail = f"A code {does}, against {moved} for {found.control}."
+    if found.where:
+        detail += f" The test allows for {found.where} being the best of {len(candidates)}."
+    found = stated(found, _claims(name), detail)
+    more = _about_label(name.removeprefix(LABEL), tables) if is_label else ""
+    return replace(found, text=found.text + more)
 
 
-def _label_text(
-    name: str, found: Comparison, facts: Mapping[str, Any], purity: pd.DataFrame | None
-) -> str:
-    bits, control = map(number, found.means)
-    text = (
-        f"{_LABEL_ANSWERS[found.verdict].format(name)}. {_average(found, facts)}, a code tells "
-        f"{bits} bits about it, against {control} "
-        f"{CONTROLS['transfer'] if facts['k'] else DONOR_CONTROL} ({_evidence(found, 1, 'bits')})."
-    )
-    if purity is not None:
-        row = purity.set_index("label").loc[name]
+def _about_label(label: str, tables: Frames) -> str:
+    row, purity = (tables[name].set_index("label").loc[label] for name in ("labels", "purity"))
+    text = f" {against_probe(row)}".rstrip()
+    if pd.notna(purity.pnmi):
         text += (
-            f" A code's class from training is right for {percent(row.accuracy, precise=True)} of "
-            f"held-out rows, against {percent(row.control_accuracy, precise=True)}. Purity is "
-            f"{percent(row.purity, precise=True)} and PNMI {number(row.pnmi)}, but both run high "
-            f"when a code has few rows (control: {percent(row.control_purity, precise=True)} and "
-            f"{number(row.control_pnmi)})."
+            f" Purity is {percent(purity.purity)} and PNMI {number(purity.pnmi)} (control: "
+            f"{percent(purity.control_purity)} and {number(purity.control_pnmi)})."
         )
-    return text + _remarks(found, facts, "--shuffles")
-
-
-def _average(found: Comparison, facts: Mapping[str, Any]) -> str:
-    count, unit = len(found.groups), facts["unit"]
-    return f"On average over {count:,} held-out {plural(unit) if count > 1 else unit}"
-
-
-def _best(found: Comparison, facts: Mapping[str, Any], sentence: str) -> str:
-    candidates = candidates_in(facts)
-    return sentence.format(candidates[found.shown].name) if len(candidates) > 1 else ""
-
-
-def _remarks(found: Comparison, facts: Mapping[str, Any], option: str) -> str:
-    count = found.target.shape[1]
-    text = _best(
-        found,
-        facts,
-        f" These figures are for {{}}; p and the interval allow for its being the best of {count}.",
-    )
-    if "too few draws" in (found.result.reason[found.shown] or ""):
-        text += f" A verdict needs {option} {FEWEST_DRAWS} or more."
     return text
 
 
-def _evidence(found: Comparison, factor: float, unit: str) -> str:
-    result, column = found.result, found.shown
-    if reason := result.reason[column]:
-        same = "constant" in reason and result.effect[column] == 0
-        return "the control gives the very same result" if same else f"no test: {reason}"
-    low, high = (number(factor * bound[column]) for bound in (result.low, result.high))
-    bounds = f"difference {low} to {high} {unit}, " if np.isfinite(result.high[column]) else ""
-    return f"{bounds}p = {p_value(result.p[column])}"
+def against_probe(row: pd.Series) -> str:
+    """Of a row of the table `labels`. Without embeddings there is no probe."""
+    if "probe_bits" not in row:
+        return ""
+    if pd.isna(row.share_kept):
+        return "A linear probe reads next to nothing from the embeddings themselves."
+    kept = f"the codes keep {percent(row.share_kept)} of that"
+    return (
+        f"A linear probe reads {amount(row.probe_bits, 'bits')} from the embeddings themselves, "
+        f"so {kept if row.share_kept <= 1 else 'the codes tell more than it does'}."
+    )
 
 
 def metrics_of(groups: pd.DataFrame, controls: pd.DataFrame) -> dict[str, Any]:
@@ -267,7 +131,6 @@ def metrics_of(groups: pd.DataFrame, controls: pd.DataFrame) -> dict[str, Any]:
     metrics = {
         "accuracy": hits / rows,
         "covered_accuracy": hits / max(covered, 1),
-        "coverage": covered / rows,
         "constant_accuracy": constant / rows,
         "shuffled_accuracy": float(shuffled["shuffle"]),
         "lift": lift(hits / rows, float(shuffled["shuffle"])),
@@ -276,7 +139,7 @@ def metrics_of(groups: pd.DataFrame, controls: pd.DataFrame) -> dict[str, Any]:
     if "pretraining" in shuffled:
         metrics["untrained_accuracy"] = float(shuffled["pretraining"])
     rule = usual_rule(hits / rows, metrics["shuffled_accuracy"], constant / rows)
-    return metrics | {"usual_rule": rule, "held_out_rows": rows}
+    return metrics | {"usual_rule": rule}
 
 
 def lift(accuracy: float, shuffled: float) -> float:

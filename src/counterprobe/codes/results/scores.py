@@ -3,8 +3,7 @@
 import pandas as pd
 
 from counterprobe.arrays import Bools, Floats
-from counterprobe.codes.method.controls import compare
-from counterprobe.codes.results.findings import LABEL, accuracies
+from counterprobe.codes.results.comparisons import LABEL, accuracies, compare
 from counterprobe.codes.tables import Candidate, candidates_in
 from counterprobe.comparisons import Scores, identities
 from counterprobe.errors import InputError
