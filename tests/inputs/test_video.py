@@ -2,7 +2,7 @@ import av
 import numpy as np
 import pytest
 
-from counterprobe.inputs.audio import Undecodable
+from counterprobe.inputs.audio import Undecodable, read_sound
 from counterprobe.inputs.video import spaced_frames
 
 
@@ -41,3 +41,10 @@ def test_a_broken_clip_is_named(tmp_path):
         (tmp_path / name).write_bytes(content)
         with pytest.raises(Undecodable, match=name):
             spaced_frames(tmp_path / name, 4)
+
+
+def test_a_sound_past_a_limit_is_refused_on_getting_there(tmp_path):
+    path = clip(tmp_path / "a.mkv", 2, sound=3)
+    assert len(read_sound(path, 8000, longest=3.1)) == 24_000
+    with pytest.raises(Undecodable, match="past the limit of 2 s"):
+        read_sound(path, 8000, longest=2)

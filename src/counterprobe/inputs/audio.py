@@ -1,5 +1,6 @@
 """Opening a recording, and its sound as samples."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,18 +38,20 @@ def decoding(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def read_sound(path: Path, rate: int) -> Float32s:
+def read_sound(path: Path, rate: int, longest: float = math.inf) -> Float32s:
     """The whole sound of a sound or video file, in mono at `rate` samples a second.
 
     Sample 0 is the file's start. Where the sound starts after the picture, or has a gap, silence
-    is put in, so that a sample's number gives its time.
+    is put in, so that a sample's number gives its time. A sound of more than `longest` seconds is
+    refused on getting there, since not every file states its length.
     """
-    sound, energy = _mixed(path, rate, slice(None))
+    sound, energy = _mixed(path, rate, slice(None), longest)
     # A balanced microphone on a stereo input gives two channels that cancel each other.
-    return _mixed(path, rate, slice(1))[0] if sound @ sound < _CANCELLED * energy else sound
+    is_cancelled = sound @ sound < _CANCELLED * energy
+    return _mixed(path, rate, slice(1), longest)[0] if is_cancelled else sound
 
 
-def _mixed(path: Path, rate: int, channels: slice) -> tuple[Float32s, float]:
+def _mixed(path: Path, rate: int, channels: slice, longest: float) -> tuple[Float32s, float]:
     """The mean of these channels, and the mean of their energies."""
     # The channels are averaged here, since FFmpeg's own mix can exceed full scale.
     resampler, pieces, end = av.AudioResampler("fltp", rate=rate), list[Float32s](), 0.0
@@ -67,7 +70,8 @@ def _mixed(path: Path, rate: int, channels: slice) -> tuple[Float32s, float]:
             if _SHORTEST_GAP < gap < _LONGEST_GAP:
                 pieces.append(np.zeros(round(gap * rate), np.float32))
                 end += gap
-            end += frame.samples / frame.sample_rate
+            if (end := end + frame.samples / frame.sample_rate) > longest:
+                raise Undecodable(f"{path.name} is past the limit of {longest:,.0f} s. Cut it up.")
             add(frame)
         add(None)
     if not pieces:

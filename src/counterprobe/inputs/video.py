@@ -106,14 +106,14 @@ class Video:
             if not count:
                 yield _upright(frame, container), max(start, 0), max(end, 0)
 
-    def whole_sound(self, rate: int) -> Floats | None:
+    def whole_sound(self, rate: int, longest: float = math.inf) -> Floats | None:
         """In mono, from time 0. Unlike `sound`, it refuses a damaged file."""
         if self.path is None or not self.has_sound:
             return None
         with decoding(self.path) as container:
             # A recorder whose microphone is off may write a track with nothing in it.
             is_empty = not any(p.size for p in container.demux(container.streams.best("audio")))
-        return None if is_empty else read_sound(self.path, rate)
+        return None if is_empty else read_sound(self.path, rate, longest)
 
     def sound(self) -> Floats | None:
         """The sound in mono over `sound_length`, with NaN where a cut file has none."""

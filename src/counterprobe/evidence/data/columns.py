@@ -103,8 +103,8 @@ def settled(
     if any(key in columns for key in LABELS):
         displaced.add("labels")
     for key in (key for key in spellings if key not in displaced and key not in columns):
-        if name := _spelt(block.place, columns, key, spellings[key]):
-            sources[key], columns[key] = name, columns.pop(name)
+        if own := _spelt(block.place, columns, key, spellings[key]):
+            sources[key], columns[key] = own, columns.pop(own)
     for key in list(columns):
         if (short := re.fullmatch("(.+)_(length|lens?)", key)) and short[1] in columns:
             columns.setdefault(f"{short[1]}_lengths", columns.pop(key))

@@ -116,9 +116,9 @@ def read_labels(
         numbers, found = _by_name(classes, names, classes is plain, notes)
     else:
         numbers, found = _by_number(classes, names, classes is plain, notes)
-    if (count := max(len(found), np.nanmax(numbers, initial=0) + 1)) > MOST_CLASSES:
+    if (count := max(len(found), int(np.nanmax(numbers, initial=0)) + 1)) > MOST_CLASSES:
         raise classes.fault(
-            f"has {count:,.0f} classes, past the limit of {MOST_CLASSES:,} classes. Number them "
+            f"has {count:,} classes, past the limit of {MOST_CLASSES:,} classes. Number them "
             "from 0, or read them as amounts with --column intensity=NAME"
         )
     is_sorted = (is_ours or not names) and list(found) == sorted(found)
@@ -145,7 +145,7 @@ def _column(
             column.texts.extend([""] * count)
             continue
         rows = _rows(block.columns[key], column)
-        size, kind = rows.shape[1], rows.dtype.kind
+        size, kind = rows.shape[1], str(rows.dtype.kind)
         if size > 1 and key == "labels" and kind in "biuf" and is_one_hot(rows):
             if names and len(names) != size:
                 raise column.fault(f"is one-hot over {size} classes. Give one name for each column")

@@ -13,7 +13,13 @@ from counterprobe.arrays import Floats
 from counterprobe.evidence.data.columns import USUAL_MODALITIES
 from counterprobe.evidence.data.transcript import word_ranges
 from counterprobe.evidence.features.encoders import FrameEncoder, SoundEncoder, TextEncoder, log_mel
-from counterprobe.evidence.features.settings import LOG_MEL, NONE, SOUND_RATE, Features
+from counterprobe.evidence.features.settings import (
+    LOG_MEL,
+    LONGEST_RECORDING,
+    NONE,
+    SOUND_RATE,
+    Features,
+)
 from counterprobe.evidence.features.speech import Unalignable, Whisper
 from counterprobe.inputs.audio import Undecodable
 from counterprobe.inputs.video import Video, falls_short
@@ -63,7 +69,7 @@ class Worker:
         """Each modality that the recording has, with its `_times`, and the words."""
         settings, video, notes = self._settings, Video.at(path), list[str]()
         streams: dict[str, tuple[Floats, Floats]] = {}
-        sound = video.whole_sound(SOUND_RATE)
+        sound = video.whole_sound(SOUND_RATE, LONGEST_RECORDING + 1)
         ends = {} if sound is None else {"sound": len(sound) / SOUND_RATE}
         if sound is not None and np.abs(sound).max() < _SILENCE:
             sound = None
