@@ -17,13 +17,14 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from unittest.mock import patch
 
+import av
 import numpy as np
 import torch
 
 import counterprobe
 from counterprobe.evidence import Evidence, Features, extract_features, read_dataset
 from counterprobe.evidence.features.worker import Worker
-from counterprobe.inputs.video import Video
+from counterprobe.inputs.video import Video, spaced_frames
 
 RATE = 16_000
 COUNTS = (10, 100)
@@ -155,6 +156,18 @@ def encode(folder, count):
     return extract_features(settings, clips.with_suffix(".npz"), progress=False).path
 
 
+def frames(folder, count):
+    """Eight frames of a generated clip of `count` seconds."""
+    with av.open(str(path := folder / f"clip-{count}.mp4"), "w") as file:
+        stream = file.add_stream("mpeg4", 25, width=320, height=240)
+        for number in range(25 * count):
+            pixels = np.full((240, 320, 3), number % 256, np.uint8)
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        file.mux(stream.encode())
+    spaced_frames(path, 8)
+    return path
+
+
 def peaks(step, folder):
     for count in COUNTS:
         size = step(folder, count).stat().st_size / 2**20
@@ -167,7 +180,7 @@ def memory(folder):
     """Each step has a process of its own, which takes the small data set and then the large."""
     for count in COUNTS:
         write_arrays(folder / f"arrays-{count}.npz", count)
-    for step in (explain, encode):
+    for step in (explain, encode, frames):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(peaks, step, folder).result()
 
