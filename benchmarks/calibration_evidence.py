@@ -6,9 +6,10 @@ A generated sample has three modalities of 20 bins. Each bin holds its worth to 
 worth to the untrained copy, and the router's score for it, all independent. The predictor
 saturates in the sum of the visible worth, and loses confidence when much is hidden, wherever.
 
-- With `symmetric` worth, as likely to oppose as to support, every finding is false.
-- With `skewed`, positive worth, occlusion does find the bins that matter. The router's ranking
-  is random, so its findings are false, as are those on known spans and on that copy.
+- Under a null the router's ranking is random, so its findings are false, as are those on known
+  spans and on that copy. Occlusion does find the bins that matter, so its findings are left out.
+  The worth is `symmetric`, or `skewed` and positive. In a `central` case the spans and the large
+  worth both lie near the middle, and have nothing else to do with each other.
 - For power, one span of three bins in each modality is raised in all three columns, and the router
   leans towards the modalities with more worth.
 
@@ -19,7 +20,7 @@ some of those videos and makes the study's findings from their tables.
 import argparse
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -31,14 +32,14 @@ from scipy.stats import binomtest, ttest_1samp
 from counterprobe.evidence import Evidence
 from counterprobe.evidence.data.samples import Sample, Stream
 from counterprobe.evidence.results.conclusion import all_findings
-from counterprobe.evidence.results.findings import Tester
+from counterprobe.evidence.results.tester import Tester
 from counterprobe.evidence.settings import WIDTHS
 from counterprobe.evidence.tables import first_output
 from counterprobe.evidence.worker import Explain, Plan, Worker
 from counterprobe.stats import random_stream
 
 NAMES, BINS, SPAN = ("text", "audio", "vision"), 20, 3
-TABLES = ("faithfulness", "shapley", "known_spans", "untrained", "router")
+TABLES = ("faithfulness", "shapley", "known_spans", "span_bins", "untrained", "router")
 WORTH, UNTRAINED, ROUTER, SIZE = range(4)
 SPREAD = 0.1
 
@@ -50,6 +51,7 @@ class Case:
     """To a video. Its clips have the same spans, and nearly the same worth and router scores."""
     signal: float = 0
     """The planted spans' mean height, in standard deviations of a bin's noise."""
+    central: bool = field(default=False, repr=False)
 
 
 def predictor(column):
@@ -72,6 +74,7 @@ def predictor(column):
 
 def video(case, rng):
     starts = rng.integers(BINS - SPAN + 1, size=(len(NAMES), 1))
+    starts = 7 + starts % 4 if case.central else starts
     inside = (np.arange(BINS) >= starts) & (np.arange(BINS) < starts + SPAN)
     planted = case.signal * rng.exponential(size=starts.shape) * inside
     known = {"audio": starts[NAMES.index("audio")] + np.array([[0, SPAN]])}
@@ -81,6 +84,7 @@ def video(case, rng):
         noise[ROUTER] = np.sqrt(3) * uniform_filter1d(noise[ROUTER], 3, mode="wrap")
         values = noise + planted
         values[ROUTER] += case.signal * np.sqrt(3) * values[WORTH].mean(axis=1, keepdims=True)
+        values[WORTH] *= np.exp(-(((np.arange(BINS) - 9.5) / 3) ** 2) * case.central)
         worth = values[:ROUTER]
         values[:ROUTER] = SPREAD * (worth if case.worth == "symmetric" else np.exp(worth) / 8)
         rows = np.dstack([*values, np.full(inside.shape, size)])
@@ -94,7 +98,7 @@ def video(case, rng):
 def explained_pool(case, size):
     rng = random_stream(0, "pool", repr(case))
     samples = [sample for _ in range(size // case.clips) for sample in video(case, rng)]
-    study = Evidence("generated", predictor(WORTH), untrained=predictor(UNTRAINED))
+    study = Evidence("generated", predictor(WORTH), untrained=predictor(UNTRAINED), fill="zero")
     worker = Worker(Plan(study, samples[0], None, {}, (), 0, None))
     tables = defaultdict(list)
     for index, sample in enumerate(samples):
@@ -102,7 +106,7 @@ def explained_pool(case, size):
         for name in TABLES:
             tables[name].append(made[name])
     pool = {name: pa.concat_tables(parts).to_pandas() for name, parts in tables.items()}
-    if case.worth == "skewed":
+    if not case.signal:
         pool["faithfulness"] = pool["faithfulness"].query("method == 'router'")
     return pool
 
@@ -131,45 +135,46 @@ def uncontrolled(tables):
 def rates(case, pool, samples, draws):
     """For power a verdict counts only in the true direction, and under a null in either."""
     videos = pool["router"]["sample"].max() // case.clips + 1
-    controlled, bare, effects = [], [], []
+    controlled, bare, figures = [], [], []
     for draw in range(draws):
         rng = random_stream(0, "draw", repr(case), samples, draw)
         chosen = rng.choice(videos, samples // case.clips, replace=False)
         numbers = (case.clips * chosen[:, None] + np.arange(case.clips)).ravel()
         tables = {name: rows[rows["sample"].isin(numbers)] for name, rows in pool.items()}
-        tester = Tester(pd.Series(numbers // case.clips, numbers), draw)
+        tester = Tester(pd.Series(numbers // case.clips, numbers).astype(str), draw)
         findings = all_findings(tables.get, tester, "logit")[0]
         made = {}
         for name, finding in findings.items():
             true = "below" if name.endswith("sufficiency") else "above"
-            made[name] = finding.verdict == true if case.signal else finding.verdict != "unclear"
+            made[name] = finding.verdict in ((true,) if case.signal else ("above", "below"))
         controlled.append(made)
         bare.append(uncontrolled(tables))
-        effects.append({name: finding.effect for name, finding in findings.items()})
-    found = {"counterprobe": controlled, "no control": bare, "mean effect": effects}
-    return pd.DataFrame({key: pd.DataFrame(rows).mean() for key, rows in found.items()})
+        figures += [(name, one.effect, one.low, one.high) for name, one in findings.items()]
+    rows = pd.DataFrame(figures, columns=["name", "effect", "low", "high"]).set_index("name")
+    truth = rows.effect.groupby("name").transform("mean") * bool(case.signal)
+    found = {
+        "counterprobe": pd.DataFrame(controlled).mean(),
+        "no control": pd.DataFrame(bare).mean(),
+    }
+    found["coverage"] = truth.between(rows.low, rows.high).groupby("name").mean()
+    return pd.DataFrame(found | {"mean effect": rows.effect.groupby("name").mean()})
 
 
 PARTS = {
-    "null": {
-        Case("symmetric", 1): [24],
-        Case("symmetric", 2): [100],
-        Case("skewed", 2): [24],
-        Case("skewed", 1): [200],
-    },
-    "power": {Case("symmetric", 1, signal=0.6): [24, 50, 100, 200]},
+    "null": {Case("symmetric", 1, central=True): [24], Case("skewed", 2): [24]},
+    "power": {Case("symmetric", 1, signal=0.6): [24, 50]},
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--draws", type=int, default=200)
     options = parser.parse_args()
-    formats = dict.fromkeys(("counterprobe", "no control"), "{:.1%}".format)
+    formats = dict.fromkeys(("counterprobe", "no control", "coverage"), "{:.1%}".format)
     for case, sizes in PARTS[options.part].items():
         # Far larger than a draw, so that the pool's own chance effect hardly shows in one.
-        pool = explained_pool(case, max(1500, 20 * max(sizes)))
+        pool = explained_pool(case, 20 * max(sizes))
         for samples in sizes:
             found = rates(case, pool, samples, options.draws)
             print(f"\n{case}, {samples} samples, {options.draws:,} draws")

@@ -1,6 +1,6 @@
 """False positives and power of `needs_MODALITY` and `cross_modal`, over whole studies.
 
-    python benchmarks/calibration_reliance.py null|power|product [--draws N]
+    python benchmarks/calibration_reliance.py null|power|product|margin [--draws N]
 
 Each draw generates new samples, and the study's own code deals them into blocks, runs the
 predictor on their mixtures and makes the findings. A sample's modality is one number. The label
@@ -8,7 +8,9 @@ follows `text` with noise, and in the power studies also `audio` and the product
 
 Under the null the predictor uses `audio` as much as `text`, and has a small product of the two.
 Neither says anything about the label, so both findings are false. The clips of one video have
-nearly the same modalities and label noise.
+nearly the same modalities and label noise. With 8 modalities the labels are coin flips, and any
+verdict on any modality counts. For `margin` the predictor is right where audio is loud and says
+nothing elsewhere, so that audio is worth exactly the margin of 5 points.
 """
 
 import argparse
@@ -22,13 +24,13 @@ import torch
 
 from counterprobe.evidence import Evidence
 from counterprobe.evidence.data.samples import Sample, Stream
-from counterprobe.evidence.job import deal_mixes
-from counterprobe.evidence.results.findings import Tester
-from counterprobe.evidence.results.reliance import reliance_findings
-from counterprobe.evidence.worker import Plan, Worker
+from counterprobe.evidence.method.reliance import dealt
+from counterprobe.evidence.results.reliance import Reliance
+from counterprobe.evidence.results.tester import Tester
+from counterprobe.evidence.worker import Mix, Plan, Worker
 from counterprobe.stats import random_stream
 
-NAMES = ("text", "audio", "vision")
+NAMES = ("text", "audio", "vision", *"abcde")
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ def generate(case, rng):
             noise, *values = 0.9 * common + np.sqrt(1 - 0.9**2) * rng.normal(size=len(common))
             truth = values[0] + case.signal * values[1] * (1 + values[0]) + noise
             truth = values[0] * values[1] if case.only_product else truth
+            truth = noise if case.modalities == len(NAMES) else truth
             streams = {
                 name: Stream(np.full((1, 1), value, "f4"), np.ones(1, bool), 0, 1)
                 for name, value in zip(NAMES, values, strict=False)
@@ -75,34 +78,69 @@ def study(case, draw):
     settings = Evidence("generated", predictor(case), seed=draw)
     worker = Worker(Plan(settings, samples[0], None, {}, (), 2, None))
     clusters = pd.Series([sample.cluster for sample in samples])
-    results = [
-        r for mix in deal_mixes(settings, samples, clusters, case.output) for r in worker(mix)
-    ]
+    mixes = (
+        Mix({n: samples[n] for n in members}, owners, case.output)
+        for members, owners in dealt(clusters, settings.donors, draw)
+    )
+    results = [result for mix in mixes for result in worker(mix)]
     donors, additive = (
         pa.concat_tables(result.tables[name] for result in results).to_pandas()
         for name in ("donors", "additive")
     )
-    donors = donors[donors.modality == "audio"]
-    findings = reliance_findings(donors, additive, Tester(clusters, draw), case.output)[0]
+    classes = case.output == "class"
+    truth = pd.Series([sample.label if classes else sample.intensity for sample in samples])
+    reliance = Reliance(Tester(clusters, draw), truth, classes, settings.margin)
     verdicts = ("above",) if case.signal else ("above", "below")
-    return {name: finding.verdict in verdicts for name, finding in findings.items()}
+    if case.modalities == len(NAMES):
+        found = (reliance.needs(donors, name, len(NAMES))[0] for name in NAMES)
+        return {"any needs_": any(finding.verdict in verdicts for finding in found)}
+    tested = reliance.needs(donors, "audio", case.modalities), reliance.cross_modal(additive, 7)
+    made = {row["finding"]: finding.verdict in verdicts for finding, row in tested}
+    return made | {key: tested[0][1][f"score_{key}"] for key in ("effect", "low", "high")}
+
+
+def at_margin(draw, count=400):
+    rng, clusters = random_stream(0, "margin", draw), pd.Series(range(count)).astype(str)
+    labels, loud = rng.integers(2, size=count), rng.random(count) < 2 * Evidence.margin
+    guesses = rng.integers(2, size=count)
+    pairs = [
+        (n, d) for members, owners in dealt(clusters, 7, draw) for n in owners for d in members
+    ]
+    own, lent = np.array(pairs).T
+    right = np.where(loud[lent], labels[lent], guesses[own]) == labels[own]
+    donors = pd.DataFrame({"sample": own, "donor": lent, "correct": right, "score": right - 1.0})
+    reliance = Reliance(Tester(clusters, draw), pd.Series(labels), True, Evidence.margin)
+    finding, row = reliance.needs(donors.assign(modality="audio"), "audio", 1)
+    covered = row["accuracy_low"] <= Evidence.margin <= row["accuracy_high"]
+    return {"negligible": finding.verdict == "negligible", "coverage": covered}
 
 
 NULL = Case(24)
 PARTS = {
-    "null": [NULL, replace(NULL, videos=12, most_clips=4, modalities=3, output="intensity")],
+    "null": [
+        NULL,
+        replace(NULL, videos=12, most_clips=4, modalities=3, output="intensity"),
+        Case(16, modalities=len(NAMES)),
+    ],
     "power": [Case(videos, signal=1) for videos in (12, 24, 64)],
     "product": [Case(12, signal=1, only_product=True)],
+    "margin": [None],
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--draws", type=int, default=200)
     options = parser.parse_args()
     for case in PARTS[options.part]:
-        rates = pd.DataFrame(study(case, draw) for draw in range(options.draws)).mean()
+        rows = pd.DataFrame(study(case, n) if case else at_margin(n) for n in range(options.draws))
+        if "effect" in rows:
+            truth = rows.pop("effect").mean() * bool(case.signal)
+            rows["coverage of needs_audio"] = (rows.pop("low") <= truth) & (
+                truth <= rows.pop("high")
+            )
+        rates = rows.mean()
         print(f"\n{case}, {options.draws:,} draws\n{rates.map('{:.1%}'.format).to_string()}")
         print(f"{time.process_time():.0f} s of CPU so far", flush=True)
 

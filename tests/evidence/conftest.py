@@ -25,14 +25,12 @@ def checkpoints(planted):
 
 @pytest.fixture(scope="session")
 def runs(planted, checkpoints):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(counterprobe.Run, "report", lambda self: None)
-        return {
-            model: counterprobe.run(
-                Evidence(planted, checkpoint, split="test"), planted.parent / f"run-{model}"
-            )
-            for model, checkpoint in checkpoints.items()
-        }
+    return {
+        model: counterprobe.run(
+            Evidence(planted, checkpoint), planted.parent / f"run-{model}", report=False
+        )
+        for model, checkpoint in checkpoints.items()
+    }
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from counterprobe.evidence.data.video import video_of
 from counterprobe.evidence.model.text_features import load_tokenizer
 from counterprobe.evidence.report import gallery
 from counterprobe.evidence.settings import TOKENIZER
+from counterprobe.privacy import public
+from counterprobe.report.style import CONTROL
 from tests.evidence.cases import additive, save
 
 quick = pytest.mark.usefixtures("without_report")
@@ -74,7 +76,7 @@ def test_estimated_times_follow_each_modalitys_own_stream(tmp_path):
     for row in best.itertuples():
         grey = np.asarray(Image.open(run.path / row.frame)).mean()
         assert grey / 30 == pytest.approx(row.peak_s, abs=0.2)
-    assert "s, estimated" in card_text(run, 0)
+    assert "| about 2.80–3.00 s" in card_text(run, 0)
 
 
 @quick
@@ -112,6 +114,17 @@ def test_a_pooled_modality_is_not_passed_off_as_a_moment(tmp_path):
     )
     assert "only one row of audio" in card_text(run, 0)
     assert "only one row of text" not in card_text(run, 0)
+
+
+@quick
+def test_a_card_names_no_folder_and_no_secret_and_says_which_modality_opposes(tmp_path):
+    ids, texts = ["/home/ada/clips/one.wav"], ["see https://example.org/a?token=sesame"]
+    arrays = {"text": np.ones((1, 2, 1)), "audio": np.array([[[-1], [0.5]]])}
+    study = Evidence(arrays | {"id": ids, "raw_text": texts}, additive, fill="zero")
+    run = counterprobe.run(study, tmp_path)
+    cards = " ".join(path.name + path.read_text() for path in (tmp_path / "cards").iterdir())
+    assert not re.search("ada|sesame|real|BERT", cards + str(run.table("drivers").word.tolist()))
+    assert f'audio <tspan fill="{CONTROL}">▼</tspan> speaks against it' in cards
 
 
 def test_a_video_with_many_streams_and_one_outside_the_folder(real_data):
@@ -153,10 +166,10 @@ def test_users_text_stays_text_everywhere(tmp_path, browser_page):
     assert r"\$\\frac\{\$ \*a\* \| b" in card_text(run, 1)
     assert "中文 好" in card_text(run, 4)
     browser_page.goto((run.path / "report.html").as_uri())
-    assert browser_page.locator("#samples td:nth-child(2)").all_inner_texts() == HOSTILE
+    assert browser_page.locator("#samples td:nth-child(2)").all_inner_texts() == public(HOSTILE)
     for sample, text in enumerate(HOSTILE):
         browser_page.click(f"[data-card='{sample}']")
-        assert browser_page.inner_text("dialog blockquote") == text
+        assert browser_page.inner_text("dialog blockquote") == public(text)
         assert browser_page.locator("img[src=x]").count() == 0
         browser_page.keyboard.press("Escape")
 

@@ -45,9 +45,10 @@ def test_a_words_score_is_what_deleting_it_costs(tmp_path, encoders, engine):
     texts = [" ".join(words[:n] + words[n + 1 :]) for n in range(5)]
     with torch.no_grad():
         logits = torch.cat([model(**tokenizer(t, return_tensors="pt")).logits for t in texts])
+    logits -= logits.mean(dim=1, keepdim=True)
     drops = (logits[-1] - logits[:-1])[:, logits[-1].argmax()].numpy()
     assert run.table("local").query("sample == 0").delta.tolist() == pytest.approx(drops, abs=1e-5)
-    assert run.table("segments").words[0] == words[np.abs(drops).argmax()]
+    assert run.table("segments").words[0] == words[drops.argmax()]
     assert run.table("predictions").label_name.tolist() == ["NEGATIVE", "POSITIVE"]
     assert CONTEXT not in (run.path / "cards/00000-0.md").read_text(encoding="utf-8")
     assert run.table("skipped").reason.tolist() == ["bad_row", "too_long"]
@@ -60,7 +61,7 @@ def test_a_slices_score_is_what_silencing_it_costs(tmp_path, encoders):
     record(tmp_path / "clips/b.wav", beep(0.2, 0.3, seconds=0.3))
     (tmp_path / "clips/broken.wav").write_text("no sound")
     content = "path,label\nclips/broken.wav,late\nclips/a.wav,early\nb,late\ngone.wav,late\n"
-    study = Evidence(table(tmp_path, content), folder, widths=[1])
+    study = Evidence(table(tmp_path, content), folder, value="logit")
     run = counterprobe.run(study, tmp_path / "run")
     model = hf.AutoModelForAudioClassification.from_pretrained(folder)
     whole = read_sound(path, RATE)
@@ -149,7 +150,7 @@ def test_bad_input_is_named(tmp_path, encoders):
     model, texts = encoders["text classifier"], {"text": ["a", "good"]}
     for data, predictor, settings, message in [
         (texts, encoders["text"], {}, "not a text or audio classifier: .* BertModel"),
-        (texts, model, {"fill": "mean"}, "--fill does not apply"),
+        (texts, model, {"fill": "donor"}, "--fill does not apply"),
         (texts, model, {"split": "test"}, "no split 'test'"),
         (texts | {"labels": ["x", "y"]}, model, {}, "0 POSITIVE and 1 NEGATIVE"),
         (texts | {"labels": [1, 3]}, model, {}, "has the labels 1 and 3"),

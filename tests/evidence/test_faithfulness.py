@@ -14,9 +14,9 @@ from counterprobe.evidence.method.faithfulness import (
     runs_of,
     top_cells,
 )
-from counterprobe.evidence.method.learnt import map_similarity, top_bin_inside
+from counterprobe.evidence.method.learnt import map_similarity, top_bins
 from counterprobe.evidence.method.occlusion import Cells
-from counterprobe.evidence.results import findings as results
+from counterprobe.evidence.results import tester as results
 from counterprobe.evidence.results.findings import (
     agreement_findings,
     router_sentence,
@@ -42,9 +42,8 @@ def test_segments_merge_neighbours_and_signed_keeps_support_only():
     scores[[4, 5, 20]] = 1, 2, -9
 
     def found(rank):
-        return [
-            (s.first, s.last, s.direction) for s in find_segments(scores, all_visible(30), rank)
-        ]
+        segments = find_segments(lambda masks: ~masks @ scores, all_visible(30), scores, rank)
+        return [(s.first, s.last, s.direction) for s in segments]
 
     assert found("absolute") == [(20, 20, "opposing"), (4, 5, "supporting")]
     assert found("signed") == [(4, 5, "supporting")]
@@ -93,22 +92,32 @@ def test_similarity_is_found_between_like_maps_and_not_between_unlike():
     assert np.abs([*rotated, *map_similarity(first, second, cells, 5, rng)]).max() < 0.2
 
 
-@pytest.mark.parametrize(("hits", "verdict", "low"), [(12, "above", 0.735), (1, "unclear", 0)])
-def test_a_few_hits_do_not_claim_certainty(hits, verdict, low):
-    rows = pd.DataFrame({"sample": range(12), "modality": "m", "predictor": "trained"})
-    rows = rows.assign(hit=1.0 * (np.arange(12) < hits), chance=np.linspace(0.09, 0.11, 12))
-    finding = span_findings(rows, results.Tester(pd.Series(range(12)), 0))[0]["known_spans_m"]
-    assert finding.verdict == verdict
-    assert finding.effect == pytest.approx(hits / 12 - 0.1)
-    assert finding.low + 0.1 == pytest.approx(low, abs=0.005)
+@pytest.mark.parametrize("place", ["start", "end", "middle", "same", "anywhere"])
+def test_known_spans_are_found_only_where_position_alone_would_not_find_them(place):
+    rng, parts = np.random.default_rng(0), []
+    for sample, size in enumerate(rng.integers(20, 60, size=48)):
+        places = {"start": 5, "end": size - 6, "middle": size // 2, "anywhere": rng.integers(size)}
+        bins = np.arange(30 if place == "same" else size)
+        centre = places.get(place, 9)
+        shift = rng.integers(-2, 3) * (place not in ("same", "anywhere"))
+        columns = {"inside": abs(bins - centre - shift) <= 1, "top": 1.0 * (bins == centre)}
+        parts.append(pd.DataFrame(columns).assign(sample=sample, modality="m"))
+    bins = pd.concat(parts)
+    each = bins.assign(hit=bins.inside * bins.top).groupby(["sample", "modality"])
+    rates = each.agg(hit=("hit", "sum"), chance=("inside", "mean")).reset_index()
+    tester = results.Tester(pd.Series(range(48)).astype(str), 0)
+    finding = span_findings(rates.assign(predictor="trained"), bins, tester)[0]["known_spans_m"]
+    assert rates.hit.mean() > 4 * rates.chance.mean()
+    assert finding.verdict == ("above" if place == "anywhere" else "unclear")
+    assert ("one position" in finding.text) == (place in ("same", "start", "end"))
 
 
 def test_a_flat_map_hits_a_span_only_by_chance():
-    assert top_bin_inside(np.zeros(10), np.arange(10), np.arange(10) < 2, "absolute") == 0.2
+    assert top_bins(np.zeros(10), np.arange(10), "signed") @ (np.arange(10) < 2) == 0.2
 
 
 @pytest.mark.parametrize(
-    ("router", "verdict"), [("true", "above"), ("constant", "unclear"), ("random", "unclear")]
+    ("router", "verdict"), [("true", "above"), ("constant", "negligible"), ("random", "unclear")]
 )
 def test_agreement_needs_more_than_naming_the_commonest_modality(router, verdict):
     rng = np.random.default_rng(0)
@@ -123,7 +132,7 @@ def test_agreement_needs_more_than_naming_the_commonest_modality(router, verdict
     assert findings["router_correlation"].verdict == findings["router_agreement"].verdict == verdict
     assert (findings["router_over_commonest"].verdict == "above") == (verdict == "above")
     sentence = router_sentence(findings | {"router_deletion_auc": Finding(verdict, 0, 0, 0, 0, "")})
-    assert ("not shown" in sentence) == (verdict == "unclear")
+    assert ("not shown" in sentence) == (verdict != "above")
 
 
 def test_the_commonest_modality_is_not_credited_with_the_luck_that_picked_it():

@@ -26,7 +26,8 @@ def test_width_one_equals_captum(model):
     def forward(*parts):
         shown = dict(zip(SIZES, parts, strict=True))
         result = predictor(shown, {name: rows.any(dim=-1) for name, rows in shown.items()})
-        return torch.column_stack([result["logits"], result["intensity"]])
+        centred = result["logits"] - result["logits"].mean(dim=1, keepdim=True)
+        return torch.column_stack([centred, result["intensity"]])
 
     inputs = tuple(torch.tensor(rows)[None] for rows in features.values())
     windows = tuple((1, size) for size in SIZES.values())
@@ -98,11 +99,11 @@ def test_a_negative_intensity_is_supported_by_what_lowers_it():
 def test_stability_on_noise_sits_at_its_floor():
     cells, rng = Cells({"m": np.ones(400, bool)}), np.random.default_rng(0)
     on_noise = occlusion(additive, noise({"m": 1}, 400))["m"][..., 1]
-    alike, floor = scale_stability(on_noise, cells, rng).T
+    alike, floor = scale_stability(on_noise, cells, rng, (1, 3, 5)).T
     np.testing.assert_allclose(alike, floor, atol=0.1)
     np.testing.assert_allclose(floor, [0.56, 0.43, 0.76], atol=0.05)
     smooth = occlusion(additive, {"m": np.sin(np.arange(400) / 9)[:, None]})["m"][..., 1]
-    assert (scale_stability(smooth, cells, rng)[:, 0] > 0.95).all()
+    assert (scale_stability(smooth, cells, rng, (1, 3, 5))[:, 0] > 0.95).all()
     tied = rng.integers(4, size=(2, 30))
     assert spearman(*tied) == pytest.approx(spearmanr(*tied).statistic)
 

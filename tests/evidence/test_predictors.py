@@ -241,10 +241,8 @@ def test_other_side_inputs_are_part_of_a_runs_identity(tmp_path):
 
 def test_outputs_that_would_be_misread_are_called_out(tmp_path):
     data = save(tmp_path / "d.npz", 2, labels=[0, 1])
-    cases = {"seem to be probabilities": lambda **x: Fusion()(**x).softmax(1), "-z / 2": Fusion(1)}
-    for number, (warning, predictor) in enumerate(cases.items()):
-        run = counterprobe.run(Evidence(data, predictor, limit=1), tmp_path / str(number))
-        assert warning in " ".join(run.summary["warnings"])
+    run = counterprobe.run(Evidence(data, Fusion(1), limit=1), tmp_path / "run")
+    assert "-z / 2" in " ".join(run.summary["warnings"])
 
 
 def test_shapley_checks_its_arguments_too():

@@ -1,10 +1,10 @@
 """Fills, donors and the additive projection: found when planted, absent when not."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.stats import binomtest
@@ -13,13 +13,11 @@ import counterprobe
 from counterprobe import InputError
 from counterprobe.evidence import Evidence, explain, occlusion, train
 from counterprobe.evidence.method.reliance import additive_projection, mixtures, rows_of, swaps
-from counterprobe.report import amount
-from counterprobe.runs.journal import Journal
 from tests.evidence.cases import additive, noise, save
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
-QUICK = {"controls": 1, "widths": [1]}
+QUICK = {"controls": 1}
 
 
 def run(folder, arrays, predictor, name="run", **settings):
@@ -45,9 +43,11 @@ def said(finished):
     return " ".join(finished.summary["warnings"])
 
 
-@pytest.mark.parametrize("fill", ["zero", "mean", "donor"])
-def test_an_offset_moves_the_shares_only_under_zero_and_then_with_a_warning(tmp_path, fill):
+@pytest.mark.parametrize("fill", [{}, {"fill": "zero"}, {"fill": "donor"}])
+def test_an_offset_moves_the_shares_only_when_zeros_are_asked_for(tmp_path, fill):
     arrays = draws(12, rows=8)[0] | {"audio_lengths": [8, 5, 7] * 4}
+    arrays["audio"] = arrays["audio"].repeat(2, axis=2)
+    arrays["audio"][:, 1, 0] = np.nan
     shares, runs = [], []
     for offset in (0, 5):
 
@@ -57,14 +57,9 @@ def test_an_offset_moves_the_shares_only_under_zero_and_then_with_a_warning(tmp_
             return {"intensity": features["text"].sum(dim=(1, 2)) + audio.tanh() + audio}
 
         stored = arrays | {"audio": arrays["audio"] + offset}
-        runs.append(run(tmp_path, stored, predict, str(offset), fill=fill))
+        runs.append(run(tmp_path, stored, predict, str(offset), **fill))
         shares.append(runs[-1].table("shapley").share)
-    assert ((shares[0] - shares[1]).abs().max() < 1e-3) == (fill != "zero")
-    assert "--fill" not in said(runs[0])
-    assert ("--fill mean" in said(runs[1])) == (fill == "zero")
-    if fill == "zero":
-        for metric in ("shares", "shares_with_mean_fill"):
-            assert amount(runs[1].metrics[metric]["intensity"]["audio"], "%") in said(runs[1])
+    assert ((shares[0] - shares[1]).abs().max() < 1e-3) == (fill != {"fill": "zero"})
 
 
 def test_the_mean_is_that_of_observed_training_rows_and_padding_is_never_filled(tmp_path):
@@ -100,6 +95,118 @@ def test_the_functions_take_a_fill_too():
     np.testing.assert_allclose(found["audio"][0, :, 1], features["audio"][:, 0] - 2, atol=1e-5)
     with pytest.raises(InputError, match=r"fill\['audio'\] must be finite and of shape \(4,\)"):
         explain(additive, features, fill={"audio": [1, 2]})
+
+
+@pytest.mark.parametrize("function", [explain, occlusion])
+def test_the_functions_do_not_measure_an_offset(function):
+    features = {"audio": noise()["audio"] - 8}
+    with pytest.raises(InputError, match=r"audio lies far from 0.*fill="):
+        function(additive, features)
+    function(additive, features, fill={"audio": -8})
+    function(lambda x, seen: additive({"a": x["audio"] * seen["audio"][..., None]}, seen), features)
+
+
+def test_what_moves_every_logit_alike_gets_no_share_and_no_mark():
+    def predict(text, audio):
+        return logits_of(lambda t, a: t)(text, audio) + 3 * audio.sum(dim=(1, 2))[:, None]
+
+    features = noise({"text": 1, "audio": 1})
+    found = explain(predict, features)
+    assert found.shapley.shares[1, 0] < 1e-5
+    assert {segment.modality for segment in found.segments["class"]} == {"text"}
+    assert explain(predict, features, value="logit").shapley.shares[1, 0] > 0.3
+
+
+@pytest.mark.parametrize("widths", [{}, {"widths": [1, 3, 5]}])
+def test_the_rows_that_act_are_marked_and_a_score_is_the_fall_without_them(widths):
+    rows = np.zeros((40, 1))
+    rows[[3, 4, 20, 33], 0] = 4, 2, 1.5, 1
+    segments = explain(additive, {"m": rows}, **widths).segments["class"]
+    assert [s.score for s in segments] == [rows[s.first : s.last + 1].sum() for s in segments]
+    assert widths or [(s.first, s.last) for s in segments] == [(3, 4), (20, 20), (33, 33)]
+
+
+@pytest.mark.parametrize(
+    ("splits", "split", "judged"),
+    [
+        ("train train valid test", None, [3]),
+        ("Training dev dev train", None, [1, 2]),
+        ("a a b b", None, [0, 1, 2, 3]),
+        ("train train valid test", "all", [0, 1, 2, 3]),
+        ("train train valid test", "train", [0, 1]),
+    ],
+)
+def test_the_held_out_samples_are_judged(tmp_path, splits, split, judged):
+    arrays = draws(4)[0] | {"split": splits.split(), "id": list("0123")}
+    finished = run(tmp_path, arrays, additive, split=split)
+    assert finished.table("predictions").id.astype(int).tolist() == judged
+    assert ("held out" in finished.recorded["reading"]) == (split is None and len(judged) < 4)
+
+
+def test_the_best_of_many_modalities_is_corrected_for_the_others(tmp_path):
+    arrays, text, audio = draws(16, rows=1)
+    arrays |= dict.fromkeys("abcd", arrays["audio"]) | {"labels": text + 1.5 * audio > 0}
+
+    def predict(features, visible):
+        return additive({"text": -features["text"]}, visible)
+
+    alone = run(tmp_path, arrays, predict, "alone", modalities=["text"]).findings["needs_text"]
+    among = run(tmp_path, arrays, predict).findings["needs_text"]
+    assert among.p == pytest.approx(min(6 * alone.p, 1))
+    assert among.low < alone.low
+
+
+@pytest.mark.parametrize("key", ["labels", "regression_labels"])
+def test_enough_samples_show_that_a_modality_is_not_needed(tmp_path, key):
+    arrays, text, _ = draws(48, rows=1)
+    arrays[key] = text > 0 if key == "labels" else text
+
+    def predict(features, visible):
+        total = features["text"].sum(dim=(1, 2)) + 1e-4 * features["audio"].sum(dim=(1, 2))
+        return {"logits": torch.stack([-total, total], dim=1), "intensity": total}
+
+    few = run(tmp_path, arrays, predict, "few", margin=0.06).findings["needs_audio"]
+    assert few.verdict == "unclear"
+    assert "not shown" in few.text
+    assert 15 < few.more < 60
+    findings = run(tmp_path, arrays, predict, margin=0.12).findings
+    assert [findings[name].verdict for name in ("needs_text", "needs_audio", "cross_modal")] == [
+        *("above", "negligible", "negligible")
+    ]
+    assert -findings["needs_audio"].margin <= findings["needs_audio"].low < 0
+
+
+def test_groups_and_the_view_across_samples_find_what_was_planted(tmp_path):
+    rng, count = np.random.default_rng(0), 48
+    labels, is_spoken = np.arange(count) % 2, np.arange(count) // 2 % 2 == 0
+    text, audio = rng.normal(0, 0.1, size=(2, count, 10, 1))
+    words = rng.choice(["a", "the", "film"], size=(count, 10)).astype("U9")
+    for n, place in zip(np.flatnonzero(~is_spoken), rng.integers(10, size=count), strict=False):
+        text[n, place], words[n, place] = 2 * labels[n] - 1, ("Awful!", "great")[labels[n]]
+    audio[is_spoken, 7, 0] = 5 * (2 * labels[is_spoken] - 1)
+    arrays = {
+        "text": text,
+        "audio": audio,
+        "labels": labels,
+        "raw_text": list(map(" ".join, words)),
+    }
+    arrays["Kind"] = np.where(is_spoken, "spoken", "written")
+    finished = run(tmp_path, arrays, logits_of(torch.add), by="kind")
+    needs = finished.table("reliance_by_group").query("verdict == 'above'")
+    assert needs[["group", "modality"]].values.tolist() == [
+        ["spoken", "audio"],
+        ["written", "text"],
+    ]
+    shares = finished.table("shares_by_group").query("modality == 'audio'")
+    assert shares.low.iloc[0] > 0.5 > shares.high.iloc[1]
+    shown = finished.table("drivers").query("low > 0")
+    assert shown.dropna(subset="word").set_index("predicted").word.to_dict() == {
+        "0": "awful",
+        "1": "great",
+    }
+    assert shown.query("modality == 'audio'").tenth.tolist() == [7, 7]
+    with pytest.raises(InputError, match=r"no sample .* has a field 'kin'.*kind"):
+        run(tmp_path, arrays, additive, "typo", by="kin")
 
 
 def test_a_needed_modality_is_above_and_an_ignored_one_unclear(tmp_path):
@@ -152,10 +259,8 @@ def test_small_steps_in_a_large_output_are_not_taken_for_rounding(tmp_path, lent
 @pytest.mark.parametrize(
     ("after", "labels", "warning"),
     [
-        (lambda z: (1000 * z).softmax(1), [0, 1], "seem to be probabilities"),
-        (lambda z: z.log_softmax(1), [0, 1], "seem to be log-probabilities"),
         (lambda z: z, [0.1, 0.9], "gives only classes, so they were not used"),
-        (lambda z: z[:, 0], [1, 5], "store them as regression_labels"),
+        (lambda z: z[:, 0], [0, 1], "--column intensity=NAME"),
     ],
 )
 def test_outputs_that_do_not_fit_are_called_out(tmp_path, after, labels, warning):
@@ -163,6 +268,37 @@ def test_outputs_that_do_not_fit_are_called_out(tmp_path, after, labels, warning
         return after(logits_of(torch.add)(text, audio))
 
     assert warning in said(run(tmp_path, draws(2)[0] | {"labels": labels}, predict))
+
+
+@pytest.mark.parametrize("after", [torch.softmax, torch.log_softmax])
+def test_probabilities_give_what_their_logits_give(tmp_path, after):
+    arrays, text, audio = draws(8)
+    arrays["labels"], logits = text + audio > 0, logits_of(torch.add)
+
+    def predict(text, audio):
+        return after(logits(text, audio), 1)
+
+    found, true = (run(tmp_path, arrays, p, p.__name__ + str(id(p))) for p in (predict, logits))
+    for name in ("predictions", "shapley", "local", "additive"):
+        pd.testing.assert_frame_equal(found.table(name), true.table(name), atol=1e-4)
+    features = noise({"text": 1, "audio": 1})
+    maps = [occlusion(each, features)["text"] for each in (predict, logits)]
+    np.testing.assert_allclose(*maps, atol=1e-4)
+
+
+def test_probabilities_of_zero_invent_no_interaction_and_sigmoids_are_refused(tmp_path):
+    arrays, text, audio = draws(32)
+    logits = logits_of(lambda t, a: 4 * (t + a))
+
+    def predict(text, audio):
+        chance = logits(text, audio)[:, 1].sigmoid()
+        return torch.stack([1 - chance, chance], dim=1)
+
+    finished = run(tmp_path, arrays | {"labels": text + audio > 0}, predict)
+    assert finished.findings["cross_modal"].verdict == "unclear"
+    assert finished.summary["counts"]["partly_skipped"]["saturated"]
+    with pytest.raises(InputError, match="before the sigmoid"):
+        explain(lambda audio: audio.sum(dim=1).sigmoid(), noise({"audio": 3}))
 
 
 def test_the_projection_is_emap_and_keeps_any_sum():
@@ -210,24 +346,20 @@ def test_a_predictor_no_better_than_the_majority_is_called_out(tmp_path):
     assert "no better than the majority class" in said(run(tmp_path, arrays, logits_of(torch.add)))
 
 
-def test_opposing_segments_that_reverse_a_verdict_are_named_with_the_flag(tmp_path):
-    rows = np.random.default_rng(0).normal(1, 0.1, size=(10, 10, 1))
+def test_a_strong_opposing_bin_does_not_reverse_the_verdicts(tmp_path):
+    rows = np.random.default_rng(0).normal(1, 0.3, size=(10, 10, 1))
     rows[np.arange(10), np.arange(10)] = -4
-    found = {
-        rank: run(tmp_path, {"m": rows}, additive, rank, rank=rank, controls=10).findings
-        for rank in ("absolute", "signed")
-    }
-    absolute, signed = (findings["comprehensiveness"] for findings in found.values())
-    assert (absolute.verdict, signed.verdict) == ("below", "above")
-    assert "10 of 10 top segments are opposing" in absolute.text
-    assert "--rank signed" in absolute.text
-    assert "opposing" not in signed.text
+    found = [
+        run(tmp_path, {"m": rows}, additive, str(len(rank)), controls=10, **rank).findings
+        for rank in ({}, {"rank": "absolute"})
+    ]
+    assert [each["comprehensiveness"].verdict for each in found] == ["above", "below"]
 
 
 def test_a_word_is_marked_by_hiding_it_alone(tmp_path):
     worth = np.array([[0.64, 0.0, 0.4, 0.4, 0.4]], "f4")[..., None]
     arrays = {"text": worth, "raw_text": ["boring and far too long"]}
-    finished = run(tmp_path, arrays, additive, widths=[5, 1, 3])
+    finished = run(tmp_path, arrays, additive, widths=[5, 1, 3], fill="zero")
     assert "boring" not in finished.table("segments").words.tolist()
     assert finished.table("words").query("marked").word.tolist() == ["boring"] * 2
     card = (finished.path / finished.table("predictions").card[0]).read_text()
@@ -235,10 +367,8 @@ def test_a_word_is_marked_by_hiding_it_alone(tmp_path):
     assert "above all at bin 0 (“boring”)" in card
     assert "| text | supporting | +0.640 | 0 | 0 | boring |" in card
     assert card.count("far") == 1
-    assert "covers over half of the text in 1 sample" in said(finished)
-    narrow = run(tmp_path, arrays, additive, "narrow")
+    narrow = run(tmp_path, arrays, additive, "narrow", fill="zero")
     assert narrow.table("segments").words.tolist() == ["boring"] * 2
-    assert "over half" not in said(narrow)
 
 
 def test_copies_count_once_and_leaks_are_called_out(tmp_path):
@@ -263,23 +393,6 @@ def test_one_modality_is_trained_and_explained(tmp_path, model):
     finished = counterprobe.run(Evidence(data, checkpoint, **QUICK), tmp_path / "run")
     assert next(iter(finished.findings)) == "needs_audio"
     assert not {"cross_modal", "router_deletion_auc"} & set(finished.findings)
-
-
-def test_samples_stored_without_their_words_are_explained_again(tmp_path, monkeypatch):
-    arrays = {"text": draws(3)[0]["text"], "raw_text": ["a fine film"] * 3}
-    append = Journal.append
-
-    def as_released(journal, result):
-        if result.key == 2:
-            raise KeyboardInterrupt
-        tables = {name: table for name, table in result.tables.items() if name != "words"}
-        append(journal, replace(result, tables=tables))
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Journal, "append", as_released)
-        run(tmp_path, arrays, additive)
-    resumed = counterprobe.run(Evidence(tmp_path / "run.npz", additive, **QUICK), tmp_path / "run")
-    assert resumed.table("words").equals(run(tmp_path, arrays, additive, "fresh").table("words"))
 
 
 def test_the_manuals_worked_example_prints_what_it_says(tmp_path, monkeypatch, capsys):

@@ -37,7 +37,7 @@ def test_values_and_interactions_equal_shapiqs(players):
 @pytest.mark.parametrize("model", ["early-concat", "mofe"])
 def test_a_networks_values_equal_shapiqs_with_the_class_held_fixed(model):
     predictor, features = network(model), noise()
-    found = explain(predictor, features)
+    found = explain(predictor, features, value="logit")
 
     @torch.no_grad()
     def outputs(members):

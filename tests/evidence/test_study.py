@@ -61,7 +61,7 @@ def test_a_run_scores_the_predictor_as_training_did(runs, checkpoints):
 def test_own_predictor_gets_the_files_rows_and_errors_are_attributed(tmp_path):
     labels, lengths = np.arange(8) % 2, np.array([12, 7, 0, 3, 12, 12, 12, 12])
     data = save(tmp_path / "d.npz", classification_labels=labels, audio_lengths=lengths)
-    run = counterprobe.run(Evidence(data, additive), tmp_path / "run")
+    run = counterprobe.run(Evidence(data, additive, fill="zero"), tmp_path / "run")
     with np.load(data) as arrays:
         first = {name: arrays[name][..., 0] for name in ("text", "audio", "vision")}
     first["audio"] = first["audio"] * (np.arange(12) < lengths[:, None])
@@ -91,7 +91,7 @@ def test_clips_of_one_video_count_once(tmp_path):
 
 @quick
 def test_an_untrained_network_passes_the_deletion_test_too(tmp_path):
-    study = Evidence(save(tmp_path / "d.npz", 12), network("mofe").__call__, rank="signed")
+    study = Evidence(save(tmp_path / "d.npz", 12), network("mofe").__call__)
     assert counterprobe.run(study, tmp_path / "run").findings["deletion_auc"].verdict == "above"
 
 
@@ -133,6 +133,29 @@ def test_resume_and_workers_change_nothing(tmp_path, monkeypatch):
     assert_same_tables(
         whole, counterprobe.run(study, tmp_path / "resumed", workers=1), check_exact=True
     )
+
+
+@quick
+def test_a_runs_settings_repeat_it(tmp_path):
+    given = {"data": save(tmp_path / "d.npz", 3, labels=[0, 1, 0]), "predictor": additive}
+    first = counterprobe.run(Evidence(**given, controls=2), tmp_path / "first")
+    again = counterprobe.run(Evidence(**first.settings | given), tmp_path / "again")
+    assert_same_tables(first, again, check_exact=True)
+
+
+@quick
+def test_data_that_change_during_a_run_stop_it(tmp_path):
+    data, calls = save(tmp_path / "d.npz", 4), iter(range(10_000))
+
+    def predict(features, visible):
+        if next(calls) == 12:
+            with data.open("r+b") as file:
+                file.seek(1000)
+                file.write(bytes(4))
+        return additive(features, visible)
+
+    with pytest.raises(RunError, match=r"d\.npz has changed during the run"):
+        counterprobe.run(Evidence(data, predict), tmp_path / "run")
 
 
 @quick
@@ -212,9 +235,10 @@ def test_windows_clipped_at_the_edges_do_not_make_unrelated_maps_alike(tmp_path)
     def twin(features, visible):
         return additive({"audio": features["audio"][..., 1:]}, visible)
 
+    wide = {"widths": [1, 3, 5], "fill": "zero"}
     audio = np.random.default_rng(0).normal(1, 0.05, size=(3, 10, 2))
     data = save(tmp_path / "d.npz", text=None, vision=None, audio=audio)
-    run = counterprobe.run(Evidence(data, additive, untrained=twin), tmp_path / "run")
+    run = counterprobe.run(Evidence(data, additive, untrained=twin, **wide), tmp_path / "run")
     own = [spearmanr(rows).statistic for rows in audio]
     np.testing.assert_allclose(run.table("untrained").query("draw == 0").similarity, own)
 

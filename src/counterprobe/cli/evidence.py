@@ -51,7 +51,7 @@ def train(
     """Train a predictor for the evidence study."""
     from counterprobe import evidence
     from counterprobe.cli.terminal import plain_console, print_table
-    from counterprobe.evidence.method.metrics import performance_table
+    from counterprobe.evidence.method.metrics import explained, performance_table
     from counterprobe.report.phrases import counted
 
     checkpoint = evidence.train(out=out, **settings)
@@ -60,12 +60,14 @@ def train(
         if found:
             size = counted(record["samples"][split], "sample")
             print_table(performance_table(found), f"{split}: {size}")
+    if found := record["metrics"]["valid"]:
+        console.print(explained(performance_table(found)))
     for note in record["notes"]:
         console.print(f"Note: {note}", style="yellow")
     console.print(f"Checkpoint, from epoch {record['best_epoch']}: {out}", soft_wrap=True)
 
 
-_SAMPLES = ("data", "split", "videos", "tokenizer")
+_SAMPLES = ("data", "split", "columns", "layout", "videos", "tokenizer")
 
 
 @command(Evidence, only=(*_SAMPLES, "value", "rank", "widths", "frames", "seed", "device", "limit"))

@@ -14,7 +14,7 @@ from counterprobe.evidence.functions import occlusion
 from counterprobe.evidence.method.learnt import inside_spans
 from counterprobe.evidence.model.checkpoint import Checkpoint
 from counterprobe.evidence.model.training import train
-from counterprobe.evidence.settings import Evidence
+from counterprobe.evidence.settings import WIDTHS, Evidence
 from counterprobe.runs.files import replacing
 from counterprobe.stats import random_stream
 
@@ -77,13 +77,13 @@ def demo_study(folder: Path, device: str) -> Evidence:
             f"Its strongest bin of all modalities lies in the planted span in {found} of "
             f"{len(samples)} test samples."
         )
-    return Evidence(data, out, split="test", device=device)
+    return Evidence(data, out, device=device)
 
 
 def _finds_span(checkpoint: Checkpoint, sample: Sample) -> bool:
     """Whether the strongest bin of all modalities is a planted one."""
-    deltas = occlusion(checkpoint.predictor, *checkpoint.inputs(sample))
-    scores = {name: np.abs(own[..., 0].mean(axis=0)) for name, own in deltas.items()}
+    deltas = occlusion(checkpoint.predictor, *checkpoint.inputs(sample), widths=WIDTHS)
+    scores = {name: own[0, :, 0] for name, own in deltas.items()}
     name = max(scores, key=lambda name: scores[name].max())
     inside = inside_spans(sample.streams[name], bin_sample(sample, checkpoint.bins)[name])
     return inside is not None and bool(inside[scores[name].argmax()])

@@ -1,7 +1,8 @@
 """The study as plain functions: explaining one sample, and drawing its router."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +29,17 @@ from counterprobe.evidence.method.faithfulness import (
 from counterprobe.evidence.method.occlusion import occlude
 from counterprobe.evidence.method.routing import expert_names
 from counterprobe.evidence.model.checkpoint import Checkpoint, load_checkpoint
-from counterprobe.evidence.model.game import Game
+from counterprobe.evidence.model.game import Game, ignores_hidden_rows
 from counterprobe.evidence.model.predictor import Caller, Predictor, device_of
 from counterprobe.evidence.model.text_features import tokenizer_for
 from counterprobe.evidence.model.vetting import vet, vet_for_occlusion
-from counterprobe.evidence.report.router_figure import Routing, Scene, router_figure
+from counterprobe.evidence.report.router_figure import Routing, lanes_of, router_figure
 from counterprobe.evidence.settings import (
     MOST_MODALITIES,
+    NESTED_WIDTHS,
     TOKENIZER,
     WIDTHS,
+    Layout,
     Rank,
     Value,
     require_bins,
@@ -49,6 +52,9 @@ from counterprobe.options import Engine, checked
 from counterprobe.report import percent, save_figure, tables_html
 from counterprobe.report.style import plot_style
 from counterprobe.stats import random_stream
+
+# In standard deviations of a feature, which take this many rows to tell.
+_LARGE_OFFSET, _ROWS_TO_TELL = 2, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,8 +94,8 @@ def explain(
     features: Mapping[str, ArrayLike],
     visible: "Mapping[str, ArrayLike] | Any | None" = None,
     *,
-    value: Value = "logit",
-    rank: Rank = "absolute",
+    value: Value = "centred",
+    rank: Rank = "signed",
     widths: Sequence[int] = WIDTHS,
     fill: Mapping[str, ArrayLike] | None = None,
     controls: int = 10,
@@ -104,19 +110,20 @@ def explain(
             named after each modality, and may then return one tensor.
         features: by modality, T × D.
         visible: by modality, T booleans that are false for padding. By default all is visible.
-        value: what is explained of the predicted class: its `logit`, its `margin` over the best
-            other class, or its `probability`.
-        rank: order the bins by `absolute` score, or by `signed` score to keep support only.
-        widths: the windows that are hidden, as odd numbers of bins.
-        fill: by modality, what hidden rows hold instead of zeros: D numbers, or T × D.
+        value: what is explained of the predicted class: its logit less the mean logit
+            (`centred`), its raw `logit`, its `margin` over the best other class, or its
+            `probability`.
+        rank: order the bins by `signed` score, which keeps support only, or by `absolute` score.
+        widths: the windows that are hidden, as odd numbers of bins. A score is their mean.
+        fill: by modality, what hidden rows hold: D numbers, or T × D. Give each feature's mean over
+            your data. Without it features must be centred on 0, which then fills the rows.
         controls: how many sets of matched random spans are drawn.
         seed: fixes those draws.
         engine: `plain` is the slow reference.
     """
     require_controls(controls)
     require_widths(widths)
-    game = _game(predictor, features, visible, fill, value, engine)
-    vet(game)
+    game = _game(predictor, features, visible, fill, value, engine, vet)
     return explain_game(game, rank, widths, controls, random_stream(seed, "spans"))
 
 
@@ -126,9 +133,9 @@ def occlusion(
     features: Mapping[str, ArrayLike],
     visible: "Mapping[str, ArrayLike] | Any | None" = None,
     *,
-    widths: Sequence[int] = WIDTHS,
+    widths: Sequence[int] = NESTED_WIDTHS,
     fill: Mapping[str, ArrayLike] | None = None,
-    value: Value = "logit",
+    value: Value = "centred",
     engine: Engine = "fast",
 ) -> dict[str, Floats]:
     """Only the local step of `explain`: by modality, widths × bins × outputs.
@@ -137,8 +144,7 @@ def occlusion(
     are the class and then the intensity, as far as the predictor has them.
     """
     require_odd(widths)
-    game = _game(predictor, features, visible, fill, value, engine)
-    vet_for_occlusion(game)
+    game = _game(predictor, features, visible, fill, value, engine, vet_for_occlusion)
     deltas = occlude(game.drops, game.cells, widths)
     return {name: deltas[:, part] for name, part in game.cells.slices.items()}
 
@@ -152,7 +158,7 @@ def explain_game(
     segments, tests = {}, {}
     for column, output in enumerate(game.outputs):
         scores = game.orientation[column] * deltas[..., column].mean(axis=0)
-        segments[output] = find_segments(scores, cells, rank)
+        segments[output] = find_segments(game.support(column), cells, scores, rank)
         tests[output] = deletion_tests(game.support(column), cells, scores, rank, controls, rng)
     full = game.full
     return Explanation(
@@ -173,6 +179,7 @@ def _game(
     fill: Mapping[str, ArrayLike] | None,
     value: Value,
     engine: Engine,
+    check: Callable[[Game], object],
 ) -> Game:
     if not features or not all(isinstance(name, str) for name in features):
         raise InputError("features must be a dict from each modality's name to its T × D array.")
@@ -195,11 +202,30 @@ def _game(
         arrays[name], masks[name] = _rows(name, rows, (visible or {}).get(name))
     if not any(mask.any() for mask in masks.values()):
         raise InputError("Nothing is visible, so there is nothing to explain.")
-    fills = [{n: _fill(n, fill.get(n, 0), rows) for n, rows in arrays.items()}] if fill else []
+    fills = {name: _fill(name, (fill or {}).get(name, 0), rows) for name, rows in arrays.items()}
     tensors = [v for v in features.values() if torch.is_tensor(v) and v.is_floating_point()]
     caller = Caller(predictor, list(arrays), tensors[0].dtype if tensors else None)
     device = device_of(predictor)
-    return Game(caller, arrays, masks, value=value, engine=engine, device=device, fills=fills)
+    filled = partial(Game, caller, arrays, masks, value=value, engine=engine, device=device)
+    check(game := filled(fills=[fills] if fill else []))
+    for name, seen in game.cells.seen.items():
+        rows = arrays[name][masks[name]]
+        if name in (fill or ()) or ignores_hidden_rows(predictor) or not _has_offset(rows):
+            continue
+        hidden, other = game.cells.without([seen[::2]]), filled(fills=[fills | {name: rows[0]}])
+        if not np.allclose(game.drops(hidden), other.drops(hidden), 1e-3, 1e-5):
+            raise InputError(
+                f"{name} lies far from 0, so hiding it with zeros would measure that offset, and "
+                "one sample does not tell what is usual. Give each feature's mean over your data, "
+                f"as fill={{{name!r}: means}}, or fill={{{name!r}: 0}} if zero does mean absent."
+            )
+    return game
+
+
+def _has_offset(rows: Floats) -> bool:
+    spread = rows.std(axis=0)
+    far = (np.abs(rows.mean(axis=0)) > _LARGE_OFFSET * spread) & (np.ptp(rows, axis=0) > 0)
+    return len(rows) >= _ROWS_TO_TELL and bool(far.mean() >= 0.5)
 
 
 def _rows(name: str, features: ArrayLike, visible: ArrayLike | None) -> tuple[Floats, Bools]:
@@ -262,6 +288,8 @@ def draw_router(
     out: str | Path,
     *,
     split: str | None = None,
+    columns: Mapping[str, str] | Sequence[str] | None = None,
+    layout: Layout | None = None,
     videos: str | Path | None = None,
     tokenizer: str = TOKENIZER,
 ) -> RouterView:
@@ -271,7 +299,13 @@ def draw_router(
     checkpoint.require_model("mofe")
     if not gaps:
         raise InputError("gaps is empty. Give at least one Gap.")
-    dataset = read_dataset(data, split=split, modalities=list(checkpoint.dimensions))
+    dataset = read_dataset(
+        data,
+        split=None if split == "all" else split,
+        modalities=list(checkpoint.dimensions),
+        columns=columns,
+        layout=layout,
+    )
     checkpoint.require_fit(dataset)
     folder, rows, notes = video_folder(videos, dataset.path), [], []
     for gap in gaps:
@@ -279,10 +313,10 @@ def draw_router(
         tracks, video = bin_sample(sample, checkpoint.bins), video_of(folder, sample.id)
         needed = tokenizer_for(tokenizer) if sample.token_ids is not None else None
         transcript = read_transcript(sample, needed)
-        scene = Scene.of(sample, tracks, checkpoint.scaled(tracks), transcript, video)
+        lanes = lanes_of(sample, tracks, checkpoint.scaled(tracks), transcript, video)
         conditions: dict[str, dict[str, slice]] = {"complete": {}}
         conditions |= _hidden_bins(gap, checkpoint)
-        rows.append((scene, [_route(checkpoint, sample, *pair) for pair in conditions.items()]))
+        rows.append((lanes, [_route(checkpoint, sample, *pair) for pair in conditions.items()]))
         notes += [f"{sample.id}: {note}" for note in (transcript.note, *video.notes) if note]
     with plot_style():
         save_figure(router_figure(rows), Path(out).expanduser())

@@ -1,10 +1,9 @@
 """From the settings to tasks: the whole input is read and checked before any long work."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,14 @@ import pandas as pd
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError, RunError
 from counterprobe.evidence.data.binning import Scaler
+from counterprobe.evidence.data.formats import data_files
 from counterprobe.evidence.data.independence import find_copies, leak_notes
 from counterprobe.evidence.data.layouts import split_name
 from counterprobe.evidence.data.reader import data_digest, read_dataset
 from counterprobe.evidence.data.samples import Dataset, Sample, Stream
 from counterprobe.evidence.data.video import find_video, video_folder
+from counterprobe.evidence.method.reliance import dealt
+from counterprobe.evidence.method.selection import grouped, in_split
 from counterprobe.evidence.model.checkpoint import (
     DESCRIPTION,
     WEIGHTS,
@@ -32,13 +34,13 @@ from counterprobe.evidence.model.predictor import split_reference
 from counterprobe.evidence.model.text_features import tokenizer_for
 from counterprobe.evidence.resume import require_same_predictor
 from counterprobe.evidence.settings import MOST_BINS, Evidence
-from counterprobe.evidence.tables import RELIANCE, clusters_of, scored_by
+from counterprobe.evidence.tables import GROUPS, RELIANCE, clusters_of, scored_by
 from counterprobe.evidence.worker import Explain, Mix, Plan, Worker
 from counterprobe.inputs.digests import file_digest, files_digest, object_digest
 from counterprobe.models.devices import resolve_device
+from counterprobe.report import listed
 from counterprobe.runs import SAMPLES, Job, Skip, StoredRun, Task, Work
 from counterprobe.stats import random_stream
-from counterprobe.stats.donors import donor_blocks
 
 # Each one costs a whole explanation.
 _FILL_DONORS = 3
@@ -60,9 +62,18 @@ def prepare(study: Evidence) -> Job:
         checkpoint = load_checkpoint(study.predictor)
         _require_agreement(study, checkpoint)
     names = list(checkpoint.dimensions) if checkpoint else study.modalities
-    data, everything = (hub.data, hub.everything) if hub else _read(study, names)
+    files = [] if isinstance(study.data, Mapping) else data_files(Path(study.data).expanduser())
+    written = [file.stat().st_mtime_ns for file in files if file.exists()]
+    whole = hub.data if hub else _read(study, names)
     inputs["data"] = hub.data_digest if hub else data_digest(study.data)
-    pool, data = data.samples, replace(data, samples=data.samples[: study.limit])
+    if written != [file.stat().st_mtime_ns for file in files]:
+        raise RunError(f"{whole.path} changed while it was read. Repeat the command.")
+    trained = checkpoint.training["settings"] if checkpoint else {}
+    # Samples without a split are known to be learnt only if the checkpoint comes from this data.
+    learnt = split_name(trained["train_split"]) if trained.get("data") == inputs["data"] else None
+    pool = in_split(whole, study.split, learnt or "train")
+    data = replace(whole, samples=pool[: study.limit])
+    data = replace(data, samples=grouped(data, study.by))
     if checkpoint:
         checkpoint.require_fit(data)
         data = _in_classes_of(checkpoint, data)
@@ -71,7 +82,7 @@ def prepare(study: Evidence) -> Job:
     if all(sample.is_empty for sample in data.samples):
         raise RunError(f"{data.path}: no sample has an observed row. Check the lengths.")
 
-    plan = _plan(study, data, checkpoint, everything, pool)
+    plan = _plan(study, data, checkpoint, whole.samples, pool)
     copies = find_copies(data.samples)
     tasks = _explanations(study, data.samples, pool if not checkpoint else None)
     start = _Start(plan)
@@ -86,18 +97,26 @@ def prepare(study: Evidence) -> Job:
     if study.untrained is not None and start().untrained:
         inputs["untrained"] = start().untrained_digest
 
+    def reads(index: int) -> list[Path]:
+        video = plan.videos and find_video(plan.videos, data.samples[index].id)
+        return [path for path in (video, hub and hub.recordings[index]) if path]
+
     def compute(work: Work) -> None:
-        each = [Task([task.index], task) for task in tasks]
+        each = [Task([task.index], task, reads(task.index)) for task in tasks]
         work.map(SAMPLES, each, start, label="Explaining")
-        mixes = _mixes(study, data.samples, copies, work)
-        work.map(RELIANCE, [Task(mix.owners, mix) for mix in mixes], start, label="Swapping")
+        for stage in (RELIANCE, GROUPS) if study.by else (RELIANCE,):
+            mixes = _mixes(study, data.samples, copies, work, by_group=stage == GROUPS)
+            swaps = [Task(m.owners, m, [p for n in m.samples for p in reads(n)]) for m in mixes]
+            work.map(stage, swaps, start, label="Swapping")
 
     def verify(earlier: StoredRun) -> None:
         # A checkpoint's files say all about it. Code can load weights or read anything else.
         if not checkpoint and not hub:
             require_same_predictor(earlier, start(), tasks)
 
-    learnt = _training_split(inputs["data"], checkpoint)
+    def is_learnt(sample: Sample) -> bool:
+        return sample.split_for_training == learnt if learnt else sample.split == "train"
+
     recorded = {
         "model": checkpoint.model if checkpoint else "own",
         "modalities": list(data.dimensions),
@@ -105,11 +124,12 @@ def prepare(study: Evidence) -> Job:
         "widths": study.window_widths,
         "encoded_again": hub is not None,
         "irregularities": data.irregularities(),
-        "from_training": sum(map(learnt, data.samples)),
+        "reading": data.reading + _choice(study, pool, whole),
+        "from_training": sum(map(is_learnt, data.samples)),
         "copies": copies,
         "leaks": leak_notes(
-            list(filter(learnt, everything)),
-            list(filterfalse(learnt, data.samples)),
+            [sample for sample in whole.samples if is_learnt(sample)],
+            [sample for sample in data.samples if not is_learnt(sample)],
             "these samples",
         ),
     }
@@ -124,6 +144,12 @@ def prepare(study: Evidence) -> Job:
         compute,
         skips=skips,
         recorded=recorded,
+        reads=[
+            *(() if hub else files),
+            *_files_of(study.predictor),
+            *_files_of(study.untrained),
+            *([Path(source.name)] if source and source.local else ()),
+        ],
         files=FILES,
         verify=verify,
     )
@@ -144,21 +170,25 @@ class _Start:
         return _Start, (self._plan,)
 
 
-def _read(study: Evidence, names: Sequence[str] | None) -> tuple[Dataset, Sequence[Sample]]:
-    """The split to explain, and the samples of all splits."""
+def _read(study: Evidence, names: Sequence[str] | None) -> Dataset:
     read = partial(read_dataset, modalities=names, columns=study.columns, layout=study.layout)
     try:
-        whole = read(study.data)
+        return read(study.data)
     except InputError:
         # A fault in another split need not stop this one.
-        if study.split is None or study.scale:
+        if study.split in (None, "all") or study.scale:
             raise
-    else:
-        wanted = None if study.split is None else split_name(study.split)
-        if chosen := [sample for sample in whole.samples if wanted in (None, sample.split)]:
-            return replace(whole, samples=chosen), whole.samples
-    data = read(study.data, split=study.split)
-    return data, data.samples
+    return read(study.data, split=study.split)
+
+
+def _choice(study: Evidence, pool: Sequence[Sample], whole: Dataset) -> str:
+    if study.split is not None or len(pool) == len(whole.samples):
+        return ""
+    names = listed(sorted({sample.split or "no split" for sample in pool}))
+    return (
+        f" Of its {len(whole.samples):,} samples, those held out are judged ({names}). Choose "
+        "others with --split."
+    )
 
 
 def _plan(
@@ -215,11 +245,11 @@ def _explanations(
     tasks = [Explain(index, sample) for index, sample in enumerate(samples) if not sample.is_empty]
     if study.fill != "donor" or pool is None:
         return tasks
-    videos = pd.Series({n: sample.cluster for n, sample in enumerate(pool) if not sample.is_empty})
-    clusters = clusters_of(videos, find_copies(pool))
+    stated = pd.Series({n: sample.cluster for n, sample in enumerate(pool) if not sample.is_empty})
+    clusters = clusters_of(stated, find_copies(pool))
     if clusters.nunique() < 2:
         raise InputError(
-            "--fill donor takes rows from other videos, and these samples are all of one. Add "
+            "--fill donor takes rows from other clusters, and these samples are all of one. Add "
             "others, or use --fill mean."
         )
     numbers = pd.Series(pd.factorize(clusters)[0], clusters.index)
@@ -232,57 +262,41 @@ def _explanations(
 
 
 def _mixes(
-    study: Evidence, samples: Sequence[Sample], copies: Sequence[Sequence[int]], work: Work
+    study: Evidence,
+    samples: Sequence[Sample],
+    copies: Sequence[Sequence[int]],
+    work: Work,
+    *,
+    by_group: bool,
 ) -> list[Mix]:
-    """The second stage's tasks, on the samples that the first could explain."""
-    columns = ["sample", "video", "label", "intensity", "true_intensity"]
-    done = [
-        r.tables["predictions"].select(columns).to_pylist()
-        for r in work.results(SAMPLES)
-        if r.tables
-    ]
-    if not done:
+    """The tasks of swapping, on the labelled samples that could be explained."""
+    columns = ["sample", "video", "group", "label", "intensity", "true_intensity"]
+    results = (result for result in work.results(SAMPLES) if result.tables)
+    if not (done := [r.tables["predictions"].select(columns).to_pylist()[0] for r in results]):
         return []
-    predictions = pd.DataFrame([rows[0] for rows in done]).set_index("sample")
+    predictions = pd.DataFrame(done).set_index("sample")
     output, labelled = scored_by(predictions)
-    mixes = deal_mixes(study, samples, clusters_of(predictions.video, copies)[labelled], output)
-    if study.fill == "zero" and not work.recorded.get(
-        "obeys_visible", work.recorded["model"] != "own"
-    ):
-        mixed = {index for mix in mixes for index in mix.owners}
-        mixes += [Mix({n: samples[n]}, [n], None) for n in predictions.index if n not in mixed]
-    return mixes
-
-
-def deal_mixes(
-    study: Evidence, samples: Sequence[Sample], clusters: pd.Series, output: str
-) -> list[Mix]:
-    """The videos in blocks, and in each block their k-th clips together."""
-    clips: dict[str, list[int]] = {}
-    for index, cluster in clusters.items():
-        clips.setdefault(cluster, []).append(index)
-    mixes = []
-    donors = max(min(study.donors, len(clips) - 1), 1)
-    for block in donor_blocks(dict.fromkeys(clips), donors, study.seed):
-        for turn in range(max(len(clips[cluster]) for cluster in block)):
-            # A video that has run out of clips lends its first ones again.
-            members = [clips[cluster][turn % len(clips[cluster])] for cluster in block]
-            owners = [clips[cluster][turn] for cluster in block if turn < len(clips[cluster])]
-            mixes.append(Mix({index: samples[index] for index in members}, owners, output))
-    return mixes
+    clusters = clusters_of(predictions.video, copies)[labelled]
+    # Another group's modality could mislead a predictor that does not need this group's own.
+    parts = [part for _, part in clusters.groupby(predictions.group)] if by_group else [clusters]
+    return [
+        Mix({index: samples[index] for index in members}, owners, output)
+        for part in parts
+        for members, owners in dealt(part, study.donors, study.seed)
+    ]
 
 
 def _side_inputs(study: Evidence, data: Dataset, videos: Path | None) -> dict[str, str]:
     """Digests of what can change a result besides the data's bytes and the predictor."""
-    identity = {}
+    digests = {}
     if data.path.is_dir():
         # A sample in a file of its own takes its id from the file's name.
-        identity["file names"] = object_digest([sample.id for sample in data.samples])
+        digests["file names"] = object_digest([sample.id for sample in data.samples])
     if videos:
-        identity["videos"] = files_digest({s.id: find_video(videos, s.id) for s in data.samples})
+        digests["videos"] = files_digest({s.id: find_video(videos, s.id) for s in data.samples})
     if any(sample.token_ids is not None for sample in data.samples):
-        identity["tokenizer"] = _tokenizer_digest(study.tokenizer)
-    return identity
+        digests["tokenizer"] = _tokenizer_digest(study.tokenizer)
+    return digests
 
 
 def _tokenizer_digest(name: str) -> str:
@@ -292,21 +306,19 @@ def _tokenizer_digest(name: str) -> str:
     return object_digest(backend.to_str() if backend else sorted(tokenizer.get_vocab().items()))
 
 
-def _training_split(digest: str, checkpoint: Checkpoint | None) -> Callable[[Sample], bool]:
-    """Tells the samples of the split that the predictor learnt from, as far as that is known."""
-    if checkpoint and (settings := checkpoint.training["settings"])["data"] == digest:
-        learnt = split_name(settings["train_split"])
-        return lambda sample: sample.split_for_training == learnt
-    return lambda sample: sample.split == "train"
+def _files_of(predictor: Any) -> list[Path]:
+    if predictor is None or callable(predictor):
+        return []
+    if reference := split_reference(predictor):
+        return [reference[0]]
+    return [checkpoint_folder(predictor) / name for name in (WEIGHTS, DESCRIPTION)]
 
 
 def _digest(predictor: Any) -> str:
-    if predictor is None or callable(predictor):
+    if not (files := _files_of(predictor)):
         return "none" if predictor is None else "callable"
-    if reference := split_reference(predictor):
-        return f"{file_digest(reference[0])}:{reference[1]}"
-    folder = checkpoint_folder(predictor)
-    return ",".join(file_digest(folder / name) for name in (WEIGHTS, DESCRIPTION))
+    reference = split_reference(predictor)
+    return ",".join(map(file_digest, files)) + (f":{reference[1]}" if reference else "")
 
 
 def _anchored(predictor: Any) -> Any:

@@ -2,7 +2,6 @@
 
 Its file or its object cannot tell: code may load weights or read anything else, and may hold
 counters and caches that change nothing. So it is run again, a few passes for each stored sample.
-The same shows whether an earlier release read the data as they are read now.
 """
 
 from collections.abc import Iterator, Sequence

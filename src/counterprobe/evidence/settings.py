@@ -10,6 +10,7 @@ from counterprobe.options import (
     Device,
     Engine,
     Limit,
+    Margin,
     Option,
     Seed,
     Settings,
@@ -18,7 +19,8 @@ from counterprobe.options import (
 )
 
 TOKENIZER = "google-bert/bert-base-uncased"
-WIDTHS = (1, 3, 5)
+WIDTHS = (1,)
+NESTED_WIDTHS = (1, 3, 5)
 
 MOST_MODALITIES = 8
 # mofe has an expert for every subset of the modalities.
@@ -29,11 +31,12 @@ MOST_WIDTHS = 16
 MOST_CLASSES = 1000
 MOST_CONTROLS = 1000
 MOST_DONORS = 15
+MOST_GROUPS = 50
 MOST_DIMENSIONS = 1 << 18
 MOST_UNPACKED_BYTES = 64 << 30
 
 Model = Literal["early-concat", "mofe"]
-Value = Literal["logit", "margin", "probability"]
+Value = Literal["centred", "logit", "margin", "probability"]
 Rank = Literal["absolute", "signed"]
 Data = Annotated[
     str | Path | Mapping[str, Any],
@@ -100,7 +103,14 @@ class Evidence(Study):
         ),
     ]
     _: KW_ONLY
-    split: Annotated[str | None, Option("Use only this split.", "NAME")] = None
+    split: Annotated[
+        str | None,
+        Option("Use only this split, or `all`.", "NAME", default_is="the held-out samples"),
+    ] = None
+    by: Annotated[str | None, Option("Also give the shares and needs by this field.", "FIELD")] = (
+        None
+    )
+    margin: Margin = 0.05
     modalities: Modalities = None
     columns: Columns = None
     layout: ChosenLayout = None
@@ -109,19 +119,17 @@ class Evidence(Study):
         Option("Bring your predictor's input to N bins.", "N", default_is="the file's rows"),
     ] = None
     scale: Annotated[bool, Option("Scale your predictor's input, as fitted on train.")] = False
-    value: Annotated[Value, Option("What is explained of the predicted class.")] = "logit"
-    rank: Annotated[Rank, Option("How bins are ordered; signed keeps only support.")] = "absolute"
+    value: Annotated[
+        Value, Option("What is explained of the predicted class; centred is less the mean logit.")
+    ] = "centred"
+    rank: Annotated[Rank, Option("How bins are ordered; signed keeps only support.")] = "signed"
     fill: Annotated[
-        Literal["zero", "mean", "donor"],
-        Option("What hidden rows hold: zeros, each feature's mean, or other samples' rows."),
-    ] = "zero"
+        Literal["mean", "zero", "donor"],
+        Option("What hidden rows hold: each feature's mean, zeros, or other samples' rows."),
+    ] = "mean"
     widths: Annotated[
         Sequence[int] | None,
-        Option(
-            "The windows that are hidden, as odd numbers of bins.",
-            "N,N,...",
-            default_is="1,3,5; 1 for a text classifier",
-        ),
+        Option("The windows that are hidden, as odd numbers of bins.", "N,N,...", default_is="1"),
     ] = None
     controls: Annotated[int, Option("Sets of random spans for each sample.", "N")] = 10
     donors: Annotated[

@@ -12,12 +12,14 @@ from scipy.cluster.hierarchy import DisjointSet
 PERCENTS = (10, 20, 30, 40, 50, 60, 70)
 MEASURES = ("comprehensiveness", "sufficiency", "deletion_auc")
 RELIANCE = "reliance"
-"""The stage that mixes samples with their donors, and tries the mean as a fill."""
+"""The stage that mixes samples with their donors."""
+GROUPS = "groups"
+"""The same within each group of `by`."""
 CURVE = tuple(f"drop_{percent}" for percent in PERCENTS)
 
 _COLUMNS = {
     "predictions": "id video split predicted predicted_name confidence label label_name intensity "
-    "true_intensity dominant transcript notes card",
+    "true_intensity dominant transcript notes card group",
     "coalitions": "visible predicted intensity",
     "shapley": "output modality value share present residual",
     "interactions": "output first second value",
@@ -29,28 +31,28 @@ _COLUMNS = {
     "stability": "output first_width second_width spearman floor",
     "untrained": "draw similarity",
     "known_spans": "modality predictor hit chance",
+    "span_bins": "modality bin inside top",
+    "stretches": "modality word tenth start_s end_s score",
     "router": "modality exposure",
     "utility": "modality bin utility",
     "experts": "bin expert weight",
     "errors": "predicted label modality value share",
     "words": "output word first_bin last_bin first_char last_char score marked",
 }
-# A later stage fills these, so that a run whose samples are already stored gains them too.
 _RELIANCE_COLUMNS = {
     "donors": "modality donor score correct",
     "additive": "score additive_score correct additive_correct",
-    "mean_fill": "output modality value share",
 }
 _TEXT = (
     "id video split predicted_name label_name dominant transcript notes card visible output "
-    "modality first second timing direction words frame method predictor expert word"
+    "modality first second timing direction words frame method predictor expert word group"
 )
 _WHOLE = (
     "sample predicted label bin width first_row last_row rank first_bin last_bin peak_bin "
-    "first_char last_char draw first_width second_width donor"
+    "first_char last_char draw first_width second_width donor tenth"
 )
 _TYPES = dict.fromkeys(_TEXT.split(), pa.string()) | dict.fromkeys(_WHOLE.split(), pa.int64())
-_TYPES |= dict.fromkeys(("present", "marked", "correct", "additive_correct"), pa.bool_())
+_TYPES |= dict.fromkeys(("present", "marked", "inside", "correct", "additive_correct"), pa.bool_())
 
 
 def probability_columns(class_names: Sequence[str]) -> list[str]:
@@ -74,15 +76,14 @@ def scored_by(predictions: pd.DataFrame) -> tuple[str, pd.Series]:
     return "intensity", predictions.intensity.notna() & predictions.true_intensity.notna()
 
 
-def clusters_of(videos: pd.Series, copies: Sequence[Sequence[int]] = ()) -> pd.Series:
-    """By sample, a name that it shares with the clips of its video and with its copies."""
-    names = ("video " + videos).where(
-        videos != "", "sample " + videos.index.to_series().astype(str)
-    )
-    groups = DisjointSet([*names, *videos.index, *(n for pair in copies for n in pair)])
+def clusters_of(stated: pd.Series, copies: Sequence[Sequence[int]] = ()) -> pd.Series:
+    """By sample, a name that it shares with the samples of its `stated` cluster and its copies."""
+    alone = "sample " + stated.index.to_series().astype(str)
+    names = ("video " + stated).where(stated != "", alone)
+    groups = DisjointSet([*names, *stated.index, *(n for pair in copies for n in pair)])
     for first, second in (*names.items(), *copies):
         groups.merge(first, second)
-    return names.groupby([str(groups[sample]) for sample in videos.index]).transform("first")
+    return names.groupby([str(groups[sample]) for sample in stated.index]).transform("first")
 
 
 class SampleTables:

@@ -15,6 +15,17 @@ from counterprobe.privacy import longest_first, public
 FORMAT = 2
 
 _PATHS = "questions images masks classes sequences embeddings codes data predictor untrained videos"
+_EVIDENCE_SETTINGS = {"fill": "zero", "widths": None, "donors": 7, "margin": 0.05, "by": None}
+_EVIDENCE_FACTS = {
+    "widths": [1, 3, 5],
+    "summed_scores": True,
+    "encoded_again": False,
+    "gives_probabilities": False,
+    "reading": "",
+    "from_training": 0,
+    "copies": [],
+    "leaks": [],
+}
 
 
 def is_old(stored: dict[str, Any]) -> bool:
@@ -59,6 +70,10 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
         facts, unknown = found["recorded"], {"entropy": 0, "varies_in_groups": True}
         facts["folds"] = found["settings"]["folds"]
         facts["labels"] = {name: unknown | own for name, own in facts.get("labels", {}).items()}
+    if found["study"] == "evidence":
+        found["settings"] = _EVIDENCE_SETTINGS | found["settings"]
+        is_built_in = {"obeys_visible": found["recorded"].get("model") != "own"}
+        found["recorded"] = _EVIDENCE_FACTS | is_built_in | found["recorded"]
     return found
 
 

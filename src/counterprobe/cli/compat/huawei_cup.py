@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -9,7 +10,7 @@ from typer import Option
 
 from counterprobe.cli.options import command
 from counterprobe.errors import InputError, say
-from counterprobe.evidence.settings import Model
+from counterprobe.evidence.settings import NESTED_WIDTHS, Evidence, Model
 from counterprobe.options import Device
 
 _MODELS = get_args(Model)
@@ -64,11 +65,14 @@ def q3(
     for model, checkpoint in trained.items():
         checkpoint.require_model(model)
     explained, validated = {}, {}
+    as_scripted = partial(
+        Evidence, value="logit", rank="absolute", widths=NESTED_WIDTHS, device=device
+    )
     for model, checkpoint in trained.items():
-        study = evidence.Evidence(samples, checkpoint.path, frames=not no_frames, device=device)
+        study = as_scripted(samples, checkpoint.path, split="all", frames=not no_frames)
         explained[model] = run(study, output_dir / "runs" / f"attachment4-{model}")
         if labelled and not skip_validation:
-            study = evidence.Evidence(labelled, checkpoint.path, split="valid", device=device)
+            study = as_scripted(labelled, checkpoint.path, split="valid")
             validated[model] = run(study, output_dir / "runs" / f"validation-{model}")
     with recording(output_dir, "q3"):
         sentence = write_files(output_dir, trained, explained, validated)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 import pandas as pd
 
 from counterprobe.api import Run
@@ -125,7 +126,9 @@ def _table(name: str) -> Callable[..., pd.DataFrame]:
 
 
 def _predictions(run: Run, _: str) -> pd.DataFrame:
-    rows = run.table("predictions").drop(columns=["id", "split", "dominant", "notes", "card"])
+    rows = run.table("predictions").drop(
+        columns=["id", "split", "dominant", "notes", "card", "group"]
+    )
     return rows.astype({"label": "Int64"})
 
 
@@ -151,7 +154,18 @@ def _router_local(run: Run, _: str) -> pd.DataFrame:
 
 
 def _segments(run: Run, _: str) -> pd.DataFrame:
-    return run.table("segments").drop(columns=["first_char", "last_char", "frame"])
+    """Here a score is the sum over the segment's bins, and `drop` what hiding it costs."""
+    keys, rows = ["sample", "output", "modality"], run.table("segments")
+    bins = rows[[*keys, "first_bin", "last_bin"]].reset_index().merge(run.table("local"), on=keys)
+    sums = bins.query("first_bin <= bin <= last_bin").groupby("index").delta.sum()
+    totals = rows.join(run.table("shapley").groupby(keys[:2]).value.sum(), on=keys[:2]).value
+    signs = np.where((rows.output == "intensity") & (totals < 0), -1, 1)
+    rows = rows.assign(drop=rows.score, score=signs * sums / len(run.recorded["widths"]))
+    rows["direction"] = np.sign(rows.score).map({1: "supporting", -1: "opposing", 0: "neutral"})
+    rows["rank"] = (
+        rows.assign(size=-rows.score.abs()).groupby(keys)["size"].rank("first").astype(int)
+    )
+    return rows.drop(columns=["first_char", "last_char", "frame"])
 
 
 def _faithfulness(run: Run, ranking: str) -> pd.DataFrame:

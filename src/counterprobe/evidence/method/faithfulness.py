@@ -24,7 +24,7 @@ class Segment:
     last: int
     peak: int
     score: float
-    """The sum of its bins' scores, positive where it supports the prediction."""
+    """What the prediction loses when the segment is hidden, so positive for support."""
 
     @property
     def direction(self) -> str:
@@ -51,18 +51,18 @@ def runs_of(chosen: Bools) -> Integers:
     return np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2)
 
 
-def find_segments(scores: Floats, cells: Cells, rank: Rank) -> list[Segment]:
-    """Each modality's segments, strongest first."""
+def find_segments(drops: Drops, cells: Cells, scores: Floats, rank: Rank) -> list[Segment]:
+    """Each modality's segments, strongest first. `drops` returns one number per mask."""
     chosen = top_cells(scores, cells, rank)
-    segments = []
-    for name, part in cells.slices.items():
-        own = scores[part]
-        found = [
-            Segment(name, a, b - 1, a + int(np.abs(own[a:b]).argmax()), float(own[a:b].sum()))
-            for a, b in runs_of(chosen[part]).tolist()
-        ]
-        segments += sorted(found, key=lambda segment: -abs(segment.score))
-    return segments
+    places = [(name, *run) for name, part in cells.slices.items() for run in runs_of(chosen[part])]
+    parts = [cells.slices[name].start + np.arange(start, stop) for name, start, stop in places]
+    found = [
+        Segment(name, int(start), int(stop - 1), int(start + np.abs(scores[part]).argmax()), fall)
+        for (name, start, stop), part, fall in zip(
+            places, parts, drops(cells.without(parts)).tolist(), strict=True
+        )
+    ]
+    return sorted(found, key=lambda one: (list(cells.slices).index(one.modality), -abs(one.score)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,7 +36,17 @@ def inside_spans(stream: Stream, track: Track) -> Bools | None:
     return ((centres >= stream.spans[:, 0]) & (centres < stream.spans[:, 1])).any(axis=1)
 
 
-def top_bin_inside(scores: Floats, seen: Integers, inside: Bools, rank: Rank) -> float:
-    """1 or 0, or a share where bins tie: by position, a flat map would always name the first."""
-    order = ranked(scores, seen, rank)
-    return float(inside[order[scores[order] == scores[order[0]]]].mean())
+def top_bins(scores: Floats, seen: Integers, rank: Rank) -> Floats:
+    """1 on the best of `seen`, shared where bins tie: a flat map must not name the first."""
+    ties = scores[seen] == scores[ranked(scores, seen, rank)[0]]
+    return ties / ties.sum()
+
+
+def span_hits(top: Floats, inside: Bools) -> Floats:
+    """Whether one sample's top bin lies in the spans of another, which may be longer or shorter.
+
+    The two are laid together at their starts, at their ends, and stretched to one length.
+    """
+    own = np.arange(len(top))
+    places = [own, own + len(inside) - len(top), (own + 0.5) * len(inside) // len(top)]
+    return inside[np.clip(places, 0, len(inside) - 1).astype(int)] @ top

@@ -18,6 +18,13 @@ _HEADINGS = {
     "acc5": "Acc-5",
     "acc7": "Acc-7",
 }
+_MEANINGS = {
+    "macro F1": "F1 joins precision and recall; macro counts classes alike, and weighted by size.",
+    "MAE": "MAE is the mean absolute error of the intensity.",
+    "Acc-2": "Acc-2 is how often its sign is right, with 0 as positive; non-zero leaves out the "
+    "samples labelled 0.",
+    "Acc-5": "Acc-5 and Acc-7 are how often it rounds to the right whole number, within ±2 and ±3.",
+}
 
 
 def performance(rows: pd.DataFrame) -> dict[str, float]:
@@ -83,3 +90,8 @@ def performance_table(found: Mapping[str, Mapping[str, float | None]]) -> pd.Dat
     """What `performance_by_input` found, with headings for a reader."""
     table = pd.DataFrame(list(found.values()), index=pd.Index(found, name="visible"), dtype=float)
     return table.rename(columns=_HEADINGS).reset_index()
+
+
+def explained(table: pd.DataFrame) -> str:
+    """What the headings of a `performance_table` mean."""
+    return " ".join(meaning for heading, meaning in _MEANINGS.items() if heading in table)

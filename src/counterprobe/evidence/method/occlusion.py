@@ -7,7 +7,6 @@ import numpy as np
 from scipy.stats import rankdata
 
 from counterprobe.arrays import Bools, Floats, Integers
-from counterprobe.evidence.settings import WIDTHS
 
 Drops = Callable[[Bools], Floats]
 """From masks × cells, true where visible, to masks × outputs: the full value less each mask's."""
@@ -37,6 +36,13 @@ class Cells:
         sizes = [part.stop - part.start for part in self.slices.values()]
         return np.repeat(coalitions, sizes, axis=1) & self.visible
 
+    def without(self, parts: Sequence[Integers]) -> Bools:
+        """For each part, a mask that hides its cells."""
+        masks = np.tile(self.visible, (len(parts), 1))
+        for mask, part in zip(masks, parts, strict=True):
+            mask[part] = False
+        return masks
+
 
 def windows(cells: Cells, centres: Integers, widths: Integers) -> Bools:
     """For each centre and its width, a mask that hides that window within the centre's modality."""
@@ -60,7 +66,7 @@ def occlude(drops: Drops, cells: Cells, widths: Sequence[int]) -> Floats:
 
 
 def scale_stability(
-    deltas: Floats, cells: Cells, rng: np.random.Generator, widths: Sequence[int] = WIDTHS
+    deltas: Floats, cells: Cells, rng: np.random.Generator, widths: Sequence[int]
 ) -> Floats:
     """For each pair of widths, how alike their maps are, and how alike they would be on noise.
 

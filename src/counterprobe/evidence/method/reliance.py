@@ -4,17 +4,36 @@ With one modality from another sample, the score shows whether the predictor nee
 mixtures together give its additive projection (EMAP, Hessel and Lee 2020).
 """
 
+from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
+import pandas as pd
 from scipy.special import log_softmax
 
-from counterprobe.arrays import Floats, Integers
+from counterprobe.arrays import Bools, Floats, Integers
+from counterprobe.stats.donors import donor_blocks
 
 _FEWEST_MIXTURES = 64
 _MIXTURES_PER_TERM = 4
 # Of the outputs' size. Batches of other sizes round differently, and that is no effect.
 _ROUNDING, _HALF_ROUNDING = 2e-6, 1e-2
+
+
+def dealt(clusters: pd.Series, donors: int, seed: int) -> Iterator[tuple[list[int], list[int]]]:
+    """The clusters in blocks, and in each block their k-th samples together.
+
+    Yields those samples, and which of them have not been dealt before.
+    """
+    members: dict[str, list[int]] = {}
+    for index, cluster in clusters.items():
+        members.setdefault(cluster, []).append(index)
+    donors = max(min(donors, len(members) - 1), 1)
+    for block in donor_blocks(dict.fromkeys(members), donors, seed):
+        each = [members[cluster] for cluster in block]
+        for turn in range(max(map(len, each))):
+            # A cluster that has run out of samples lends its first ones again.
+            yield [own[turn % len(own)] for own in each], [o[turn] for o in each if turn < len(o)]
 
 
 def swaps(samples: int, modalities: int) -> Integers:
@@ -42,14 +61,16 @@ def rows_of(wanted: Integers, mixed: Integers) -> Integers:
     return np.reshape(found, wanted.shape[:-1])
 
 
-def additive_projection(outputs: Floats, mixed: Integers) -> Floats:
+def additive_projection(outputs: Floats, mixed: Integers, known: Bools | None = None) -> Floats:
     """The nearest outputs, by least squares, that are a sum of one term for each modality.
 
     On all the combinations this is EMAP's formula. As a projection it adds no noise of its own,
-    which would lower its score and so pass for a useful interaction.
+    which would lower its score and so pass for a useful interaction. It is fitted to the `known`
+    mixtures alone.
     """
     terms = np.eye(mixed.max() + 1)[mixed].reshape(len(mixed), -1)
-    return terms @ np.linalg.lstsq(terms, outputs)[0]
+    rows = slice(None) if known is None else known
+    return terms @ np.linalg.lstsq(terms[rows], outputs[rows])[0]
 
 
 def rounding_of(outputs: Floats, *, half_precision: bool) -> float:

@@ -21,10 +21,11 @@ from torch import Tensor, nn
 
 from counterprobe.arrays import Bools, Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.data.layouts import some, split_name
+from counterprobe.evidence.data.layouts import some
 from counterprobe.evidence.data.raw import in_classes_of_model, read_raw
 from counterprobe.evidence.data.samples import Dataset, Sample, Stream
 from counterprobe.evidence.data.transcript import word_ranges
+from counterprobe.evidence.method.selection import in_split
 from counterprobe.evidence.model.checkpoint import DESCRIPTION
 from counterprobe.evidence.model.predictor import split_reference
 from counterprobe.evidence.model.pretrained import load_model, load_processor, most_tokens, quietly
@@ -49,9 +50,10 @@ class Classification:
 
     study: Evidence
     data: Dataset
-    """The split to explain."""
-    everything: Sequence[Sample]
+    """With the samples of all splits."""
     data_digest: str
+    recordings: Sequence[Path | None]
+    """For each sample to explain, the file that is read while it is."""
 
 
 def classifier_source(predictor: object) -> ModelSource | None:
@@ -72,13 +74,10 @@ def classifier_source(predictor: object) -> ModelSource | None:
 def classification(study: Evidence, source: ModelSource) -> Classification:
     kind = _kind_of(source)
     _require_settings(study, source, kind)
-    data, inputs = read_raw(study.data, kind.modality, study.videos, study.columns, study.layout)
-    data = in_classes_of_model(data, _class_names(source), source.name)
-    wanted = [s for s in data.samples if study.split is None or s.split == split_name(study.split)]
-    if not wanted:
-        offered = some(sorted({sample.split for sample in data.samples} - {""}) or ["none"])
-        raise InputError(f"{data.path} has no split {study.split!r}. Its splits are: {offered}.")
-    explained = {id(sample) for sample in wanted[: study.limit]}
+    names, reading = _class_names(source), (study.videos, study.columns, study.layout)
+    data, inputs = read_raw(study.data, kind.modality, *reading, names)
+    data = in_classes_of_model(data, names, source.name)
+    explained = {id(sample) for sample in in_split(data, study.split)[: study.limit]}
     # Texts are cheap to read, and those of other splits show a leak.
     given = {
         n: content
@@ -92,8 +91,8 @@ def classification(study: Evidence, source: ModelSource) -> Classification:
         _with_stream(sample, kind.modality, contents.get(n), rows)
         for n, sample in enumerate(data.samples)
     ]
-    chosen = [s for s in samples if study.split is None or s.split == split_name(study.split)]
-    lost = [sample for sample in chosen[: study.limit] if sample.is_empty]
+    chosen = [n for n, sample in enumerate(data.samples) if id(sample) in explained]
+    lost = [samples[n] for n in chosen if samples[n].is_empty]
     if len(lost) == len(explained):
         raise InputError(f"{data.path}: no sample can be used. {lost[0].id}: {lost[0].fault[1]}")
     notes = [*data.notes, *_notes_on(lost)]
@@ -103,15 +102,14 @@ def classification(study: Evidence, source: ModelSource) -> Classification:
             "highest logit is explained. The confidences and probabilities are a softmax over the "
             "classes, and not the model's own."
         )
-    widths = study.widths or ((1,) if kind is TextClassifier else None)
     digests = [content.digest for content in contents.values()]
     # Not the file's bytes, since the recordings lie outside it.
     described = [(s.id, s.cluster, s.split, s.label, s.intensity, s.transcript) for s in samples]
     return Classification(
-        replace(study, predictor=predictor, bins=None, widths=widths),
-        replace(data, samples=chosen, dimensions={kind.modality: 1}, notes=notes),
-        samples,
+        replace(study, predictor=predictor, bins=None),
+        replace(data, samples=samples, dimensions={kind.modality: 1}, notes=notes),
         object_digest([described, digests]),
+        [inputs[n] if kind is SoundClassifier else None for n in chosen],
     )
 
 
@@ -132,7 +130,7 @@ def _kind_of(source: ModelSource) -> "type[TextClassifier | SoundClassifier]":
 
 def _require_settings(study: Evidence, source: ModelSource, kind: Any) -> None:
     unfit = {
-        "--fill": study.fill != "zero",
+        "--fill": study.fill == "donor",
         "--scale": study.scale,
         "--bins": study.bins is not None and kind is TextClassifier,
         "--modalities": tuple(study.modalities or [kind.modality]) != (kind.modality,),

@@ -32,6 +32,8 @@ Features = Mapping[str, Floats]
 _BYTES_PER_BATCH = 1 << 23
 _LARGEST_BATCH = 128
 _SHARED_AT_ONCE = 2048
+# Of an output's size: two units in the last place of float32.
+_ROUNDING = 2.4e-7
 _OTHER_OUTPUTS = "The predictor returned other outputs than for its first input."
 
 
@@ -68,7 +70,7 @@ class Game:
         features: Features,
         visible: Mapping[str, Bools],
         *,
-        value: Value = "logit",
+        value: Value = "centred",
         engine: Engine = "fast",
         device: torch.device | None = None,
         batch_size: int | None = None,
@@ -155,8 +157,14 @@ class Game:
 
     def drops(self, masks: Bools) -> Floats:
         """Masks × outputs: the value of the whole input less that under each mask."""
-        values = self._values(self._answers(masks))
-        return values[0] - values[1:]
+        answers = self._answers(masks)
+        values = self._values(answers)
+        drops = values[0] - values[1:]
+        if self._value == "centred" and "logits" in self.full:
+            # A shift of all the logits leaves only rounding, which must not be marked as evidence.
+            size = np.abs(self._by_output(answers)["logits"]).max(axis=(1, 2))
+            drops[np.abs(drops[:, 0]) <= _ROUNDING * np.maximum(size[1:], size[0]), 0] = 0
+        return drops
 
     def support(self, column: int) -> Drops:
         """How much each mask takes from one output's prediction."""
@@ -174,6 +182,11 @@ class Game:
         response = self._batches.run(partial(self._call, features, self._fills[0]), masks)
         self._full = self._full or {key: values[:1] for key, values in response.items()}
         return response
+
+    def take_logs(self) -> None:
+        """From now on the predictor's logits are read as probabilities. Only for a new game."""
+        self.caller.gives_probabilities = True
+        self._full = self.caller.as_logits(self.full)
 
     @cached_property
     def _coalition_masks(self) -> Bools:
@@ -233,6 +246,8 @@ class Game:
 
     def _class_value(self, logits: Floats) -> Floats:
         chosen = self.explained_class
+        if self._value == "centred":
+            return logits[..., chosen] - logits.mean(axis=-1)
         if self._value == "margin":
             return logits[..., chosen] - np.delete(logits, chosen, axis=-1).max(axis=-1)
         return (softmax(logits, axis=-1) if self._value == "probability" else logits)[..., chosen]
@@ -261,7 +276,7 @@ class Game:
         # A user's predictor may keep tensors, which inference mode would spoil for training.
         with torch.no_grad():
             returned = self.caller(shown, visible)
-        response = read_response(returned, len(masks))
+        response = self.caller.as_logits(read_response(returned, len(masks)))
         # The first call of all starts with the whole input.
         self._router = self._router or (returned.get("router"), len(masks))
         return response
@@ -298,7 +313,7 @@ def respond_to_mixtures(
             for part in (0, 1)
         )
         with torch.no_grad():
-            return read_response(caller(features, visible), len(rows))
+            return caller.as_logits(read_response(caller(features, visible), len(rows)))
 
     # Samples from files of their own can differ in length, and a batch has one shape.
     lengths = np.array([[len(masks[name]) for name in names] for _, masks in samples])

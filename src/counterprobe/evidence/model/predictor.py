@@ -29,6 +29,7 @@ an argument for each modality, and then it may also return one tensor."""
 Response = dict[str, Floats]
 
 _MASK = "_mask"
+LOG_OF_ZERO = float(np.log(np.finfo(np.float32).tiny, dtype=float))
 
 
 class Caller:
@@ -38,7 +39,7 @@ class Caller:
         self, predictor: Predictor, modalities: Sequence[str], dtype: torch.dtype | None = None
     ) -> None:
         """`dtype` is tried if the predictor fails on float32; by default it is its weights'."""
-        self.predictor = predictor
+        self.predictor, self.gives_probabilities = predictor, False
         self._arguments = _arguments_of(predictor)
         self._names = _match_arguments(self._arguments, modalities)
         weights = predictor.parameters() if isinstance(predictor, nn.Module) else ()
@@ -56,6 +57,15 @@ class Caller:
             raise InputError(
                 f"The predictor raised {describe_failure(error)} {self._usage(features)}"
             ) from error
+
+    def as_logits(self, response: Response) -> Response:
+        """Probabilities become their log, which differs from the logits only by a shift."""
+        if not self.gives_probabilities or "logits" not in response:
+            return response
+        if response["logits"].min() < -1e-2:
+            raise InputError("The predictor returned probabilities, and now a negative number.")
+        with np.errstate(divide="ignore"):
+            return response | {"logits": np.log(response["logits"].clip(0)).clip(LOG_OF_ZERO)}
 
     def _in_a_dtype_that_works(self, features: dict[str, Tensor], masks: dict[str, Tensor]) -> Any:
         if (spare := self._spare_dtype) is not None:

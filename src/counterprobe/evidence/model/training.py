@@ -12,6 +12,7 @@ from sklearn.model_selection import GroupShuffleSplit
 
 from counterprobe.errors import InputError, say
 from counterprobe.evidence.data.binning import Scaler
+from counterprobe.evidence.data.formats import data_files
 from counterprobe.evidence.data.independence import find_copies, leak_notes
 from counterprobe.evidence.data.layouts import split_name
 from counterprobe.evidence.data.reader import data_digest, read_dataset
@@ -42,6 +43,7 @@ from counterprobe.evidence.settings import (
     named_columns,
 )
 from counterprobe.evidence.tables import clusters_of
+from counterprobe.inputs.digests import require_unchanged
 from counterprobe.models.devices import resolve_device
 from counterprobe.options import checked
 from counterprobe.runs.files import claimed, remove, require_ours
@@ -100,6 +102,7 @@ def train(
     )
     target, folder = resolve_device(chosen.device), Path(out).expanduser()
     dataset = read_dataset(data, modalities=modalities, columns=columns, layout=layout)
+    files = [] if isinstance(data, Mapping) else data_files(dataset.path)
     if len(dataset.dimensions) > MOST_TRAINED_MODALITIES:
         raise InputError(
             f"{dataset.path} gives the modalities {', '.join(dataset.dimensions)}, and {model} "
@@ -165,6 +168,7 @@ def train(
             },
             "notes": notes,
         }
+        require_unchanged(*files)
         save_checkpoint(replace(checkpoint, training=record))
         remove(folder / PROGRESS)
     return load_checkpoint(folder)
@@ -266,7 +270,9 @@ def split_for_training(
         if copies := find_copies(train):
             groups = list(clusters_of(pd.Series([sample.cluster for sample in train]), copies))
         if len(set(groups)) < 2:
-            raise InputError(f"{data.path} has too few videos to hold one out. Add a valid split.")
+            raise InputError(
+                f"{data.path} has too few clusters to hold one out. Add a valid split."
+            )
         state = int(random_stream(seed, "held out").integers(1 << 31))
         splitter = GroupShuffleSplit(1, test_size=_HELD_OUT, random_state=state)
         pieces = next(splitter.split(np.zeros(len(train)), groups=groups))

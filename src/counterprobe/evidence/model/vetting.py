@@ -1,5 +1,6 @@
 """Distrusting a predictor: the faults that would give numbers that look right."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +43,7 @@ def vet(game: Game) -> Vetted:
                 "The predictor ignores its input: hiding everything and adding noise both leave "
                 "its output as it was. Compute the output from the features that it is given."
             )
+    outputs = _columns(_as_logits(game, response))
     return Vetted(outputs, [weight for module in modules for weight in module.parameters()])
 
 
@@ -50,7 +52,30 @@ def vet_for_occlusion(game: Game) -> None:
     with in_evaluation_mode(game.caller.predictor):
         if not isinstance(game.caller.predictor, Network):
             masks = np.stack([game.cells.visible, _half(game)])
-            _require_repeatable(game, masks, game.run_afresh(masks))
+            _require_repeatable(game, masks, response := game.run_afresh(masks))
+            _as_logits(game, response)
+
+
+def _as_logits(game: Game, response: Response) -> Response:
+    """Tell probabilities from logits. A second softmax on them would invent interactions."""
+    if "logits" not in response or (found := response["logits"]).min() < 0:
+        return response
+    if any(np.allclose(found.sum(axis=1), whole, rtol=1e-2) for whole in (1, 100)):
+        game.take_logs()
+    elif found.max() <= 1:
+        whole = game.cells.visible[None]
+        # Small logits can lie from 0 to 1 too, but do not keep just to that range on any input.
+        with suppress(InputError):
+            louder = [
+                game.run_afresh(whole, s * 10**n)["logits"] for n in (0, 1, 2) for s in (3, -3)
+            ]
+            found = np.concatenate([found, *louder])
+        if 0 <= found.min() < 0.02 and 0.98 < found.max() <= 1:
+            raise InputError(
+                "The predictor's logits keep to the range from 0 to 1 and do not sum to 1, so they "
+                "seem to be probabilities. Return the values from before the sigmoid."
+            )
+    return game.caller.as_logits(response)
 
 
 def is_half_precision(values: Floats) -> bool:

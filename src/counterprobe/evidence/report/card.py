@@ -12,14 +12,23 @@ from markupsafe import Markup
 from matplotlib.colors import LinearSegmentedColormap, to_hex
 from matplotlib.ticker import MaxNLocator
 
-from counterprobe.evidence.results.wording import CONTEXT, ESTIMATED_TIMES, NOT_CAUSES, value_name
+from counterprobe.evidence.results.wording import (
+    CONTEXT,
+    ESTIMATED_TIMES,
+    NOT_CAUSES,
+    is_generated,
+    value_name,
+)
+from counterprobe.privacy import public
 from counterprobe.report import amount, listed, number, render
-from counterprobe.report.style import CONTROL, TARGET
+from counterprobe.report.style import CONTROL, NEUTRAL, TARGET
 
 Row = Mapping[str, Any]
 
 _LONGEST_STEM = 40
 _SEGMENTS_PER_MODALITY = 5
+# A smaller share is rounding.
+_NO_SHARE = 1e-4
 
 HIDDEN = "#D9D9D9"
 # An odd number of shades, so that zero is exactly white.
@@ -30,7 +39,7 @@ _SHADES = [to_hex(EVIDENCE(shade)) for shade in range(EVIDENCE.N)]
 
 def card_stem(sample: int, sample_id: str) -> str:
     """A file name that is safe anywhere. The number keeps it unique."""
-    return f"{sample:05d}-" + re.sub(r"[^\w-]+", "_", sample_id)[:_LONGEST_STEM]
+    return f"{sample:05d}-" + re.sub(r"[^\w-]+", "_", public(sample_id))[:_LONGEST_STEM]
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,16 @@ class Strip:
     segments: Sequence[tuple[float, float]]
     has_moments: bool
     """False where every bin repeats one row of the file."""
+    side: int
+    """1 where the modality as a whole speaks for the prediction, −1 against it, and else 0."""
+
+    @property
+    def stance(self) -> str:
+        return ("makes no difference", "speaks for it", "speaks against it")[self.side]
+
+    @property
+    def colour(self) -> str:
+        return (NEUTRAL, TARGET, CONTROL)[self.side]
 
 
 @dataclass(frozen=True)
@@ -60,17 +79,15 @@ class Card:
     explained: str
     sign: int
     """−1 where the modalities lower an intensity, so that what lowers it supports it."""
-    words: Sequence[Row] = ()
+    words: Sequence[Row]
     """Where a bin is a word: each word, scored by hiding it alone."""
-    encoded_again: bool = False
-    """Hidden words were deleted from the text, so that nothing of them lingers."""
-    marked_words: Sequence[Row] | None = None
+    marked_words: Sequence[Row] | None
     """Where the map's windows are wider than a word: the marked words, in the shape of segments."""
+    recorded: Row
+    """The run's facts."""
 
     @classmethod
-    def of(
-        cls, rows: Mapping[str, Sequence[Row]], value: str, encoded_again: bool = False
-    ) -> "Card":
+    def of(cls, rows: Mapping[str, Sequence[Row]], value: str, recorded: Row) -> "Card":
         output = rows["shapley"][0]["output"]
         own = {name: [r for r in rows[name] if r["output"] == output] for name in _BY_OUTPUT}
         total = sum(row["value"] for row in own["shapley"])
@@ -101,8 +118,9 @@ class Card:
                 [(*place, scores[key]) for key, place in places.items() if key[0] == name],
                 [row["progress"] for row in segments if row["modality"] == name],
                 sum(modality == name for modality, _ in sources) > 1,
+                int(np.sign(sign * whole["value"])) * (whole["share"] > _NO_SHARE),
             )
-            for name in (row["modality"] for row in own["shapley"])
+            for name, whole in ((row["modality"], row) for row in own["shapley"])
         ]
         segments.sort(key=lambda row: -abs(row["score"]))
         clock, explained = _clock(rows["bins"]), value_name(output, value)
@@ -117,8 +135,8 @@ class Card:
             explained,
             sign,
             words,
-            encoded_again,
             _as_segments(words, rows["bins"]) if words and is_wide else None,
+            recorded,
         )
 
     @property
@@ -150,7 +168,7 @@ class Card:
         """Which modality, and which moment of it, spoke most for the prediction."""
         wholes = list(zip(self.strips, self.shapley, strict=False))
         strip, whole = max(wholes, key=lambda pair: self.sign * pair[1]["value"])
-        if self.sign * whole["value"] <= 0:
+        if strip.side <= 0:
             return (
                 "No modality speaks for this prediction: the predictor leans at least as far that "
                 "way when it sees nothing."
@@ -172,7 +190,8 @@ class Card:
 
     @property
     def about_shares(self) -> str:
-        gloss = " (its raw score)" if self.explained.endswith("logit") else ""
+        above = " less the mean of all classes" * ("centred" in self.explained)
+        gloss = f" (its raw score{above})" * self.explained.endswith("logit")
         if len(self.strips) == 1:
             return (
                 f"The value is how much the {self.strips[0].modality} adds to the "
@@ -187,11 +206,11 @@ class Card:
     @property
     def about_moments(self) -> str:
         falls, rises = ("falls", "rises")[:: self.sign]
+        score = "says by how much" if not self.recorded.get("summed_scores") else "sums its bins"
         return (
-            "Each modality is cut into short steps, called bins. We hid a few at a time and left "
+            "Each modality is cut into short steps, called bins. We hid each in turn and left "
             f"everything else visible. A moment is supporting if the {self.explained} {falls} "
-            f"without it, and opposing if it {rises}. The score says by how much."
-            + self.about_words
+            f"without it, and opposing if it {rises}. The score {score}." + self.about_words
         )
 
     @property
@@ -208,28 +227,26 @@ class Card:
 
     @property
     def disagreement(self) -> str:
-        """Why a modality's value and its strongest moment can have opposite signs, if they do."""
-        found = []
-        for strip, whole in zip(self.strips, self.shapley, strict=False):
-            own = (row for row in self.moments if row["modality"] == strip.modality)
-            if (best := next(own, None)) and self.sign * whole["value"] * best["score"] < 0:
-                side = "against" if best["score"] > 0 else "for"
-                found.append(
-                    f"As a whole, {strip.modality} speaks {side} the prediction "
-                    f"({_signed(whole['value'])}), yet its strongest moment is {best['direction']}."
-                )
-        reason = (
-            "Both can be true. A moment is judged with everything else visible, and the rest of "
-            "its modality may pull the other way, or count otherwise without the other modalities."
-        )
+        """Why a modality that opposes the prediction can have moments that support it, if any."""
+        found = [
+            f"As a whole, {strip.modality} speaks {'for' if strip.side > 0 else 'against'} the "
+            f"prediction, yet its strongest marked moment is {best['direction']}."
+            for strip in self.strips
+            if (best := self.best_of(strip)) and strip.side * best["score"] < 0
+        ]
+        reason = "Both can be true: the rest of a modality may pull the other way."
         return " ".join([*found, reason]) if found else ""
+
+    def best_of(self, strip: Strip) -> Row | None:
+        return next((row for row in self.moments if row["modality"] == strip.modality), None)
 
     @property
     def caveats(self) -> list[str]:
         """Those that apply to this card."""
         is_worded = any(row["words"] and row["modality"] == "text" for row in self.segments)
         is_estimated = any(row["timing"] == "estimated" for row in self.segments)
-        lingers = is_worded and not self.encoded_again
+        exact = self.recorded["encoded_again"] or is_generated(self.prediction["id"])
+        lingers = is_worded and not exact
         return [NOT_CAUSES, *[CONTEXT] * lingers, *[ESTIMATED_TIMES] * is_estimated]
 
     @property
@@ -247,7 +264,7 @@ class Card:
         start, end = self.clock or (0, 100)
         values = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(start, end)
         ticks = [((value - start) / (end - start), f"{value:g}") for value in values]
-        label = "time (s, real)" if self.clock else "progress through each modality (%)"
+        label = "time (s)" if self.clock else "progress through each modality (%)"
         return label, [tick for tick in ticks if -1e-6 <= tick[0] <= 1 + 1e-6]
 
     def share_table(self) -> list[list[str]]:
@@ -267,7 +284,7 @@ class Card:
         """A heading, then the strongest segments, without the columns that would be empty."""
         table = [["modality", "evidence", "score", "bins", "source rows", "time", "words"]]
         for row in (row for row in self.moments if row["rank"] <= _SEGMENTS_PER_MODALITY):
-            time = "" if row["timing"] == "unknown" else f"{_seconds(row)}, {row['timing']}"
+            time = "" if row["timing"] == "unknown" else _about(row) + _seconds(row)
             places = [_range(row[f"first_{unit}"], row[f"last_{unit}"]) for unit in ("bin", "row")]
             found = row["modality"], row["direction"], _signed(row["score"])
             table.append([*found, *places, time, row["words"]])
@@ -277,9 +294,7 @@ class Card:
     def frames(self) -> list[tuple[str, str]]:
         """Each frame's path in the run folder and its caption, in order of time."""
         shown = sorted((r for r in self.segments if r["frame"]), key=lambda row: row["peak_s"])
-        return [
-            (r["frame"], f"{r['modality']}, {r['peak_s']:.2f} s ({r['timing']})") for r in shown
-        ]
+        return [(r["frame"], f"{r['modality']}, {_about(r)}{r['peak_s']:.2f} s") for r in shown]
 
     def marked_transcript(self) -> list[tuple[str, float]]:
         """The transcript in pieces, each with the score of its strongest segment, from −1 to 1."""
@@ -326,6 +341,10 @@ def _clock(bins: Sequence[Row]) -> tuple[float, float] | None:
     return start, start + length
 
 
+def _about(segment: Row) -> str:
+    return "about " * (segment["timing"] == "estimated")
+
+
 def _seconds(segment: Row) -> str:
     return f"{segment['start_s']:.2f}–{segment['end_s']:.2f} s"
 
@@ -333,8 +352,7 @@ def _seconds(segment: Row) -> str:
 def _moment(segment: Row) -> str:
     words = f" (“{segment['words']}”)" if segment["words"] else ""
     if segment["timing"] != "unknown":
-        about = "" if segment["timing"] == "real" else "about "
-        return f"at {about}{_seconds(segment)}{words}"
+        return f"at {_about(segment)}{_seconds(segment)}{words}"
     first, last = segment["first_bin"], segment["last_bin"]
     start, end = (f"{100 * progress:.0f}" for progress in segment["progress"])
     bins = f"bin{'' if first == last else 's'} {_range(first, last)}"

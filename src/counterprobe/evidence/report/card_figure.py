@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from counterprobe.evidence.report.card import EVIDENCE, HIDDEN, Card
+from counterprobe.privacy import public
 from counterprobe.report import Plot, Table, amount, shortened
 from counterprobe.report.style import can_wrap
 
@@ -31,8 +32,9 @@ def card_plot(name: str, card: Card, folder: Path) -> Plot:
     return Plot(
         name,
         card_figure(card, folder),
-        f"The card of sample {card.prediction['id']} as a figure. Outlines mark each modality's "
-        f"top 10 % of bins, and the percentages are the modalities' shares.{card.about_words}",
+        f"The card of sample {card.prediction['id']} as a figure. Black outlines mark each "
+        "modality's top 10 % of bins. The percentages are the modalities' shares, for or against "
+        f"the prediction.{card.about_words}",
         [Table(bins, "each bin", units=units), Table(shares, "shares", units={"share": "%"})],
     )
 
@@ -47,7 +49,7 @@ def card_figure(card: Card, folder: Path | None) -> Figure:
     grid = figure.add_gridspec(len(heights), max(len(frames), 1), height_ratios=heights)
     axes = figure.add_subplot(grid[0, :])
     _draw_map(axes, card)
-    title = f"{shortened(card.prediction['id'], 30)}: {card.headline}"
+    title = f"{shortened(public(card.prediction['id']), 30)}: {card.headline}"
     axes.set_title(title, fontsize=9, wrap=can_wrap(title))
     scale = ScalarMappable(Normalize(-card.largest, card.largest), EVIDENCE)
     bar = figure.colorbar(scale, ax=axes, pad=0.02, aspect=12)
@@ -66,8 +68,9 @@ def _draw_map(axes: Axes, card: Card) -> None:
     labels = []
     for place, (strip, share) in enumerate(zip(card.strips, card.shapley, strict=False)):
         axes.barh(place, 1, 0.6, color=HIDDEN)
-        axes.barh(place, 1, 0.6, fill=False, edgecolor="#999999", lw=0.5, zorder=2, clip_on=False)
+        axes.barh(place, 1, 0.6, fill=False, edgecolor=strip.colour, lw=1, zorder=2, clip_on=False)
         size = amount(share["share"], "%") if strip.bins else "absent"
+        size += ("", " for", " against")[strip.side]
         labels.append(f"{strip.modality}\n{size}")
         if not strip.bins:
             continue
@@ -76,12 +79,11 @@ def _draw_map(axes: Axes, card: Card) -> None:
         axes.barh(place, end - start, 0.6, start, color=shades, antialiased=False)
         for low, high in strip.segments:
             axes.barh(place, high - low, 0.6, low, fill=False, lw=0.9, zorder=3, clip_on=False)
-        best = next((row for row in card.moments if row["modality"] == strip.modality), None)
-        if best and best["words"]:
+        if (best := card.best_of(strip)) and best["words"]:
             middle = np.mean(best["progress"])
             side = "left" if middle < 0.15 else "right" if middle > 0.85 else "center"
             at = {"left": best["progress"][0], "right": best["progress"][1]}.get(side, middle)
-            words = shortened(best["words"], 24)
+            words = shortened(public(best["words"]), 24)
             axes.text(float(at), place - 0.33, f"“{words}”", ha=side, va="bottom", fontsize=7.5)
     label, ticks = card.axis
     axes.set_xticks(*zip(*ticks, strict=True))
@@ -94,5 +96,5 @@ def _draw_map(axes: Axes, card: Card) -> None:
 def _draw_frame(axes: Axes, path: Path, caption: str) -> None:
     with Image.open(path) as image:
         axes.imshow(np.asarray(image))
-    axes.set_title(caption.replace(" (", "\n("), fontsize=8, loc="center")
+    axes.set_title(caption.replace(", ", ",\n"), fontsize=8, loc="center")
     axes.set_axis_off()

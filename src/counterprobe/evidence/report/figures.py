@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from counterprobe.report import amount, shortened
 from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, percent_axis
@@ -49,7 +50,11 @@ def deletion_figure(curves: pd.DataFrame, value: str) -> Figure:
     for axes, ((method, output), rows) in zip(panels, groups, strict=True):
         _draw_curve(axes, rows)
         axes.set_title("Router weights" if method == "router" else f"Occlusion, {output}")
-        axes.set_ylabel(f"drop in {value}" if output == "class" else "intensity lost")
+        axes.set_ylabel(
+            f"drop in {value.replace('centred', 'centred logit')}"
+            if output == "class"
+            else "intensity lost"
+        )
         if method == "router":
             axes.sharey(panels[0])
             axes.autoscale()
@@ -79,29 +84,60 @@ def shares_figure(shares: pd.DataFrame, shapley: pd.DataFrame) -> Figure:
     for axes, output in zip(panels, outputs, strict=True):
         own = shapley[shapley.output == output]
         for line, row in enumerate(shares[shares.output == output].itertuples()):
-            dots = own.share[own.modality == row.modality].to_numpy()
-            if not len(dots):
+            if not len(dots := own[own.modality == row.modality]):
                 axes.text(0.01, line, "absent", color=NEUTRAL, va="center")
                 continue
             spread = np.linspace(-0.28, 0.28, len(dots))
-            axes.scatter(dots, line + spread, s=7, color=NEUTRAL, alpha=0.45, lw=0, clip_on=False)
-            axes.plot([row.low, row.high], [line, line], color=TARGET, lw=2)
-            axes.plot(row.mean, line, "o", color=TARGET, ms=5, clip_on=False)
+            colours = np.where(dots.opposes, CONTROL, TARGET)
+            axes.scatter(dots.share, line + spread, 7, colours, alpha=0.55, lw=0, clip_on=False)
+            axes.plot([row.low, row.high], [line, line], color="black", lw=2)
+            axes.plot(row.mean, line, "o", color="black", ms=5, clip_on=False)
         _in_percent(axes, "share of the absolute Shapley values")
         axes.set_title(output.capitalize())
     panels[0].set_yticks(range(len(names)), names)
     panels[0].set_ylim(len(names) - 0.5, -0.5)
+    keys = {"speaks for the prediction": TARGET, "against it": CONTROL, "mean": "black"}
+    marks = [Line2D([], [], color=colour, marker="o", ms=4, ls="") for colour in keys.values()]
+    figure.legend(marks, list(keys), loc="outside lower center", ncols=3)
+    return figure
+
+
+def drivers_figure(rows: pd.DataFrame, key: str, label: str) -> Figure:
+    """A row of panels for each class and a column for each modality, of `word`s or `tenth`s."""
+    classes, names = list(rows.predicted.unique()), list(rows.modality.unique())
+    size = min(1.4 + 2.4 * len(names), 7.6), 0.7 + (1.45 if key == "word" else 1.05) * len(classes)
+    figure = Figure(figsize=size)
+    shared = {"sharex": True, "sharey": key == "tenth"}
+    panels = figure.subplots(len(classes), len(names), squeeze=False, **shared)
+    for (down, across), axes in np.ndenumerate(panels):
+        own = rows[(rows.predicted == classes[down]) & (rows.modality == names[across])]
+        axes.set_title(f"{shortened(classes[down], 18)}: {shortened(names[across], 12)}", size=8)
+        if key == "word":
+            lines = -np.arange(len(own))
+            axes.hlines(lines, own.low, own.high, color=TARGET)
+            axes.plot(own["mean"], lines, "o", color=TARGET, ms=3)
+            words = [f"{shortened(row.word, 14)} ({row.samples:,})" for row in own.itertuples()]
+            axes.set_yticks(lines, words, size=7)
+            axes.axvline(0, color=NEUTRAL, lw=0.5)
+        else:
+            middles = 10 * own.tenth.to_numpy(float) + 5
+            axes.bar(middles, own["mean"], 9, color=np.where(own["mean"] < 0, CONTROL, TARGET))
+            axes.vlines(middles, own.low, own.high, color="black", lw=0.8)
+            axes.axhline(0, color=NEUTRAL, lw=0.5)
+    figure.supxlabel(label if key == "word" else "progress through the modality (%)", size=9)
+    figure.supylabel("word (samples)" if key == "word" else label, size=9)
     return figure
 
 
 def known_spans_figure(rates: pd.DataFrame) -> Figure:
     """A row for each modality. `low` and `high` bound the rate of the trained predictor."""
-    figure = Figure(figsize=(6.4, 1.2 + 0.6 * len(rates)))
+    figure = Figure(figsize=(6.4, 1.4 + 0.7 * len(rates)))
     axes = figure.subplots()
     bars = (
         ("trained", "top bin", TARGET),
+        ("others", "in another sample's span", CONTROL),
         ("untrained", "untrained model's top bin", NEUTRAL),
-        ("chance", "random bin", CONTROL),
+        ("chance", "random bin", "#BBBBBB"),
     )
     shown = [bar for bar in bars if bar[0] in rates and rates[bar[0]].notna().all()]
     step, lines = 0.8 / len(shown), np.arange(len(rates))
@@ -119,5 +155,5 @@ def known_spans_figure(rates: pd.DataFrame) -> Figure:
     axes.set_yticks(lines + 0.4 - step / 2, list(rates.index))
     axes.invert_yaxis()
     _in_percent(axes, "samples in which the bin lies in a known span")
-    figure.legend(loc="outside lower center", ncols=4, columnspacing=1.2)
+    figure.legend(loc="outside lower center", ncols=3, columnspacing=1.2)
     return figure

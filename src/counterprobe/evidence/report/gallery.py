@@ -65,8 +65,9 @@ def read_cards(run: StoredRun, samples: Collection[int]) -> dict[int, Card]:
             own = batch[batch["sample"].isin(rows)]
             for row in own.astype(object).where(own.notna(), None).to_dict("records"):
                 rows[row["sample"]][name].append(row)
-    again = run.recorded.get("encoded_again", False)
-    return {sample: Card.of(own, run.settings["value"], again) for sample, own in rows.items()}
+    return {
+        sample: Card.of(own, run.settings["value"], run.recorded) for sample, own in rows.items()
+    }
 
 
 def _worth_a_card(predictions: pd.DataFrame, typical: int) -> list[int]:
@@ -103,7 +104,7 @@ def _sample_list(
 ) -> Samples:
     names = "sample id predicted_name label_name confidence intensity true_intensity"
     names += " dominant" * (modalities > 1)
-    rows = predictions[names.split()].dropna(axis=1, how="all")
+    rows = predictions.filter([*names.split(), "group"]).dropna(axis=1, how="all")
     filters = []
     if "label_name" in rows:
         filters.append(Filter("wrong", "wrong, marked ✗", misclassified(predictions)))
@@ -122,7 +123,7 @@ def _sample_list(
         Table(rows, "All samples", headings=_HEADINGS, units={"confidence": "%"}),
         "predictions",
         filters=filters,
-        choices=["dominant"] if "dominant" in rows else [],
+        choices=[name for name in ("dominant", "group") if name in rows],
         cards=cards,
         note=note,
     )

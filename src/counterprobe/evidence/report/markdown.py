@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from urllib.parse import quote
 
 from counterprobe.evidence.report.card import Card, heat_map
+from counterprobe.privacy import public
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
@@ -51,7 +52,7 @@ def as_markdown(card: Card, picture: str, links: Mapping[str, str]) -> str:
 
 def escape(text: str) -> str:
     """Text that no Markdown dialect reads as markup, HTML or mathematics, on one line."""
-    plain = re.sub(r"[\\`*_\[\]|$~#{}^]", r"\\\g<0>", re.sub(r"\s+", " ", text))
+    plain = re.sub(r"[\\`*_\[\]|$~#{}^]", r"\\\g<0>", re.sub(r"\s+", " ", public(text)))
     return re.sub("[<>&]", lambda found: _ENTITIES[found[0]], plain)
 
 

@@ -8,8 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from counterprobe.errors import InputError
-from counterprobe.evidence.results.findings import Tester, router_sentence
-from counterprobe.evidence.results.wording import value_name, widths_of
+from counterprobe.evidence.results.findings import router_sentence
+from counterprobe.evidence.results.tester import Tester
+from counterprobe.evidence.results.wording import value_name
 from counterprobe.evidence.tables import MEASURES
 from counterprobe.report import save_figure
 from counterprobe.report.spreadsheet import write_csv
@@ -97,7 +98,7 @@ def _require_comparable(first: StoredRun, second: StoredRun) -> None:
     differences = [
         name for name in _SHARED_SETTINGS if first.settings[name] != second.settings[name]
     ]
-    if list(widths_of(first)) != list(widths_of(second)):
+    if first.recorded["widths"] != second.recorded["widths"]:
         differences.append("widths")
     if first.manifest["inputs"]["data"] != second.manifest["inputs"]["data"]:
         differences.append("data")

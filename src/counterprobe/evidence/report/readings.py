@@ -1,5 +1,6 @@
 """The report's first screen and its findings' titles, for a reader from another field."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -7,9 +8,9 @@ import pandas as pd
 
 from counterprobe.evidence.report.card import Card
 from counterprobe.evidence.results.wording import ALARMING_SIMILARITY, asked
-from counterprobe.evidence.tables import first_output
-from counterprobe.report import News, Opening, Reading, amount, listed, number, shortened
-from counterprobe.report.page import is_tested
+from counterprobe.evidence.tables import first_output, scored_by
+from counterprobe.privacy import public
+from counterprobe.report import News, Opening, Reading, amount, listed, number, shortened, to_settle
 from counterprobe.runs import Finding, StoredRun
 from counterprobe.stats import Verdict
 
@@ -22,13 +23,14 @@ _DELETION: Mapping[str, tuple[str, Verdict]] = {
 _MOMENTS: Mapping[str, tuple[str, News]] = {
     "above": ("The moments that we mark matter more to it than random ones.", "good"),
     "below": ("Hiding the moments that we mark costs it less than hiding random ones.", "bad"),
+    "negligible": ("The moments that we mark matter about as much as random ones.", "bad"),
     "unclear": ("The moments that we mark are not shown to matter more than others.", "unsettled"),
 }
 
 
 def opening(run: StoredRun, predictions: pd.DataFrame, typical: Card) -> Opening:
     findings, row = run.findings, typical.prediction
-    quoted = f" (“{shortened(row['transcript'], 70)}”)" if row["transcript"] else ""
+    quoted = f" (“{shortened(public(row['transcript']), 70)}”)" if row["transcript"] else ""
     headline = typical.headline[0].lower() + typical.headline[1:]
     moments, news = _MOMENTS[findings["comprehensiveness"].verdict]
     did = "We hid parts of each sample, and compared the loss with that from hiding random parts."
@@ -40,15 +42,20 @@ def opening(run: StoredRun, predictions: pd.DataFrame, typical: Card) -> Opening
         )
         answer = _needed(run, needs)
         verdicts = {finding.verdict for finding in needs.values()}
-        if "below" in verdicts:
+        if "below" in verdicts or verdicts == {"negligible"}:
             news = "bad"
         elif "above" not in verdicts:
             news = "unsettled"
     else:
         answer = _weightiest(run)
+    named, (output, labelled) = predictions.predicted_name, scored_by(predictions)
+    if len(named) > 1 and named.nunique() == 1:
+        answer = f"It calls every sample {shortened(named.iloc[0], 40)}. {answer}"
+        if output == "class" and predictions.label[labelled].nunique() > 1:
+            news = "bad"
     return Opening(
         asked=asked(run, predictions),
-        example=f"For example, sample {shortened(row['id'], 40)}{quoted}: {headline}",
+        example=f"For example, sample {shortened(public(row['id']), 40)}{quoted}: {headline}",
         did=did,
         answer=f"{answer} {moments}".strip(),
         news=news,
@@ -62,25 +69,37 @@ def needs_of(run: StoredRun) -> dict[str, Finding]:
 
 
 def _needed(run: StoredRun, needs: Mapping[str, Finding]) -> str:
-    needed = [name for name, finding in needs.items() if finding.verdict == "above"]
-    if misleading := [name for name, finding in needs.items() if finding.verdict == "below"]:
-        rest = f" It needs {listed(needed)}." if needed else ""
-        return f"It is misled by {listed(misleading)}: it does better with another sample's.{rest}"
-    if not needed:
-        return (
-            f"We cannot tell: it is not shown to need {' or '.join(needs)} to "
-            f"get the labels right. {_weightiest(run)}"
-        ).strip()
-    row = run.table("reliance").set_index("modality").loc[needed[0]]
-    size = f"its mean error goes from {number(-row.score)} to {number(-row.control_score)}"
-    if pd.notna(row.accuracy):
-        size = (
-            f"its accuracy goes from {amount(row.accuracy, '%')} to "
-            f"{amount(row.control_accuracy, '%')}"
-        )
-    others = [name for name in needs if name not in needed]
-    return f"It needs {listed(needed)}: with another sample's {needed[0]}, {size}." + (
-        f" It is not shown to need {' or '.join(others)}." if others else ""
+    below, above, negligible, unclear = (
+        [name for name, finding in needs.items() if finding.verdict == verdict]
+        for verdict in ("below", "above", "negligible", "unclear")
+    )
+    parts = []
+    if below:
+        parts.append(f"It is misled by {listed(below)}: it does better with another sample's.")
+    if above:
+        parts.append(f"It needs {listed(above)}: with another sample's {_loss(run, above[0])}.")
+    if negligible:
+        parts.append(f"It does not need {' or '.join(negligible)}: another sample's does as well.")
+    if unclear:
+        name = min(unclear, key=lambda name: needs[name].more or math.inf)
+        why = f" That is untested: {needs[name].untested}." if needs[name].untested else ""
+        more = to_settle(needs[name])
+        if more and len(unclear) > 1 and not why:
+            more = f"For {name}, {more[0].lower()}{more[1:]}"
+        parts.append(f"It is not shown to need {' or '.join(unclear)}.{why} {more}".strip())
+    return " ".join([*parts, _weightiest(run) if len(unclear) == len(needs) else ""]).strip()
+
+
+def _loss(run: StoredRun, name: str) -> str:
+    row = run.table("reliance").set_index("modality").loc[name]
+    if pd.isna(row.accuracy):
+        errors = f"{number(-row.score)} to {number(-row.control_score)}"
+        return f"{name}, its mean error goes from {errors}"
+    own, other = amount(row.accuracy, "%"), amount(row.control_accuracy, "%")
+    if row.accuracy > row.control_accuracy:
+        return f"{name}, its accuracy goes from {own} to {other}"
+    return (
+        f"{name} it is less sure of the true class, though no less often right ({other}, for {own})"
     )
 
 
@@ -88,7 +107,9 @@ def _weightiest(run: StoredRun) -> str:
     shares = first_output(run.table("shares"))
     if len(shares) < 2:
         return ""
-    top = shares.loc[shares["mean"].idxmax()]
+    top, second = (row for _, row in shares.nlargest(2, "mean").iterrows())
+    if math.isclose(top["mean"], second["mean"], abs_tol=5e-4):
+        return "No one modality moves its output most."
     return f"Its output moves most with {top.modality}, whose share is {amount(top['mean'], '%')}."
 
 
@@ -121,20 +142,20 @@ def readings(run: StoredRun) -> dict[str, Reading]:
         found["comprehensiveness"],
         meaning="A bin is a short step of one modality, and its occlusion score is how far the "
         "output moves when it is hidden."
-        + " A logit is a class's raw score."
+        + " A logit is a class's raw score, and centred it is less the mean of all classes."
         * (outputs[0] == "class"),
     )
     learnt = "Is the explanation about what was learnt?"
     for name in run.recorded["modalities"]:
         title = f"Finding the known evidence in {name}"
         found[f"known_spans_{name}"] = Reading(title, learnt, "above")
-    alike = run.metrics.get("untrained_similarity", 0) > ALARMING_SIMILARITY
-    likeness = run.findings.get("untrained_similarity")
-    unlike: News = "good" if likeness and is_tested(likeness) else "unsettled"
+    likeness = getattr(run.findings.get("untrained_similarity"), "verdict", None)
+    alike = likeness == "above" and run.metrics["untrained_similarity"] > ALARMING_SIMILARITY
     found["untrained_similarity"] = Reading(
         "Likeness to an untrained model's maps",
         learnt,
-        news="bad" if alike else unlike,
+        "negligible",
+        news="bad" if alike else "neutral" if likeness in ("above", "below") else None,
         meaning="Near 0 the maps owe their shape to training, and near 1 they would be the same "
         f"without it. We take more than {ALARMING_SIMILARITY} as bad news.",
     )

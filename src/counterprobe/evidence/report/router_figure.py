@@ -79,34 +79,31 @@ class Lane:
         axes.set(xlim=(0, 1), ylim=(0, 1), xticks=[], yticks=[])
 
 
-@dataclass(frozen=True)
-class Scene:
-    lanes: Mapping[str, Lane]
+Lanes = Mapping[str, Lane]
 
-    @classmethod
-    def of(
-        cls,
-        sample: Sample,
-        tracks: Mapping[str, Track],
-        features: Mapping[str, Floats],
-        transcript: Transcript,
-        video: Video,
-    ) -> "Scene":
-        lanes = {}
-        for name, line in timelines(sample, tracks, video).items():
-            if not tracks[name].visible.any():
-                lanes[name] = Lane()
-                continue
-            start, end = line.seconds[0, 0], line.seconds[-1, 1]
-            moments = start + (np.arange(_FRAMES) + 0.5) / _FRAMES * (end - start)
-            timed = line.timing != "unknown"
-            lanes[name] = Lane(
-                _words(transcript, tracks[name], line) if name == "text" else (),
-                [video.frame(t) for t in moments if timed and name.lower() in PICTURE_MODALITIES],
-                _wave(video, start, end) if timed and name.lower() in SOUND_MODALITIES else None,
-                np.sqrt((features[name] ** 2).mean(axis=1)),
-            )
-        return cls(lanes)
+
+def lanes_of(
+    sample: Sample,
+    tracks: Mapping[str, Track],
+    features: Mapping[str, Floats],
+    transcript: Transcript,
+    video: Video,
+) -> Lanes:
+    lanes = {}
+    for name, line in timelines(sample, tracks, video).items():
+        if not tracks[name].visible.any():
+            lanes[name] = Lane()
+            continue
+        start, end = line.seconds[0, 0], line.seconds[-1, 1]
+        moments = start + (np.arange(_FRAMES) + 0.5) / _FRAMES * (end - start)
+        timed = line.timing != "unknown"
+        lanes[name] = Lane(
+            _words(transcript, tracks[name], line) if name == "text" else (),
+            [video.frame(t) for t in moments if timed and name.lower() in PICTURE_MODALITIES],
+            _wave(video, start, end) if timed and name.lower() in SOUND_MODALITIES else None,
+            np.sqrt((features[name] ** 2).mean(axis=1)),
+        )
+    return lanes
 
 
 def _words(transcript: Transcript, track: Track, line: Timeline) -> list[tuple[float, str]]:
@@ -185,19 +182,19 @@ class Routing:
         return exposure_shares(router_utility(self.weights))
 
 
-def router_figure(rows: Sequence[tuple[Scene, Sequence[Routing]]]) -> Figure:
+def router_figure(rows: Sequence[tuple[Lanes, Sequence[Routing]]]) -> Figure:
     first = rows[0][1][0]
     expert_rows = -(-first.weights.shape[1] // _EXPERTS_IN_A_ROW)
     height = _TITLE + _LANE * len(first.visible) + _AXIS + _EXPERT * expert_rows
     figure = Figure(figsize=(_LABELS + 2 * _PANEL, height * len(rows) + _FOOT))
     figure.set_layout_engine("none")
-    for down, (scene, routings) in enumerate(rows):
+    for down, (lanes, routings) in enumerate(rows):
         top, experts_top = down * height, (down + 1) * height - _EXPERT * expert_rows
-        _draw_labels(figure, scene, top + _TITLE, experts_top)
+        _draw_labels(figure, lanes, top + _TITLE, experts_top)
         for across, routing in enumerate(routings):
             left = _LABELS + across * _PANEL
             _draw_title(figure, routing, chr(ord("a") + 2 * down + across), left, top)
-            _draw_inputs(figure, scene, routing, left, top + _TITLE)
+            _draw_inputs(figure, lanes, routing, left, top + _TITLE)
             _draw_experts(figure, routing, left, experts_top)
     _draw_key(figure, height * len(rows))
     return figure
@@ -227,10 +224,10 @@ def _draw_title(figure: Figure, routing: Routing, letter: str, left: float, top:
     _write(figure, left, top + 0.5, ", ".join(parts), 7.5, "left")
 
 
-def _draw_labels(figure: Figure, scene: Scene, top: float, experts_top: float) -> None:
+def _draw_labels(figure: Figure, lanes: Lanes, top: float, experts_top: float) -> None:
     """Once for both panels. A modality's initial is the name of its own expert."""
-    right, experts = _LABELS - 0.05, expert_names(list(scene.lanes))
-    for index, (name, lane) in enumerate(scene.lanes.items()):
+    right, experts = _LABELS - 0.05, expert_names(list(lanes))
+    for index, (name, lane) in enumerate(lanes.items()):
         middle = top + (index + 0.45) * _LANE
         label = name if experts[index] == name else f"{shortened(name, 8)} ({experts[index]})"
         _write(figure, right, middle - 0.07, shortened(label, 12), 8, "right")
@@ -239,9 +236,9 @@ def _draw_labels(figure: Figure, scene: Scene, top: float, experts_top: float) -
     _write(figure, right, experts_top + 0.44, "weight by bin", 7, "right")
 
 
-def _draw_inputs(figure: Figure, scene: Scene, routing: Routing, left: float, top: float) -> None:
+def _draw_inputs(figure: Figure, lanes: Lanes, routing: Routing, left: float, top: float) -> None:
     bins, height = len(routing.weights), _LANE - 0.05
-    for index, (name, lane) in enumerate(scene.lanes.items()):
+    for index, (name, lane) in enumerate(lanes.items()):
         axes = _axes(figure, left, top + index * _LANE, _LANES, height)
         lane.draw(axes, _LANES, height)
         gap = np.zeros(bins, dtype=bool)
@@ -254,7 +251,7 @@ def _draw_inputs(figure: Figure, scene: Scene, routing: Routing, left: float, to
     axes.set_xticks(ticks / bins, [f"{tick:.0f}" for tick in ticks])
     axes.set_xlabel("bin", fontsize=7.5, labelpad=0)
 
-    shares, count = routing.exposure, len(scene.lanes)
+    shares, count = routing.exposure, len(lanes)
     axes = _axes(figure, left + _LANES + 0.1, top, _SHARES, count * _LANE - 0.05)
     axes.barh(range(count), shares, 0.22, color=_SHADES(0.75))
     for index, share in enumerate(shares):

@@ -1,6 +1,6 @@
 """What the stored tables say of the data set as a whole."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,69 +10,64 @@ import pyarrow as pa
 
 from counterprobe.evidence.data.samples import irregularity_notes
 from counterprobe.evidence.method.metrics import performance_by_input
+from counterprobe.evidence.results.drivers import drivers
 from counterprobe.evidence.results.findings import (
-    Tester,
     agreement_findings,
     deletion_curves,
     deletion_findings,
     span_findings,
     untrained_findings,
 )
-from counterprobe.evidence.results.reliance import (
-    baseline_warnings,
-    reliance_findings,
-    subsets,
-    untestable_findings,
+from counterprobe.evidence.results.reliance import Reliance, baseline_warnings, subsets
+from counterprobe.evidence.results.tester import Tester
+from counterprobe.evidence.results.wording import ALARMING_SIMILARITY
+from counterprobe.evidence.tables import (
+    GROUPS,
+    RELIANCE,
+    SampleTables,
+    first_output,
+    misclassified,
+    scored_by,
 )
-from counterprobe.evidence.results.wording import ALARMING_SIMILARITY, widths_of
-from counterprobe.evidence.tables import MEASURES, RELIANCE, first_output, misclassified, scored_by
 from counterprobe.report import amount, counted, listed, number
 from counterprobe.runs import Finding, Outcome, StoredRun
-
-_ALARMING_MOVE = 0.1
 
 
 def conclude(run: StoredRun) -> Outcome:
     predictions, shapley, tester = run.table("predictions"), run.table("shapley"), Tester.of(run)
-    findings, measured, tests = all_findings(run.table, tester, run.settings["value"])
-    shares = _mean_shares(shapley, tester)
-    opposed = _opposed(run, findings)
-    findings |= {
-        k: replace(findings[k], text=f"{findings[k].text} {v}") for k, v in opposed.items()
-    }
+    blank = SampleTables(0).arrow()
 
+    def table(name: str) -> pd.DataFrame:
+        return run.table(name) if name in run.tables else blank[name].to_pandas()
+
+    findings, measured, tests = all_findings(table, tester, run.settings["value"])
+    shares = _mean_shares(shapley, tester)
     metrics: dict[str, Any] = {
         "shares": _by_output(shares),
         "largest_residual": shapley.residual.abs().max(),
         "performance": _performance(run, predictions),
         "typical_sample": _typical_sample(predictions, first_output(shapley)),
+        "summaries": {"reading": run.recorded["reading"]},
     } | measured
-    curves = deletion_curves(run.table("faithfulness"), tester)
-    tables = {"shares": shares, "tests": tests, "curves": curves} | _reliance_tables(run)
+    tables = {
+        "shares": shares,
+        "tests": tests,
+        "curves": deletion_curves(run.table("faithfulness"), tester),
+        "drivers": drivers(table("stretches"), predictions, shapley, tester),
+    }
     warnings = _warnings(run, predictions, metrics)
-    if "mean_fill" in tables:
-        metrics["shares_with_mean_fill"] = _by_output(_mean_shares(tables["mean_fill"], tester))
-        warnings += _fill_warnings(shapley, tables["mean_fill"])
-    if "comprehensiveness" in opposed and findings["comprehensiveness"].verdict != "above":
-        warnings.append(opposed["comprehensiveness"])
-
-    output, labelled = scored_by(predictions)
-    if labelled.any():
+    if scored_by(predictions)[1].any():
         tables["subsets"] = subsets(run.table("coalitions"), predictions, tester)
         warnings += baseline_warnings(tables["subsets"], predictions, tester)
-        leading: dict[str, Finding] = {}
-        if "donors" in tables:
-            additive = tables.get("additive", pd.DataFrame())
-            leading, tables["reliance"] = reliance_findings(
-                tables["donors"], additive, tester, output
-            )
-        clusters = tester.clusters[predictions["sample"][labelled]].nunique()
-        if not leading and (clusters < 2 or any(run.results(RELIANCE))):
-            leading = untestable_findings(run.recorded["modalities"], clusters)
+        swapped = _swapped(run, RELIANCE)
+        leading, tables["reliance"] = _reliance(run, swapped, predictions, tester)
+        tables |= {name: rows for name, rows in swapped.items() if len(rows)}
         findings = leading | findings
-    if next(iter(findings)) == "comprehensiveness":
+    else:
         headline = findings["comprehensiveness"]
         findings["comprehensiveness"] = replace(headline, text=_leader(shares) + headline.text)
+    if run.settings["by"]:
+        tables |= _by_group(run, predictions, shapley, tester)
     return Outcome(findings, metrics, tables, warnings)
 
 
@@ -80,10 +75,10 @@ def all_findings(
     table: Callable[[str], pd.DataFrame], tester: Tester, value: str
 ) -> tuple[dict[str, Finding], dict[str, Any], pd.DataFrame]:
     """The findings, the metrics behind them, and the deletion tests as a table."""
-    findings, tests = deletion_findings(table("faithfulness"), tester, value)
+    findings, tests = deletion_findings(table("faithfulness"), table("shapley"), tester, value)
     metrics: dict[str, Any] = {}
     for found, measured in (
-        span_findings(table("known_spans"), tester),
+        span_findings(table("known_spans"), table("span_bins"), tester),
         untrained_findings(table("untrained"), tester),
         agreement_findings(first_output(table("shapley")), table("router"), tester),
     ):
@@ -92,52 +87,45 @@ def all_findings(
     return findings, metrics, tests
 
 
-def _reliance_tables(run: StoredRun) -> dict[str, pd.DataFrame]:
-    parts: dict[str, list[pa.Table]] = {}
-    for result in run.results(RELIANCE):
-        for name, table in result.tables.items():
-            if table.num_rows:
-                parts.setdefault(name, []).append(table)
-    return {name: pa.concat_tables(tables).to_pandas() for name, tables in parts.items()}
+def _swapped(run: StoredRun, stage: str) -> dict[str, pd.DataFrame]:
+    """The tables of a stage that swaps modalities. They are empty until it has begun."""
+    parts = [SampleTables(0, stage=RELIANCE).arrow(), *(r.tables for r in run.results(stage))]
+    return {name: pa.concat_tables(part[name] for part in parts).to_pandas() for name in parts[0]}
 
 
-def _opposed(run: StoredRun, findings: Mapping[str, Finding]) -> dict[str, str]:
-    """A sentence for each deletion finding whose top segments mostly oppose the prediction."""
-    sentences = {}
-    for position, output in enumerate(run.recorded["outputs"]):
-        rows = run.table("segments", ["output", "direction"])
-        directions = rows.direction[(rows.output == output) & (rows.direction != "neutral")]
-        count = (directions == "opposing").sum()
-        for measure in MEASURES:
-            name = f"{output}_{measure}" if position else measure
-            reversed_verdict = "above" if measure == "sufficiency" else "below"
-            mostly = count > len(directions) / 2
-            if mostly or (count and findings[name].verdict == reversed_verdict):
-                sentences[name] = (
-                    f"{count:,} of {len(directions):,} top segments are opposing: hiding them "
-                    "strengthens the prediction, which can reverse this verdict. To test only the "
-                    "evidence that supports it, use --rank signed."
-                )
-    return sentences
+def _reliance(
+    run: StoredRun, swapped: dict[str, pd.DataFrame], predictions: pd.DataFrame, tester: Tester
+) -> tuple[dict[str, Finding], pd.DataFrame]:
+    """`needs_MODALITY`, the clearest need first, then `cross_modal`; and the same as a table."""
+    names, reliance = (
+        run.recorded["modalities"],
+        Reliance.of(predictions, tester, run.settings["margin"]),
+    )
+    tested = [reliance.needs(swapped["donors"], name, len(names)) for name in names]
+    ordered = sorted(
+        tested, key=lambda pair: (pair[0].verdict != "above", -pair[1]["score_effect"])
+    )
+    if len(names) > 1:
+        tested.append(reliance.cross_modal(swapped["additive"], run.settings["donors"]))
+    findings = {row["finding"]: found for found, row in ordered + tested[len(names) :]}
+    return findings, pd.DataFrame(row for _, row in tested)
 
 
-def _fill_warnings(shapley: pd.DataFrame, mean_fill: pd.DataFrame) -> list[str]:
-    both = shapley.merge(mean_fill, on=["sample", "output", "modality"], suffixes=("", "_mean"))
-    shares = both.groupby(["output", "modality"], sort=False)[["share", "share_mean"]].mean()
-    moves = (shares.share - shares.share_mean).abs()
-    if moves.max() < _ALARMING_MOVE:
-        return []
-    # The output that the report leads with is named if it moves at all.
-    output = moves.index[moves >= _ALARMING_MOVE][0][0]
-    each = [
-        f"{name} {amount(row.share, '%')} and {amount(row.share_mean, '%')}"
-        for name, row in shares.loc[output].iterrows()
-    ]
-    return [
-        f"The shares of the {output} depend on what fills the hidden rows. With zeros and with "
-        f"each feature's mean they are: {'; '.join(each)}. Zero is no neutral value where features "
-        "have an offset, as log-mel has. Use --fill mean or --fill donor."
-    ]
+def _by_group(
+    run: StoredRun, predictions: pd.DataFrame, shapley: pd.DataFrame, tester: Tester
+) -> dict[str, pd.DataFrame]:
+    """The needs of all groups and modalities are corrected together."""
+    donors, names = _swapped(run, GROUPS)["donors"], run.recorded["modalities"]
+    shares, needs, tests = [], [], len(names) * predictions.group.nunique()
+    for group, rows in predictions.groupby("group"):
+        labels = {"group": group, "samples": len(rows)}
+        own = shapley[shapley["sample"].isin(rows["sample"])]
+        shares.append(_mean_shares(own, tester).assign(**labels))
+        if len((reliance := Reliance.of(rows, tester, run.settings["margin"])).truth):
+            lent = donors[donors["sample"].isin(rows["sample"])]
+            needs += [labels | reliance.needs(lent, name, tests)[1] for name in names]
+    tables = {"shares_by_group": pd.concat(shares, ignore_index=True)}
+    return tables | ({"reliance_by_group": pd.DataFrame(needs)} if needs else {})
 
 
 def _by_output(shares: pd.DataFrame) -> dict[str, dict[str, float]]:
@@ -187,39 +175,23 @@ def _warnings(run: StoredRun, predictions: pd.DataFrame, metrics: dict[str, Any]
     if len(notes):
         noted = counted(notes.index.nunique(), "card")
         warnings.append(f"There is a note on {noted}, most often this: {notes.mode()[0]}")
-    if trained_on := run.recorded.get("from_training"):
+    if trained_on := run.recorded["from_training"]:
         source = "from the training data, so"
-        if run.recorded.get("encoded_again"):
+        if run.recorded["encoded_again"]:
             source = "in the split train. If the classifier learnt from it,"
         warnings.append(
             f"{trained_on:,} of these samples are {source} the metrics flatter the predictor. "
-            "Keep others apart under the key split, and choose them with --split."
+            "Keep others apart under the key split, and judge only those."
         )
-    warnings += run.recorded.get("leaks", ())
-    if copies := {later for later, _ in run.recorded.get("copies", ())}:
+    warnings += run.recorded["leaks"]
+    if copies := {later for later, _ in run.recorded["copies"]}:
         warnings.append(
             f"{len(copies):,} of these samples repeat an earlier one: their features or their ids "
             "are identical. Copies are resampled together, so they count as one in every test."
         )
-    warnings += _window_warnings(run)
     if (similarity := metrics.get("untrained_similarity", 0)) > ALARMING_SIMILARITY:
         warnings.append(
             f"The maps correlate at {number(similarity)} with those of an untrained predictor. "
             "They show where the input is large more than what was learnt."
         )
     return warnings
-
-
-def _window_warnings(run: StoredRun) -> list[str]:
-    widest = max(widths_of(run))
-    lengths = run.table("bins", ["sample", "modality"]).value_counts(sort=False)
-    # Nothing narrower than one bin can be hidden, and one bin has no map.
-    short = lengths[(widest > 1) & (lengths > 1) & (2 * widest > lengths)].reset_index()
-    if short.empty:
-        return []
-    samples = counted(short["sample"].nunique(), "sample")
-    return [
-        f"The widest window, of {widest} bins, covers over half of the "
-        f"{' or '.join(short.modality.unique())} in {samples}, so there a bin's score is largely "
-        "its neighbours'. For a sharper map, use --widths 1."
-    ]

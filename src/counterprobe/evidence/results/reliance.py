@@ -1,121 +1,137 @@
 """Does the predictor need each modality, and is its fusion more than a sum?"""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from counterprobe.evidence.results.findings import Compared, Tester
+from counterprobe.evidence.results.findings import untestable, worded
+from counterprobe.evidence.results.tester import Compared, Tester
 from counterprobe.evidence.tables import scored_by
-from counterprobe.report import amount, number
+from counterprobe.report import amount, number, stated
 from counterprobe.runs import Finding
-from counterprobe.stats.contrasts import FEWEST_CLUSTERS, why_untestable
-from counterprobe.stats.donors import donor_contrast
 from counterprobe.stats.intervals import accuracy_interval, mean_interval
+from counterprobe.stats.verdicts import FEWEST_CLUSTERS, columns_of
 
 _NEEDS = {
-    "above": "The predictor needs {name}: it does worse with another sample's.",
-    "below": "The predictor is misled by {name}: it does better with another sample's.",
-    "unclear": "The predictor is not shown to need {name}.",
+    "above": "The predictor needs {0}: it does worse with another sample's.",
+    "below": "The predictor is misled by {0}: it does better with another sample's.",
+    "negligible": "The predictor does not need {0}: it does about as well with another sample's.",
+    "unclear": "The predictor is not shown to need {0}.",
 }
 _FUSION = {
     "above": "The fusion is more than a sum: interactions between the modalities help.",
     "below": "Interactions between the modalities do harm: a plain sum of them does better.",
+    "negligible": "The fusion is no more than a sum: a plain sum does about as well.",
     "unclear": "The fusion is not shown to be more than a sum of the modalities.",
 }
+_FIGURES = ("effect", "low", "high", "p", "verdict")
+
+Row = dict[str, Any]
 
 
-def reliance_findings(
-    donors: pd.DataFrame, additive: pd.DataFrame, tester: Tester, output: str
-) -> tuple[dict[str, Finding], pd.DataFrame]:
-    """`needs_MODALITY`, the largest effect first, then `cross_modal`; and the same as a table."""
-    findings, rows = {}, []
-    for name, own in donors.groupby("modality", sort=False):
-        if (tested := _needs(name, own, tester, output)) is not None:
-            findings[f"needs_{name}"] = tested[0]
-            rows.append({"finding": f"needs_{name}", "modality": name} | tested[1])
-    order = sorted(
-        findings, key=lambda key: (findings[key].verdict != "above", -findings[key].effect)
-    )
-    findings = {key: findings[key] for key in order}
-    if len(additive):
-        findings["cross_modal"], figures = _cross_modal(additive, tester, output)
-        rows.append({"finding": "cross_modal", "modality": None} | figures)
-    return findings, pd.DataFrame(rows)
+@dataclass(frozen=True, eq=False)
+class Reliance:
+    """The findings on some labelled samples.
 
+    For classes the log-probability shows an effect soonest, so it is what is tested. But an effect
+    is negligible by the accuracy, and then that is the finding.
+    """
 
-def untestable_findings(modalities: list[str], clusters: int) -> dict[str, Finding]:
-    """For labelled samples that had no donors."""
-    reason = why_untestable(clusters, False) or "no sample could be run with its donors"
-    texts = {f"needs_{name}": _NEEDS["unclear"].format(name=name) for name in modalities}
-    texts |= {"cross_modal": _FUSION["unclear"]} if len(modalities) > 1 else {}
-    return {
-        key: Finding("unclear", np.nan, -np.inf, np.inf, 1.0, f"{text} There is no test: {reason}.")
-        for key, text in texts.items()
-    }
+    tester: Tester
+    truth: pd.Series
+    """By sample, its class or else its true intensity."""
+    classes: bool
+    margin: float
 
+    @classmethod
+    def of(cls, predictions: pd.DataFrame, tester: Tester, margin: float) -> "Reliance":
+        output, labelled = scored_by(predictions)
+        rows = predictions[labelled].set_index("sample")
+        truth = rows.label if output == "class" else rows.true_intensity
+        return cls(tester, truth, output == "class", margin)
 
-def _needs(
-    name: str, rows: pd.DataFrame, tester: Tester, output: str
-) -> tuple[Finding, dict[str, Any]] | None:
-    shown = rows.donor.map(tester.clusters)
-    # In a run that stopped or skipped samples, a video without results cannot be a donor either.
-    rows = rows.assign(shown=shown)[shown.isin(shown[rows.donor == rows["sample"]])]
-    rows = rows[rows.groupby("sample").donor.transform("size") > 1]
-    if rows.empty:
-        return None
-    lent = rows.donor != rows["sample"]
-    rows = rows.assign(lent=lent).sort_values(["sample", "lent"], kind="stable")
-    wide = rows.assign(slot=rows.groupby("sample").cumcount()).set_index(["sample", "slot"])
-    scores = wide.score.unstack().to_numpy(float)
-    result = donor_contrast(scores, wide.shown.unstack(fill_value=""), seed=tester.seed)
-    means = rows.astype({"correct": float}).groupby(["lent", "sample"])[["score", "correct"]].mean()
-    own, other = (means.loc[side].mean() for side in (False, True))
-    compared = Compared(result, np.array([own.score]), np.array([other.score]))
-    text = _NEEDS[result.verdict[0]].format(name=name)
-    if not (scores[:, 1:] != scores[:, :1])[~np.isnan(scores[:, 1:])].any():
-        text += f" Its score stays the same, within rounding, with another sample's {name}."
-    else:
-        text += _figures(
-            compared, output, own.correct, other.correct, f"its own {name}", "another's"
-        )
-    return Finding.of(result, 0, text), _row(compared, own.correct, other.correct)
+    def needs(self, donors: pd.DataFrame, name: str, tests: int) -> tuple[Finding, Row]:
+        """As one of so many `tests` that are corrected together."""
+        rows = self.tester.with_donors(donors[donors.modality == name])
+        score = accuracy = None
+        if len(rows) and self.truth.nunique() > 1:
+            score = self.tester.compare_donors(rows, "score", tests, **self._bounds(self.margin))
+            if self.classes:
+                accuracy = self.tester.compare_donors(rows, "correct", tests, margin=self.margin)
+        sides = f"its own {name}", "another's"
+        found, row = self._judged(score, accuracy, worded(_NEEDS, name), *sides)
+        return replace(found, good="above"), {"finding": f"needs_{name}", "modality": name} | row
 
+    def cross_modal(self, rows: pd.DataFrame, donors: int) -> tuple[Finding, Row]:
+        def compare(column: str, **bounds: Any) -> Compared:
+            own, summed = (rows[[f"{side}{column}"]].to_numpy(float) for side in ("", "additive_"))
+            # As a difference, so that the spread of the scores themselves does not count as noise.
+            nothing = np.zeros_like(own)[:, None]
+            found = self.tester.compare(pd.Index(rows["sample"]), own - summed, nothing, **bounds)
+            return Compared(found.result, own.mean(axis=0), summed.mean(axis=0))
 
-def _cross_modal(rows: pd.DataFrame, tester: Tester, output: str) -> tuple[Finding, dict[str, Any]]:
-    # As a difference, so that the spread of the scores themselves does not count as noise.
-    gains = (rows.score - rows.additive_score).to_numpy()[:, None]
-    result = tester.compare(pd.Index(rows["sample"]), gains, np.zeros_like(gains)[:, None]).result
-    means = rows.drop(columns="sample").astype(float).mean()
-    compared = Compared(result, np.array([means.score]), np.array([means.additive_score]))
-    text = _FUSION[result.verdict[0]]
-    if not gains.any():
-        text += " The nearest such sum has the same score, within rounding, on every sample."
-    else:
+        # A sum that is fitted on a few samples keeps the rest of each interaction.
+        margin, score, accuracy = self.margin * (donors / (donors + 1)) ** 2, None, None
+        if len(rows) and self.truth.nunique() > 1:
+            score = compare("score", **self._bounds(margin))
+            accuracy = compare("correct", margin=margin) if self.classes else None
         sides = "the predictor itself", "the nearest sum of one term for each modality"
-        text += _figures(compared, output, means.correct, means.additive_correct, *sides)
-    return Finding.of(result, 0, text), _row(compared, means.correct, means.additive_correct)
+        found, row = self._judged(score, accuracy, _FUSION, *sides)
+        return found, {"finding": "cross_modal", "modality": None} | row
 
+    def _bounds(self, margin: float) -> dict[str, float]:
+        """An error is negligible within the same share of a constant guess's."""
+        spread = (self.truth - self.truth.median()).abs().mean()
+        return {} if self.classes else {"margin": margin * spread, "largest": spread}
 
-def _figures(
-    compared: Compared, output: str, right: float, right_in_control: float, own: str, other: str
-) -> str:
-    target, control = compared.target[0], compared.control[0]
-    if output == "intensity":
-        return (
-            f" The mean absolute error is {number(-target)} with {own}, and {number(-control)} "
-            f"with {other} ({compared.figures()})."
-        )
-    return (
-        f" The accuracy is {amount(right, '%')} with {own}, and {amount(right_in_control, '%')} "
-        f"with {other}. The true class's log-probability is {number(target)} against "
-        f"{number(control)} ({compared.figures()})."
-    )
+    def _judged(
+        self,
+        score: Compared | None,
+        accuracy: Compared | None,
+        claims: dict[str, str],
+        own: str,
+        other: str,
+    ) -> tuple[Finding, Row]:
+        row: Row = dict.fromkeys(("accuracy", "control_accuracy", "score", "control_score"), np.nan)
+        if score is None:
+            found, detail = self._untestable(), ""
+        else:
+            found = score.finding(unit="nats" * self.classes)
+            row |= {"score": score.target[0], "control_score": score.control[0]}
+            detail = (
+                f"The mean absolute error is {number(-row['score'])} with {own}, and "
+                f"{number(-row['control_score'])} with {other}."
+            )
+        row |= {f"score_{name}": getattr(found, name) for name in _FIGURES}
+        if accuracy is not None:
+            row |= {"accuracy": accuracy.target[0], "control_accuracy": accuracy.control[0]}
+            row |= {f"accuracy_{k}": values[0] for k, values in columns_of(accuracy.result).items()}
+            detail = (
+                f"The accuracy is {amount(row['accuracy'], '%')} with {own}, and "
+                f"{amount(row['control_accuracy'], '%')} with {other}."
+            )
+            right = accuracy.finding(unit="points")
+            if right.verdict == "negligible" or (found.untested and right.verdict == "unclear"):
+                found = right
+            else:
+                found = replace(
+                    found, more=found.more and min(found.more, right.more or found.more)
+                )
+                detail += (
+                    f" The true class's log-probability, which is what is tested, is "
+                    f"{number(row['score'])} against {number(row['control_score'])}."
+                )
+        row |= {name: getattr(found, name) for name in (*_FIGURES, "unit", "untested")}
+        return stated(replace(found, target=own, control=other), claims, detail), row
 
-
-def _row(compared: Compared, accuracy: float, control_accuracy: float) -> dict[str, Any]:
-    row = compared.rows().rename(columns={"top": "score", "random": "control_score"}).iloc[0]
-    return {"accuracy": accuracy, "control_accuracy": control_accuracy} | row.to_dict()
+    def _untestable(self) -> Finding:
+        if (clusters := self.tester.clusters[self.truth.index].nunique()) < FEWEST_CLUSTERS:
+            return untestable(clusters)
+        if self.truth.nunique() == 1:
+            return untestable(clusters, "every sample has the same label")
+        return untestable(clusters, "no sample has a usable result with its donors")
 
 
 def subsets(coalitions: pd.DataFrame, predictions: pd.DataFrame, tester: Tester) -> pd.DataFrame:

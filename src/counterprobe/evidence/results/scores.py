@@ -9,11 +9,11 @@ from scipy.stats import rankdata
 from counterprobe.arrays import Bools, Floats
 from counterprobe.comparisons import Scores, identities
 from counterprobe.evidence.data.layouts import split_name
-from counterprobe.evidence.results.findings import Tester
+from counterprobe.evidence.results.tester import Tester
 from counterprobe.evidence.results.wording import asked, value_name
 from counterprobe.evidence.tables import MEASURES
 from counterprobe.runs import StoredRun
-from counterprobe.stats.contrasts import ALPHA
+from counterprobe.stats.verdicts import ALPHA
 
 
 def scores(run: StoredRun) -> dict[str, Scores]:

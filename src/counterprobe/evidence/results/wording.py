@@ -1,12 +1,9 @@
 """Words that the cards, the findings and the report share."""
 
-from collections.abc import Sequence
-from typing import Any
+import re
 
 import pandas as pd
 
-from counterprobe.evidence.settings import WIDTHS, Evidence
-from counterprobe.inputs.digests import as_json
 from counterprobe.report import counted, listed, shortened
 from counterprobe.runs import StoredRun
 
@@ -18,32 +15,21 @@ NOT_CAUSES = (
 )
 ROUTING = "Router weights describe routing, not contribution."
 CONTEXT = (
-    "Hiding a row of a contextual encoder such as BERT does not remove the word from its "
-    "neighbours' rows, so a word can matter more than its score says."
+    "If the text's rows come from an encoder that reads the whole sentence, hiding a word's row "
+    "leaves that word in its neighbours' rows, so it can matter more than its score says."
 )
-ESTIMATED_TIMES = (
-    "Without real times, a time is progress × duration: an estimate for finding the moment by eye."
-)
+ESTIMATED_TIMES = "Where the data give no times, a time is an estimate: progress × duration."
 CAVEATS = (NOT_CAUSES, ROUTING, CONTEXT, ESTIMATED_TIMES)
 
 
 def value_name(output: str, value: str) -> str:
-    return f"predicted class's {value}" if output == "class" else "intensity"
+    name = "centred logit" if value == "centred" else value
+    return f"predicted class's {name}" if output == "class" else "intensity"
 
 
-def setting(run: StoredRun, name: str) -> Any:
-    """A setting that is newer than the run stood at its default."""
-    return run.settings[name] if name in run.settings else as_json(getattr(Evidence, name))
-
-
-def widths_of(run: StoredRun) -> Sequence[int]:
-    return run.recorded.get("widths", WIDTHS)
-
-
-def is_generated(run: StoredRun, predictions: pd.DataFrame) -> bool:
-    """Whether the data are the demo's, which its file's name and its ids tell."""
-    named = str(run.settings["data"]).endswith("generated.npz")
-    return named and bool(predictions.id.str.fullmatch(r"generated-\d+").all())
+def is_generated(sample_id: str) -> bool:
+    """Whether the sample is one of the demo's."""
+    return re.fullmatch(r"generated-\d+", sample_id) is not None
 
 
 def asked(run: StoredRun, predictions: pd.DataFrame) -> str:
@@ -60,4 +46,4 @@ def asked(run: StoredRun, predictions: pd.DataFrame) -> str:
     return (
         f"A model was given the {listed(run.recorded['modalities'])} of "
         f"{counted(len(predictions), 'sample')}, {', and '.join(tasks)}."
-    ) + generated * is_generated(run, predictions)
+    ) + generated * all(map(is_generated, predictions.id))

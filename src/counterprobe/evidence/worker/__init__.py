@@ -1,15 +1,14 @@
 """From a task to rows: the predictor is loaded once, then explained on sample after sample."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import logsumexp
 
 from counterprobe.arrays import Bools, Floats
 from counterprobe.errors import InputError, RunError
@@ -18,7 +17,6 @@ from counterprobe.evidence.data.samples import Sample
 from counterprobe.evidence.data.transcript import read_transcript
 from counterprobe.evidence.data.video import timelines, video_of
 from counterprobe.evidence.functions import explain_game
-from counterprobe.evidence.method.coalitions import shapley
 from counterprobe.evidence.method.reliance import (
     additive_projection,
     label_score,
@@ -39,6 +37,7 @@ from counterprobe.evidence.model.game import (
     respond_to_mixtures,
 )
 from counterprobe.evidence.model.predictor import (
+    LOG_OF_ZERO,
     Caller,
     Predictor,
     device_of,
@@ -52,10 +51,7 @@ from counterprobe.evidence.model.vetting import is_half_precision, vet
 from counterprobe.evidence.report.card import Card, card_stem
 from counterprobe.evidence.report.markdown import card_files
 from counterprobe.evidence.settings import Evidence
-from counterprobe.evidence.tables import (
-    RELIANCE,
-    SampleTables,
-)
+from counterprobe.evidence.tables import RELIANCE, SampleTables
 from counterprobe.evidence.worker.rows import Rows, Tracks, add_bins, take_frames, trace_segments
 from counterprobe.inputs.digests import object_digest
 from counterprobe.inputs.user_code import describe_failure
@@ -64,6 +60,7 @@ from counterprobe.report import shortened
 from counterprobe.runs import Result, Skip
 from counterprobe.stats import random_stream
 
+_SATURATED = "A probability of exactly 0 has no logit. Return the values from before the softmax."
 _TOO_LARGE = "Even one masked input does not fit in memory. Free some, or use a larger device."
 
 
@@ -97,13 +94,13 @@ class Explain:
 
 @dataclass(frozen=True)
 class Mix:
-    """The task of mixing the modalities of a few samples, each from another video."""
+    """The task of mixing the modalities of a few samples, each from another cluster."""
 
     samples: Mapping[int, Sample]
     owners: Sequence[int]
     """The samples that get a result. The others only lend their modalities."""
-    scored: str | None
-    """The output that is held against the labels. Without labels, nothing is mixed."""
+    scored: str
+    """The output that is held against the labels."""
 
 
 class Worker:
@@ -125,9 +122,8 @@ class Worker:
                 raise
             raise RunError(f"{where}: {_TOO_LARGE}") from error
         self.outputs, self._shapes = vetted.outputs, output_shapes(game.full)
-        self._warnings = _output_warnings(game, vetted.outputs, plan)
-        self._class_names, self.labels_fit = self._classes(game)
-        self._tries_mean = self._study.fill == "zero" and not ignores_hidden_rows(self._predictor)
+        self._warnings = _label_warnings(game.outputs, plan)
+        self._class_names, self._labels_fit = self._classes(game)
         self.untrained_digest = "none"
         # Sums of counts fit half precision too, without having been rounded.
         counts = all(
@@ -143,6 +139,7 @@ class Worker:
             "weights": object_digest(vetted.weights),
             "half_precision": any(w.element_size() < 4 for w in vetted.weights)
             or (is_half_precision(self.outputs) and not counts),
+            "gives_probabilities": self._caller.gives_probabilities,
             "obeys_visible": ignores_hidden_rows(self._predictor),
         }
 
@@ -166,7 +163,7 @@ class Worker:
     def measure(self, task: Explain, untrained: Caller | None) -> Rows:
         """Every number behind the findings. The rest of a sample's work is its card."""
         study, index = self._study, task.index
-        sample = task.sample if self.labels_fit else replace(task.sample, label=None)
+        sample = task.sample if self._labels_fit else replace(task.sample, label=None)
         tracks = bin_sample(sample, self._plan.bins)
         fills = self._fills(tracks, task.donors)
         game = self._game(self._caller, tracks, fills)
@@ -190,29 +187,22 @@ class Worker:
         return self._game(self._caller, tracks, self._fills(tracks, task.donors))
 
     def _mix(self, task: Mix) -> Iterator[Result]:
-        tracks = {n: bin_sample(sample, self._plan.bins) for n, sample in task.samples.items()}
         tables = {index: SampleTables(index, stage=RELIANCE) for index in task.owners}
         skips: dict[int, list[Skip]] = {index: [] for index in task.owners}
-
-        def attempt(part: str, owners: Sequence[int], add: Callable[[], None]) -> None:
-            try:
-                add()
-            except (InputError, RuntimeError, MemoryError) as error:
-                if not isinstance(error, InputError) and not is_out_of_memory(error):
-                    raise
-                for n in owners:
-                    skips[n].append(Skip(n, f"{part}_failed", task.samples[n].id, str(error), part))
-
-        if task.scored:
-            attempt("donors", task.owners, partial(self._add_donors, task, tracks, tables))
-        for index in task.owners if self._tries_mean else ():
-            attempt("mean_fill", [index], partial(self._add_mean, tracks[index], tables[index]))
+        try:
+            for n in self._add_donors(task, tables):
+                skips[n] = [Skip(n, "saturated", task.samples[n].id, _SATURATED, "cross_modal")]
+        except (InputError, RuntimeError, MemoryError) as error:
+            if not isinstance(error, InputError) and not is_out_of_memory(error):
+                raise
+            for n in task.owners:
+                skips[n] = [Skip(n, "donors_failed", task.samples[n].id, str(error), "donors")]
         for index, own in tables.items():
             yield Result(index, own.arrow(), skips[index])
 
-    def _add_donors(
-        self, task: Mix, tracks: Mapping[int, Tracks], tables: Mapping[int, SampleTables]
-    ) -> None:
+    def _add_donors(self, task: Mix, tables: Mapping[int, SampleTables]) -> list[int]:
+        """Returns the samples for which the nearest sum cannot be known."""
+        tracks = {n: bin_sample(sample, self._plan.bins) for n, sample in task.samples.items()}
         study, members, names = self._study, list(tracks), list(self._plan.first.streams)
         inputs = [(self._features(own), _visible(own)) for own in tracks.values()]
         mixed = mixtures(len(members), len(names), random_stream(study.seed, "mixtures", *members))
@@ -221,10 +211,12 @@ class Worker:
         classes = task.scored == "class"
         outputs = response["logits"] if classes else response["intensity"][:, None]
         rounding = rounding_of(outputs, half_precision=self.facts["half_precision"])
+        # The floor under a probability's log would pass for an interaction.
+        known = (outputs > LOG_OF_ZERO).all(axis=1) | (not self._caller.gives_probabilities)
         if classes:
             # A shift of all the logits, as log_softmax makes, is no interaction.
             outputs = outputs - outputs.mean(axis=1, keepdims=True)
-        additive = additive_projection(outputs, mixed)
+        additive, unknown = additive_projection(outputs, mixed, known), []
         swapped = rows_of(swaps(len(members), len(names)), mixed)
         rows = swapped[:, 0].diagonal()
         # If any swap of a modality moves the output, its small moves are real too.
@@ -242,7 +234,9 @@ class Worker:
                 score=label_score(lent, truth),
                 correct=lent.argmax(axis=-1) == truth if classes else None,
             )
-            if len(names) > 1:
+            if len(names) > 1 and not (known[row] and known.mean() > 0.5):
+                unknown.append(index)
+            elif len(names) > 1:
                 both = np.stack(
                     [outputs[row], unless_rounding(additive[row], outputs[row], rounding)]
                 )
@@ -252,12 +246,7 @@ class Worker:
                 tables[index].add(
                     "additive", **columns, additive_score=scores[1], additive_correct=right[1]
                 )
-
-    def _add_mean(self, tracks: Tracks, tables: SampleTables) -> None:
-        game, names = self._game(self._caller, tracks, [self._plan.means]), list(tracks)
-        found = shapley(lambda _: game.worth, names)
-        columns = {"modality": names, "value": found.values.T, "share": found.shares.T}
-        tables.add("mean_fill", output=np.array(game.outputs)[:, None], **columns)
+        return unknown
 
     def _describe(self, rows: Rows) -> Result:
         sample, tracks, tables = rows.sample, rows.tracks, rows.tables
@@ -268,6 +257,7 @@ class Worker:
         lines, files = timelines(sample, tracks, video), {}
         add_bins(tables, tracks, lines)
         rows.add_words(transcript)
+        rows.add_stretches(transcript, lines)
         for output, segments in rows.explanation.segments.items():
             traced = trace_segments(segments, tracks, lines, transcript)
             if self._study.frames and output == rows.game.outputs[0]:
@@ -289,15 +279,19 @@ class Worker:
         rows.add_prediction(self._class_names, notes, f"cards/{stem}.md")
         made = tables.arrow()
         listed = {name: made[name].to_pylist() for name in Card.TABLES}
-        card = Card.of(listed, self._study.value, encodes_again(self._predictor))
+        card = Card.of(listed, self._study.value, {"encoded_again": encodes_again(self._predictor)})
         facts = self.facts | {"predictor_warnings": self._warnings}
         return Result(rows.index, made, rows.skips, files | card_files(card), facts)
 
     def _features(self, tracks: Tracks) -> dict[str, Floats]:
-        return {
-            name: self._plan.scalers.get(name, np.nan_to_num)(track.values)
-            for name, track in tracks.items()
-        }
+        features = {}
+        for name, track in tracks.items():
+            features[name] = self._plan.scalers.get(name, np.nan_to_num)(track.values)
+            if self._study.fill != "zero" and name in self._plan.means:
+                # Zero is no more neutral for a missing value than for a hidden one.
+                missing = np.isnan(track.values) & track.visible[:, None]
+                np.copyto(features[name], self._plan.means[name], where=missing)
+        return features
 
     def _fills(self, tracks: Tracks, donors: Sequence[Sample]) -> list[Features]:
         """What hidden rows hold. A donor's rows are stretched over the sample's visible ones."""
@@ -346,6 +340,11 @@ class Worker:
                     "order under the key class_names."
                 )
             return names, True
+        if count and names and all(map(str.isdecimal, names)):
+            raise InputError(
+                f"The labels are {shortened(', '.join(names), 80)}, but the predictor has {count} "
+                "classes. If they count from 0, name their column with --column class=NAME."
+            )
         fit = not names and labelled <= count
         if count and labelled and not fit:
             self._warnings.append(
@@ -414,32 +413,17 @@ def _visible(tracks: Tracks) -> dict[str, Bools]:
     return {name: track.visible for name, track in tracks.items()}
 
 
-def _output_warnings(game: Game, outputs: Floats, plan: Plan) -> list[str]:
-    if "class" not in game.outputs:
-        if plan.labelled_classes and plan.first.intensity is None:
-            return [
-                "The predictor gives one number a sample, which was taken as an intensity, so the "
-                "class labels were not used. Return a logit for each class; for a single logit z "
-                "of two classes, return (-z / 2, z / 2). If the labels are amounts, store them as "
-                "regression_labels, or in a CSV as intensity."
-            ]
-        return []
-    logits, warnings = outputs[:, : game.full["logits"].shape[1]], []
-    if plan.has_intensities and not plan.labelled_classes and "intensity" not in game.outputs:
-        warnings.append(
+def _label_warnings(outputs: Sequence[str], plan: Plan) -> list[str]:
+    if "class" not in outputs and plan.labelled_classes and plan.first.intensity is None:
+        return [
+            "The predictor gives one number a sample, which was taken as an intensity, so the "
+            "class labels were not used. Return a logit for each class; for a single logit z "
+            "of two classes, return (-z / 2, z / 2). If the labels are amounts, name their "
+            "column with --column intensity=NAME."
+        ]
+    if plan.has_intensities and not plan.labelled_classes and "intensity" not in outputs:
+        return [
             "The labels were read as intensities, but the predictor gives only classes, so they "
             "were not used. Give each label as a class's name, or as a whole number from 0."
-        )
-    if (logits >= 0).all() and np.allclose(logits.sum(axis=1), 1, atol=1e-2):
-        warnings.append(
-            "The predictor's logits are positive and sum to 1, so they seem to be probabilities. "
-            "Then its confidences are too low, and the softmax makes interactions. Return the "
-            "values from before the softmax."
-        )
-    elif np.allclose(logsumexp(logits, axis=1), 0, atol=1e-2):
-        warnings.append(
-            "The predictor's logits seem to be log-probabilities. Then the shares are those of a "
-            "log-probability, and the softmax makes interactions between pairs; cross_modal is not "
-            "affected. Return the values from before log_softmax."
-        )
-    return warnings
+        ]
+    return []

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from counterprobe.arrays import Floats
+from counterprobe.arrays import Floats, Integers
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.binning import Track
 from counterprobe.evidence.data.samples import Sample
@@ -22,19 +22,12 @@ from counterprobe.evidence.method.faithfulness import (
     deletion_tests,
     top_cells,
 )
-from counterprobe.evidence.method.learnt import inside_spans, map_similarity, top_bin_inside
+from counterprobe.evidence.method.learnt import inside_spans, map_similarity, top_bins
 from counterprobe.evidence.method.occlusion import Cells, occlude, scale_stability
 from counterprobe.evidence.method.routing import expert_names, exposure_shares, router_utility
-from counterprobe.evidence.model.game import (
-    Game,
-)
+from counterprobe.evidence.model.game import Game
 from counterprobe.evidence.settings import Evidence
-from counterprobe.evidence.tables import (
-    CURVE,
-    MEASURES,
-    SampleTables,
-    probability_columns,
-)
+from counterprobe.evidence.tables import CURVE, MEASURES, SampleTables, probability_columns
 from counterprobe.inputs.video import Video
 from counterprobe.runs import Skip
 from counterprobe.stats import random_stream
@@ -64,6 +57,7 @@ class Rows:
             "id": sample.id,
             "video": sample.cluster,
             "split": sample.split,
+            "group": sample.fields.get(self.study.by, "") if self.study.by else None,
             "intensity": found.intensity,
             "true_intensity": sample.intensity,
             "dominant": found.shapley.players[shares.argmax()] if shares.any() else "",
@@ -137,11 +131,10 @@ class Rows:
         ranges, word_of = transcript.words_by_row(weights.indices)
         if not len(ranges):
             return
-        masks = np.tile(cells.visible, (len(ranges), 1))
-        masks[word_of[word_of >= 0], seen[word_of >= 0]] = False
-        bins = [seen[word_of == word] - cells.slices["text"].start for word in range(len(ranges))]
+        parts = [seen[word_of == word] for word in range(len(ranges))]
+        bins = [part - cells.slices["text"].start for part in parts]
         words = Cells({"words": np.ones(len(ranges), bool)})
-        scores = self.game.orientation * self.game.drops(masks)
+        scores = self.game.orientation * self.game.drops(cells.without(parts))
         for output, own in zip(self.game.outputs, scores.T, strict=True):
             self.tables.add(
                 "words",
@@ -154,6 +147,27 @@ class Rows:
                 score=own,
                 marked=top_cells(own, words, self.study.rank) & (own != 0),
             )
+
+    def add_stretches(self, transcript: Transcript, lines: Mapping[str, Timeline]) -> None:
+        """Hide each tenth of a modality and each word in it, for the view across samples."""
+        cells, rows, parts = self.game.cells, list[dict[str, Any]](), []
+        for name, seen in cells.seen.items():
+            track, line, bins = self.tracks[name], lines[name], seen - cells.slices[name].start
+            if self.sample.streams[name].observed.sum() < 2:
+                continue
+            tenths = (10 * line.progress[bins].mean(axis=1)).clip(0, 9).astype(int)
+            ranges, word_of = _words_of(name, track, line, transcript)
+            stretches = [({"tenth": tenth}, tenths == tenth) for tenth in np.unique(tenths)]
+            stretches += [
+                ({"word": transcript.text[slice(*ranges[word])]}, word_of == word)
+                for word in np.unique(word_of[word_of >= 0])
+            ]
+            for label, held in stretches:
+                start, end = line.seconds[bins[held][[0, -1]], [0, 1]]
+                rows.append(label | {"modality": name, "start_s": start, "end_s": end})
+                parts.append(seen[held])
+        for row, score in zip(rows, self.game.support(0)(cells.without(parts)), strict=True):
+            self.tables.add("stretches", **row, score=score)
 
     def add_learnt(self, untrained: Game | None) -> None:
         maps = {"trained": self.game.orientation[0] * self._deltas(0).mean(axis=0)}
@@ -169,9 +183,13 @@ class Rows:
                 continue
             seen = np.flatnonzero(self.tracks[name].visible)
             for predictor, scores in maps.items():
-                hit = top_bin_inside(scores[cells.slices[name]], seen, inside, self.study.rank)
-                labels = {"modality": name, "predictor": predictor}
-                self.tables.add("known_spans", hit=hit, chance=inside[seen].mean(), **labels)
+                top = top_bins(scores[cells.slices[name]], seen, self.study.rank)
+                rates = {"hit": top @ inside[seen], "chance": inside[seen].mean()}
+                self.tables.add("known_spans", modality=name, predictor=predictor, **rates)
+                if predictor == "trained":
+                    self.tables.add(
+                        "span_bins", modality=name, bin=seen, inside=inside[seen], top=top
+                    )
 
     def add_router(self) -> None:
         weights = self.game.router
@@ -214,6 +232,19 @@ class Rows:
 
     def _stream(self, purpose: str) -> np.random.Generator:
         return random_stream(self.study.seed, purpose, self.index)
+
+
+def _words_of(
+    name: str, track: Track, line: Timeline, transcript: Transcript
+) -> tuple[Integers, Integers]:
+    """The words' ranges of characters, and each visible bin's word, or −1 where it has none."""
+    if name == "text" and len(transcript.by_row):
+        return transcript.words_by_row(track.weights.argmax(axis=1)[track.visible])
+    starts, ends = transcript.word_times[: len(transcript.by_word)].T
+    # An estimated time is too rough to name a word.
+    centres = line.seconds[track.visible].mean(axis=1, keepdims=True)
+    within = (starts <= centres) & (centres < ends) & (line.timing == "real")
+    return transcript.by_word, (within * np.arange(1, len(starts) + 1)).max(axis=1, initial=0) - 1
 
 
 def add_bins(tables: SampleTables, tracks: Tracks, lines: Mapping[str, Timeline]) -> None:
