@@ -9,10 +9,8 @@ import pytest
 from counterprobe import InputError
 from counterprobe.comparisons import identities
 from counterprobe.comparisons.outcome import compare_scores
-from counterprobe.grounding.method.probe import Description
-from counterprobe.grounding.method.probes import Words
-from counterprobe.grounding.results.curves import Measurements
-from counterprobe.grounding.results.scores import probe_scores
+from counterprobe.grounding.results.scores import curve_scores
+from tests.grounding.series import curve
 
 
 def run(samples, effects, seed, scale=1e-3):
@@ -20,10 +18,9 @@ def run(samples, effects, seed, scale=1e-3):
     samples, rng = np.asarray(samples), np.random.default_rng(seed)
     own = np.random.default_rng(0).lognormal(0, 2, 1000)[samples, None]
     values = scale * rng.lognormal(0, 0.1, (len(samples), 5, len(effects)))
-    about = pd.DataFrame({"cluster": samples}, pd.RangeIndex(len(samples), name="sample"))
-    target, layers = values[:, 0] * own * effects, np.arange(values.shape[2]) + 1
-    found = Measurements(about, target, values[:, 1:], {}, {}, 1e-12, 1e-12, layers)
-    return {"words": probe_scores(found, Description.of(Words()), pd.Index(samples), seed=0)}
+    values[:, 0] *= own * effects
+    series = curve(values, samples)
+    return {"words": curve_scores(series, pd.Series(samples), 0, {"noun": "question"})}
 
 
 def test_a_planted_difference_is_found_where_it_is_and_nowhere_else():

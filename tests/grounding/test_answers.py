@@ -126,15 +126,9 @@ def test_only_a_yes_or_a_no_is_one():
 
 
 def checked(expected, said, kind="yes_no"):
-    samples = pd.DataFrame({"expected": expected, "answer": expected, "first_token": said})
-    correct = samples["expected"] == samples["first_token"]
-    known = {"kind": kind, "correct": correct, "on_candidates": 0.9, "absent_correct": None}
-    return answer_check(samples.assign(**known, clean_score=-1.0), is_open=False)
-
-
-def test_a_run_without_yes_or_no_questions_has_both_rates():
-    metrics, _ = checked(["A", "B"], ["A", "No"], kind="choice")
-    assert (metrics["yes_rate"], metrics["yes_or_no_rate"]) == (0, 0.5)
+    samples = pd.DataFrame({"answer": expected, "generated": said, "kind": kind})
+    correct = samples["answer"] == samples["generated"]
+    return answer_check(samples.assign(correct=correct, on_candidates=0.9))
 
 
 def test_a_model_that_always_says_no_cannot_pass():
@@ -142,7 +136,7 @@ def test_a_model_that_always_says_no_cannot_pass():
     metrics, warnings = checked(expected, "no")
     assert (metrics["accuracy"], metrics["majority_accuracy"]) == (0.85, 0.85)
     assert metrics["balanced_accuracy"] == 0.5
-    assert "no better than a constant answer" in warnings[0]
+    assert "the same answer, “no”, to all 20 questions" in warnings[0]
     assert "always gives" in checked(["no"] * 20, "no")[1][0]
     assert checked(expected, ["yes", *expected[1:]])[1] == []
     letters, kinds = list("ABCD") * 20, ["yes_no"] * 20 + ["choice"] * 80

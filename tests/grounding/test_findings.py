@@ -1,54 +1,50 @@
 """Findings on distances with a known answer."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
+import pytest
+from sklearn.metrics import precision_recall_fscore_support
 
-from counterprobe.grounding.method.probe import Description
-from counterprobe.grounding.method.probes import BUILT_IN
 from counterprobe.grounding.results import findings
 from counterprobe.grounding.results.answers import answer_check
-from counterprobe.grounding.results.curves import Measurements, curve
-from counterprobe.grounding.results.effects import Series, effects, layer_ranges
-from counterprobe.grounding.results.findings import position_warnings, window_warnings
-from counterprobe.runs import Finding
+from counterprobe.grounding.results.effects import effects
+from counterprobe.grounding.results.routes import route_summary
+from counterprobe.grounding.results.series import layer_ranges
+from tests.grounding.series import curve, series_of
 
 
-def finding(found, name):
-    probe = Description.of(BUILT_IN[name]())
-    return findings.finding(found, probe, probe.readouts[0])
-
-
-def planted(effects, scale=1e-3, floor=1e-12, **changes):
-    values = scale * np.random.default_rng(0).lognormal(0, 0.4, (40, 7, len(effects)))
-    samples = pd.DataFrame({"cluster": np.arange(40) // 2})
-    target, layers = values[:, 0] * effects, np.arange(len(effects)) + 1
-    measured = Measurements(samples, target, values[:, 1:], {}, {}, floor, floor, layers)
-    return curve(replace(measured, **changes), seed=0)
+def planted(sizes, scale=1e-3, probe="words", count=40, **recorded):
+    values = scale * np.random.default_rng(0).lognormal(0, 0.4, (count, 7, len(sizes)))
+    values[:, 0] *= sizes
+    series = curve(values, np.arange(count) // 2, probe, **recorded)
+    return series, effects(series, 0, resamples=999)
 
 
 def test_the_finding_names_the_ranges_and_quotes_the_peak():
-    found = finding(planted([0.2, 0.3, 1, 2, 4, 3]), "words")
+    found = findings.finding(*planted([0.2, 0.3, 1, 2, 4, 3]))
     assert found.verdict == "above"
     assert found.low < 4 < found.high
-    assert "more than masking other words of the question at layers 4–6" in found.text
-    assert "less at layers 1–2" in found.text
-    assert "at layer 5 " in found.text
+    assert "more than masking other words of the question in layers 4–6" in found.text
+    assert "less in layers 1–2" in found.text
+    assert (found.where, found.unit, found.clusters) == ("layer 5", "×", 20)
 
 
 def test_without_an_above_layer_the_clearest_one_speaks():
-    found = finding(planted([1, 0.2, 0.5, 1]), "regions")
+    found = findings.finding(*planted([1, 0.2, 0.5, 1], probe="regions"))
     assert found.verdict == "below"
-    assert "at layer 2 " in found.text
+    assert "in layer 2 " in found.text
 
 
-def test_nothing_planted_is_unclear():
-    assert finding(planted([1] * 6), "attention").verdict == "unclear"
+def test_nothing_planted_is_not_shown_and_with_many_images_negligible():
+    few, many = (findings.finding(*planted([1] * 6, probe="attention", count=n)) for n in (40, 800))
+    assert few.verdict == "unclear" and "not shown" in few.text and "more images" in few.text
+    assert many.verdict == "negligible" and "at most 1.0" in many.text
+    one_layer = findings.finding(*planted([1, 1, 0.8], count=800))
+    assert (one_layer.verdict, one_layer.where) == ("below", "layer 3")
 
 
 def test_layers_at_the_noise_floor_have_no_verdict():
-    layers = planted([3, 3], scale=np.array([1e-6, 1e-3]), floor=1e-6).layers
+    layers = planted([3, 3], scale=np.array([1e-6, 1e-3]), dtype="bfloat16")[1]
     assert layers["at_noise_floor"].tolist() == [True, False]
     assert layers["verdict"].tolist() == ["unclear", "above"]
 
@@ -56,27 +52,8 @@ def test_layers_at_the_noise_floor_have_no_verdict():
 def test_a_layer_is_flagged_if_rounding_swamps_any_of_its_distances():
     means = {"control_vs_control": np.array([1e-3, 4e-5, 1e-3, np.nan])}
     scale = np.array([4e-5, 1e-3, 1e-3, 1e-3])
-    layers = planted([3] * 4, scale, means=means, rounding=[1e-5] * 4).layers
+    layers = planted([3] * 4, scale, means=means, noise=[1e-5] * 4)[1]
     assert layers["at_noise_floor"].tolist() == [True, True, False, False]
-
-
-def test_only_a_verdict_that_position_alone_could_give_is_warned_of():
-    def warnings(verdict, low, high):
-        return position_warnings(Finding(verdict, (low + high) / 2, low, high, 0, ""), "regions")
-
-    assert "nearer the edge" in warnings("below", 0.5, 0.95)[0]
-    assert warnings("above", 1.05, 3)
-    assert warnings("above", 1.2, 3) == warnings("below", 0.5, 0.8) == []
-    assert warnings("unclear", 0.95, 3) == []
-
-
-def test_intervals_over_windows_are_doubted_on_few_images():
-    def warnings(images, windows=8, untested=None):
-        table = pd.DataFrame({"images": [images] * windows, "untested": untested})
-        return window_warnings([table], "flow")
-
-    assert "too narrow" in warnings(24)[0]
-    assert warnings(50) == warnings(24, windows=1) == warnings(3, untested="too few") == []
 
 
 def test_layer_ranges():
@@ -84,44 +61,69 @@ def test_layer_ranges():
     assert layer_ranges([1, 2, 3, 8, 20, 21]) == "layers 1–3, 8 and 20–21"
 
 
-def warnings_for(present, absent, expected=""):
-    answers = {"clean_score": present, "absent_score": absent, "expected": expected}
-    return answer_check(pd.DataFrame(answers | {"first_token": "Yes"}), is_open=False)[1]
+def checked(expected, said, kind="yes_no"):
+    rows = pd.DataFrame({"answer": expected, "generated": said, "kind": kind, "on_candidates": 1})
+    return answer_check(rows.assign(correct=rows["answer"] == rows["generated"]))
 
 
-def test_a_model_that_fails_the_task_is_warned_of_and_one_that_passes_is_not():
-    assert warnings_for([2.0, 1.0], [-1.0, np.nan]) == []
-    for spelling in ("no", "0", "N", "False", "No, there is not."):
-        assert warnings_for([-2.0, -1.0], np.nan, expected=spelling) == []
-    assert "neither yes nor no" in warnings_for([2.0, 1.0], np.nan, expected="liver")[0]
-    assert "only 0 %" in warnings_for([-2.0, -1.0], -1.0)[0]
-    assert "also says yes to 100 %" in warnings_for([2.0, 1.0], 1.0)[0]
+def test_yes_or_no_questions_get_scikit_learns_figures_and_others_none():
+    expected, said = np.random.default_rng(0).choice(["yes", "no"], (2, 50))
+    metrics, _ = checked(expected, said)
+    theirs = precision_recall_fscore_support(expected, said, average="binary", pos_label="yes")
+    assert [metrics[key] for key in ("precision", "recall", "f1")] == pytest.approx(theirs[:3])
+    assert metrics["yes_rate"] == np.mean(said == "yes")
+    assert not {"yes_rate", "f1"} & checked(["A", "B"], ["A", "no"], "choice")[0].keys()
+
+
+@pytest.mark.parametrize(
+    ("answers", "kind"), [(["yes", "no"], "yes_no"), ("BA", "choice"), (["red", "two"], "open")]
+)
+def test_a_model_with_one_answer_is_told_so_and_a_right_one_is_not(answers, kind):
+    metrics, warnings = checked([*answers] * 5, [answers[1]] * 10, kind)
+    assert warnings[0].startswith(f"The model gives the same answer, “{answers[1]}”, to all 10")
+    metrics, warnings = checked([*answers] * 5, [*answers] * 5, kind)
+    assert "notice" not in metrics and not warnings
+    assert "only 0 %" in checked([*answers] * 5, [*answers[::-1]] * 5, kind)[1][0]
+
+
+def audit(own, with_donors):
+    """The finding on right answers, with one question on each image and blocks of four."""
+    images = np.arange(len(own))
+    shown = np.stack([images // 4 * 4 + (images + step) % 4 for step in range(4)], axis=1)
+    right = np.c_[own, with_donors][..., None] * 1.0
+    fields = {"edits_target": False, "correct": right, "donors": shown.astype(str)}
+    series = series_of("image", "answer", right * np.nan, images, **fields).of_right_answers(0.05)
+    assert series.finding == "image_accuracy"
+    return findings.finding(series, effects(series, 0, resamples=999))
+
+
+def test_the_image_is_used_or_not_needed_or_neither_is_shown():
+    coins = np.random.default_rng(0).random((200, 3)) < 0.5
+    used = audit(np.ones(24), coins[:24])
+    assert (used.verdict, used.effect) == ("above", pytest.approx(1 - coins[:24].mean()))
+    many, few = (audit(coins[:n, 0], coins[:n, [0, 0, 0]]) for n in (200, 24))
+    assert many.verdict == "negligible" and "not needed" in many.text and "1.83 p" in many.text
+    assert few.verdict == "unclear" and "About 50 more images" in few.text
 
 
 def drops(path, sizes):
     """Scores of 30 questions along one path of flow, whose windows of 4 layers cost so much."""
-    rng = np.random.default_rng(len(path))
-    rows = pd.DataFrame(
-        {"sample": sample, "first_layer": 4 * index + 1, "last_layer": 4 * index + 4}
-        | {"variant": "target" if draw is None else "control", "draw": draw, "cluster": sample}
-        | {"score": 3 + rng.normal(0, 0.01) - size * (draw is None)}
-        for sample in range(30)
-        for index, size in enumerate(sizes)
-        for draw in (None, 0, 1)
-    )
-    fixed = {"trial": 0, "edited": True, "right": True, "layer": np.nan, "donor_cluster": None}
-    rows = rows.assign(**fixed, correct=rows["score"] > 1, at=None, partner=np.nan)
-    series = Series(Description.of(BUILT_IN["flow"]()), "answer", path, rows)
-    return series, effects(series, seed=0)
+    scores = np.random.default_rng(len(path)).normal(3, 0.01, (30, 3, len(sizes)))
+    scores[:, 0] -= sizes
+    first = 4 * np.arange(len(sizes)) + 1
+    windows = {"first_layer": first, "last_layer": first + 3}
+    fields = {"path": path, "correct": (scores > 1) * 1.0}
+    series = series_of("flow", "answer", scores, range(30), windows, **fields)
+    return series, effects(series, 0, resamples=999)
 
 
 def test_flow_names_the_windows_and_does_not_word_a_tiny_effect_like_a_large_one():
     paths = [drops("object>text", [0, 2.3, 1.5, 0.03]), drops("image>answer", [0.05, 0, 0, 0])]
-    found = findings.series_finding(*paths[0], {}, findings.largest_effect(paths))
+    found = findings.finding(*paths[0], largest=findings.largest_effect(paths))
     assert (found.verdict, round(found.effect, 1)) == ("above", 2.3)
     assert "elsewhere in layers 5–12, and only slightly more in layers 13–16" in found.text
     assert "turns 100 % of the right answers wrong, and the controls 0 %" in found.text
-    summary = findings.route_summary(paths)
+    summary = route_summary(paths)
     assert "The question's tokens read the object in layers 5–12" in summary
     assert "reads the image directly, but only slightly" in summary
     assert "After layer 12, nothing" in summary
@@ -135,12 +137,12 @@ def doubted(path, window):
 
 
 def test_the_summary_does_not_take_an_unclear_effect_for_a_small_one():
-    summary = findings.route_summary([doubted(drops("image>text", [2, 0.05]), 0)])
+    summary = route_summary([doubted(drops("image>text", [2, 0.05]), 0)])
     assert "at most" not in summary
     assert "a larger effect in layers 1–4 is not clear" in summary
-    summary = findings.route_summary([doubted(drops("grey_from", [3, 3, 2.9]), 2)])
+    summary = route_summary([doubted(drops("grey_from", [3, 3, 2.9]), 2)])
     assert summary.startswith("The image is still needed somewhere in layers 5–12.")
-    summary = findings.route_summary([drops("grey_from", [3, 3, 0])])
+    summary = route_summary([drops("grey_from", [3, 3, 0])])
     assert "needed in layers 5–8, and much less or not at all later" in summary
 
 
@@ -148,12 +150,12 @@ def test_what_cannot_be_tested_does_not_speak_for_the_rest():
     series, table = drops("label>answer", [0, -1])
     table[["p", "verdict"]] = 1.0, "unclear"
     table.loc[1, "untested"] = "too few"
-    assert "The closest is" in findings.series_finding(series, table, {}, 0).text
+    assert findings.finding(series, table).untested is None
     paths = [drops("image>text", [2, 0]), (series, table.assign(untested="too few"))]
-    assert findings.route_summary(paths).startswith("The question's tokens read the image in")
+    assert route_summary(paths).startswith("The question's tokens read the image in")
 
 
 def test_flow_finds_nothing_where_nothing_is_planted():
     paths = [drops("object>text", [0] * 4)]
-    assert findings.series_finding(*paths[0], {}, 0).verdict == "unclear"
-    assert findings.route_summary(paths).startswith("There is no clear sign")
+    assert findings.finding(*paths[0]).verdict == "unclear"
+    assert route_summary(paths).startswith("There is no clear sign")

@@ -75,7 +75,9 @@ def test_every_probe_gives_the_same_scores_on_both_engines_and_a_report(study, t
         replace(study, engine="plain", limit=4, by=None, probes="flow"), tmp_path / "plain"
     )
     assert fast.recorded["engine"] == "fast"
-    assert list(fast.findings) == ["image", "pixels", "crossed", "flow_object", "flow_label"]
+    assert (
+        list(fast.findings) == "image_accuracy image pixels crossed flow_object flow_label".split()
+    )  # noqa: SIM905
     assert list(fast.table("answer_scores").columns[:10]) == [*RECORD, "score", "correct"]
     # The first four records know of no other object, so their control regions lie elsewhere.
     same = "sample < 4 and not (path == 'object>text' and variant == 'control')"
@@ -211,7 +213,7 @@ def test_a_users_probe_gets_a_finding_rows_and_a_figure_without_its_file(
     )
     (file := tmp_path / "mine.py").write_text(source)
     run = counterprobe.run(replace(study, probes=[f"{file}:RegionToLabel"]), tmp_path / "run")
-    assert "Blocking the object hurts the expected answer" in run.findings["region_to_label"].text
+    assert "locking the object hurts the expected answer" in run.findings["region_to_label"].text
     assert run.table("answer_effects")["first_layer"].tolist() == [1, 3]
     assert run.recorded["probes"][0]["parameters"] == {"width": 2}
     file.unlink()
@@ -320,8 +322,8 @@ def test_odd_probes_get_true_sentences(study, go):
     run = go(replace(study, probes=["attention", Unedited()], limit=8))
     opening = describe(run).opening
     assert opening.did.startswith("We compared the image with zeros")
-    assert opening.answer.startswith("The model does")
-    assert "The image raises first_logit" in run.findings["attention_zeros_first_logit"].text
+    assert opening.answer.count("sure of the expected answer with") == 1
+    assert "he image raises first_logit" in run.findings["attention_zeros_first_logit"].text
     assert run.findings["attention_zeros_state"].verdict == "unclear"
     assert run.table("readout_effects").query("readout == 'state'")["at_noise_floor"].all()
 

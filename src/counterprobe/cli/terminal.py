@@ -10,7 +10,7 @@ from rich.text import Text
 
 from counterprobe.api import Run
 from counterprobe.errors import printable
-from counterprobe.report import interval, number, p_value
+from counterprobe.report import amount, interval, number, p_value
 from counterprobe.report.phrases import tally
 
 _COLOURS = {
@@ -47,12 +47,15 @@ def print_table(rows: pd.DataFrame, title: str) -> None:
 def show(run: Run) -> None:
     console = plain_console()
     summary, findings = run.summary, run.findings
+    if notice := summary["metrics"].get("notice"):
+        console.print(notice, style="bold", end="\n\n")
     if findings:
         table = Table("finding", "verdict", box=box.SIMPLE_HEAD)
         for heading in ("effect", "95 % interval", "p"):
             table.add_column(heading, justify="right")
         for name, found in findings.items():
-            figures = number(found.effect), interval(found.low, found.high), p_value(found.p)
+            bounds = interval(found.low, found.high, found.unit)
+            figures = amount(found.effect, found.unit), bounds, p_value(found.p)
             verdict = console.render_str(found.verdict, style=_COLOURS[found.verdict])
             table.add_row(name, verdict, *figures)
         console.print(table)

@@ -51,6 +51,7 @@ RESERVED_NAMES = frozenset(
     samples skipped divergence controls layers means heads layers_by_control
     layers_by_group clean_answers control_cells answer_scores answer_effects readout_scores
     readout_effects answer_effects_by_group readout_effects_by_group accuracies
+    accuracy_effects accuracy_effects_by_group
     answered_without_image accuracy trial_digests place_scores
     """.split()  # noqa: SIM905
 )

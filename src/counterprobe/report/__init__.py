@@ -19,6 +19,7 @@ from counterprobe.report.page import (
 )
 from counterprobe.report.phrases import (
     amount,
+    capitalised,
     counted,
     interval,
     listed,
@@ -50,6 +51,7 @@ __all__ = [
     "Text",
     "amount",
     "bound",
+    "capitalised",
     "counted",
     "findings_html",
     "grounds",

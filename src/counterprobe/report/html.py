@@ -65,6 +65,7 @@ def write_report(run: StoredRun, describe: Callable[[StoredRun], Page]) -> Path:
     headlines = list(page.headlines or list(findings)[:1])
     readings = {name: found for name, found in page.readings.items() if name in findings}
     readings |= {name: _plain_reading(name) for name in findings if name not in readings}
+    readings = {n: replace(r, good=r.good or findings[n].good) for n, r in readings.items()}
     on_page = {n for s in sections for b in s.blocks if isinstance(b, Cards) for n in b.cards}
     html = render(
         __package__,
@@ -180,6 +181,7 @@ def _sample_list(samples: Samples, on_page: Collection[int]) -> Markup:
         choices={name: rows.columns.get_loc(name) for name in samples.choices},
         passes=[row.nonzero()[0] for row in passes.to_numpy()[kept]],
         wrong=wrong.to_numpy()[kept],
+        searched=None if samples.searched is None else samples.searched[rows.index[kept]].tolist(),
         with_card=with_card,
         on_page=on_page,
     )

@@ -96,6 +96,8 @@ class Samples:
     cards: Mapping[int, Markup] = field(default_factory=dict)
     """Cards that open from the list only. Those in a `Cards` block open from it too."""
     note: str = ""
+    searched: pd.Series | None = None
+    """With the index of the rows: text that the search also finds, but the list does not show."""
 
 
 Block = Text | Bullets | Table | Plot | Html | Cards | Samples
@@ -121,6 +123,7 @@ class Opening:
     news: News = "neutral"
     picture: bytes | None = None
     """A small JPEG of the example."""
+    prompt: str = ""
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,7 @@ class Reading:
     group: str = ""
     """The heading that it shares with related findings."""
     good: Verdict | None = None
-    """The verdict that is good news. Without one, a clear verdict is neither good nor bad."""
+    """In place of the finding's own. Without either, a clear verdict is neither good nor bad."""
     news: News | None = None
     """In place of what `good` implies."""
     meaning: str = ""

@@ -74,6 +74,10 @@ def ranges(numbers: Iterable[int], spell: Callable[[int], str] = str) -> str:
     return listed(f"{run[0]}–{run[-1]}" if len(run) > 1 else run[0] for run in runs)
 
 
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def shortened(text: str, longest: int) -> str:
     """On one line, for a figure."""
     line = " ".join(text.split())

@@ -8,11 +8,15 @@
   const fields = filters ? [...filters.querySelectorAll("input, select")] : [];
   const collator = new Intl.Collator(undefined, { numeric: true });
 
+  // A keyboard has no minus sign and no fixed space.
+  const plain = (text) => text.toLowerCase().replaceAll("−", "-").replace(/\s+/g, " ");
+
   function keeps(field, row) {
     if (field.type === "checkbox") return !field.checked || row.dataset.filters.split(" ").includes(field.value);
     if (!field.value) return true;
     if (field.type !== "search") return row.cells[field.dataset.column].textContent === field.value;
-    return [...row.cells].some((cell) => cell.textContent.toLowerCase().includes(field.value.toLowerCase()));
+    const texts = [row.dataset.searched ?? "", ...[...row.cells].map((cell) => cell.textContent)];
+    return texts.some((text) => plain(text).includes(plain(field.value).trim()));
   }
 
   function filter() {
@@ -58,6 +62,7 @@
   }
 
   function followAddress() {
+    picture.close();
     const source = /^#card-\d+$/.test(location.hash) && document.getElementById(location.hash.slice(1));
     if (!source) return card.close();
     card.lastElementChild.innerHTML = source.innerHTML;
@@ -105,7 +110,7 @@
 
   let unfolded = [];
   addEventListener("beforeprint", () => {
-    unfolded = [...document.querySelectorAll("details:not([open])")];
+    unfolded = [...document.querySelectorAll("details:not([open], .long)")];
     for (const details of unfolded) details.open = true;
     // A dialog would be repeated on every sheet, so its card is printed below the list.
     const isOnlyInDialog = card.open && document.getElementById(location.hash.slice(1))?.matches("template");

@@ -13,7 +13,7 @@ def stated(found: Finding, claims: Mapping[str, str], detail: str = "") -> Findi
     Each claim is a whole sentence, and that of `unclear` says "not shown".
     """
     parts = claims[found.verdict], detail, grounds(found)
-    return replace(found, text=" ".join(filter(None, parts)))
+    return replace(found, claim=parts[0], text=" ".join(filter(None, parts)))
 
 
 def grounds(found: Finding) -> str:

@@ -98,7 +98,8 @@ class StoredRun:
     def table(self, name: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """The table `name`, whole or with just `columns`."""
         columns = _as_names(columns)
-        return self._parquet(name, columns).read(columns).to_pandas()
+        rows = self._parquet(name, columns).read(columns).to_pandas()
+        return rows if columns else migrate.table(self.manifest, name, rows)
 
     def table_in_batches(
         self, name: str, columns: Sequence[str] | None = None

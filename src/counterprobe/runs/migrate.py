@@ -9,6 +9,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from counterprobe.errors import InputError
 from counterprobe.privacy import longest_first, public
 
@@ -74,7 +76,25 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
         found["settings"] = _EVIDENCE_SETTINGS | found["settings"]
         is_built_in = {"obeys_visible": found["recorded"].get("model") != "own"}
         found["recorded"] = _EVIDENCE_FACTS | is_built_in | found["recorded"]
+    if stored["study"] == "grounding":
+        found["settings"].setdefault("margin", 0.05)
     return found
+
+
+def table(stored: dict[str, Any], name: str, rows: pd.DataFrame) -> pd.DataFrame:
+    """The first layout did not score answers, and has only the first token to go by."""
+    if name != "samples" or "first_token" not in rows or "correct" in rows or not is_old(stored):
+        return rows
+    words = rows["expected"].str.casefold().str.extract(r"^\W*(\w*)\s*(?:[,.!;]|$)")[0]
+    yes, no = words.isin(["", "yes", "y", "true", "1"]), words.isin(["no", "n", "false", "0"])
+    closed = (yes | no) & (stored["settings"]["question_type"] != "attribute")
+    return rows.assign(
+        kind=closed.map({True: "yes_no", False: "open"}),
+        answer=yes.map({True: "yes", False: "no"}).where(closed, rows["expected"]),
+        generated=rows["first_token"],
+        correct=((rows["clean_score"] > 0) == yes).astype("boolean").where(closed),
+        on_candidates=float("nan"),
+    )
 
 
 def is_certain(grade: list[str]) -> bool:

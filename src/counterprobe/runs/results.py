@@ -53,6 +53,8 @@ class Finding:
     text: str = ""
     """Made from the other fields, by `report.stated`."""
     _: KW_ONLY
+    claim: str = ""
+    """The sentence that the text opens with, which has no figures."""
     unit: str = ""
     """Such as `nats`. `points` marks a difference of shares, and `×` a ratio."""
     target: str = ""

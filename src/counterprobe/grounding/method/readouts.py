@@ -24,7 +24,14 @@ from counterprobe.grounding.method.measures import (
 )
 from counterprobe.grounding.method.runner import Layout, Signal
 from counterprobe.grounding.method.runner import Reading as Reading
-from counterprobe.grounding.tables import ANSWER_SCORES, READOUT_SCORES, WINDOW, rows
+from counterprobe.grounding.tables import (
+    ANSWER_SCORES,
+    ATTENTION_SCORES,
+    DISTANCES,
+    READOUT_SCORES,
+    WINDOW,
+    rows,
+)
 
 Tables = dict[str, pa.Table]
 Row = dict[str, Any]
@@ -69,6 +76,25 @@ class Readout:
     """An effect within this is negligible. On the log scale, 0.1 is a factor of 1.1."""
     table: ClassVar[str] = "readout_scores"
     schema: ClassVar[pa.Schema] = READOUT_SCORES
+    largest: ClassVar[float] = 1.0
+    """With a margin, the effect that a rare image is taken to reach. For a ratio, its log."""
+    rounds: ClassVar[bool] = False
+    """Whether it has a noise floor that depends on the model's precision."""
+    effects_table: ClassVar[str] = "readout_effects"
+    curve_tables: ClassVar[tuple[str, ...]] = ()
+    """The targets' and the controls'. `{probe}` stands for the probe's name."""
+    measures: ClassVar[tuple[str, ...]] = ()
+    """The columns of the first. The target's own value leads."""
+    control_measure: ClassVar[str] = ""
+    claim: ClassVar[str] = "{target} lowers {name} {how} than {control}"
+    unedited_claim: ClassVar[str] = "{target} raises {name} {how} than {control}"
+    """A finding's words, for a target with and without an edit. `how` is such as `more`."""
+    subject: ClassVar[str] = ""
+    """What an effect is on, in place of the name."""
+    aspect: ClassVar[str] = "{name}"
+    """What a finding's heading adds to its probe's."""
+    method: ClassVar[str] = ""
+    caveat: ClassVar[str] = ""
 
     def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Any:
         """What its rows will need of this reading."""
@@ -130,7 +156,17 @@ class Answer(Readout):
     """The expected answer's score, and whether the model gives it."""
 
     signals: ClassVar[Set[Signal]] = {"answer"}
-    unit, margin = "nats", 0.1
+    # At even odds, 0.2 nats is five points, and 4 nats settles the answer.
+    unit, margin, largest = "nats", 0.2, 4.0
+    effects_table, subject, aspect = "answer_effects", "the expected answer", ""
+    claim = "{target} hurts the expected answer {how} than {control}"
+    unedited_claim = (
+        "the model is {how} sure of the expected answer with {target} than with {control}"
+    )
+    method = (
+        "The answer's score is in nats, and higher is better for the expected answer. {scores} An "
+        "effect on the answer is a mean difference of scores, over questions."
+    )
     table, schema = "answer_scores", ANSWER_SCORES
 
     def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Row:
@@ -153,12 +189,30 @@ class Answer(Readout):
         return [{"variant": "clean", "edited": False} | kept.values[self][CLEAN]]
 
 
+class Accuracy(Answer):
+    """The answer, judged only by whether it is right. Its margin is the run's own."""
+
+    unit, largest = "points", 1.0
+    effects_table, subject, aspect = "accuracy_effects", "right answers", "right answers"
+    claim = "{target} hurts the accuracy {how} than {control}"
+    unedited_claim = "the model is right {how} often with {target} than with {control}"
+
+
 class State(Readout):
     """How far the last token's state moves from the clean pass's, in each layer."""
 
     signals: ClassVar[Set[Signal]] = {"states"}
     has_curve = True
     scale, unit, margin = "log", "×", 0.1
+    rounds, aspect = True, "the hidden state"
+    curve_tables = "divergence", "controls"
+    measures, control_measure = DISTANCES, "clean_vs_control"
+    claim = unedited_claim = "{target} moves the model's state {how} than {control}"
+    method = (
+        "The state is the last prompt token's hidden state after each decoder layer, and distance "
+        "is 1 − cosine, raised to at least {floor:g}."
+    )
+    caveat = "A state that moves need not change the answer."
 
     def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Any:
         whole = reading.states.copy() if variant in kept.curves else None
@@ -209,6 +263,14 @@ class Attention(Readout):
     signals: ClassVar[Set[Signal]] = {"attention"}
     watches = has_curve = True
     scale, unit, margin = "log", "×", 0.1
+    curve_tables, aspect = ("{probe}", "{probe}_controls"), ""
+    measures, control_measure = ATTENTION_SCORES, "ratio"
+    claim = unedited_claim = "the question draws attention to {target} {how} than to {control}"
+    method = (
+        "The attention map is the last prompt token's attention to the image, averaged over heads "
+        "and divided cell by cell by the map for a request to describe the image. The ratio is a "
+        "region's share of that map over its share of the cells."
+    )
 
     def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Floats:
         return kept.on_cells(reading)
@@ -267,6 +329,7 @@ class Attention(Readout):
         return target | means, controls
 
 
+ACCURACY = Accuracy("accuracy")
 ANSWER, STATE, ATTENTION = Answer("answer"), State("state"), Attention("attention")
 READOUTS = {readout.name: readout for readout in (STATE, ANSWER, ATTENTION)}
 

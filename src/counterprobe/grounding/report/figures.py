@@ -15,8 +15,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 from PIL import Image
 
 from counterprobe.grounding.method.probe import Description
+from counterprobe.grounding.method.readouts import Readout
 from counterprobe.grounding.report.previews import Preview
-from counterprobe.grounding.results.effects import column_names
+from counterprobe.grounding.results.series import column_names
 from counterprobe.grounding.tables import OVER_FLOOR
 from counterprobe.report import shortened
 from counterprobe.report.page import is_tested
@@ -30,6 +31,11 @@ _LETTERS_IN_A_LINE, _LETTERS_SHOWN = 55, 220
 
 def ratio_name(probe: Description) -> str:
     return f"{probe.noun} ÷ controls"
+
+
+def effect_name(readout: Readout, *, unit: bool = True) -> str:
+    name = f"effect on {readout.subject or readout.name}"
+    return f"{name} ({readout.unit})" if unit and readout.unit else name
 
 
 def probe_figure(probe: Description, layers: pd.DataFrame, means: pd.DataFrame) -> Figure:
@@ -52,18 +58,24 @@ def probe_figure(probe: Description, layers: pd.DataFrame, means: pd.DataFrame) 
     return figure
 
 
-def answer_figure(effects: pd.DataFrame, accuracies: pd.DataFrame | None, axis: str) -> Figure:
-    """The right answers under each `variant`, and the effect in each row's `group`."""
-    rows = max(len(effects), 0 if accuracies is None else len(accuracies))
-    figure = Figure(figsize=(4.6 if accuracies is None else 7.6, 1.5 + 0.33 * rows))
-    *first, axes = figure.subplots(1, 1 if accuracies is None else 2, squeeze=False)[0]
+def answer_figure(
+    probe: Description, effects: Mapping[Readout, pd.DataFrame], accuracies: pd.DataFrame | None
+) -> Figure:
+    """The right answers under each `variant`, and each readout's effect in each row's `group`."""
+    tables = [*([] if accuracies is None else [accuracies]), *effects.values()]
+    figure = Figure(figsize=(7.6 if tables[1:] else 4.6, 1.7 + 0.33 * max(map(len, tables))))
+    figure.suptitle(shortened(f"{probe.heading} ({probe.name})", 60), fontsize=10)
+    grid = list(figure.subplots(1, len(tables), squeeze=False)[0])
     if accuracies is not None:
-        _draw_accuracies(first[0], accuracies)
-    axes.axvline(0, color=CONTROL, linestyle="--", linewidth=1.2, label="controls")
-    _draw_points(axes, effects, np.arange(len(effects)), across=True)
-    names = [fill(name, 22, max_lines=2, placeholder="…") for name in effects["group"]]
-    axes.set_yticks(range(len(effects)), names)
-    axes.set(xlabel=axis, title="Effect, with its 95 % interval", ylim=(len(effects) - 0.5, -0.5))
+        _draw_accuracies(grid.pop(0), accuracies)
+    for axes, (readout, rows) in zip(grid, effects.items(), strict=True):
+        axes.axvline(0, color=CONTROL, linestyle="--", linewidth=1.2, label="controls")
+        _draw_points(axes, rows, np.arange(len(rows)), across=True)
+        names = [fill(name, 22, max_lines=2, placeholder="…") for name in rows["group"]]
+        axes.set_yticks(range(len(rows)), names if len(rows) > 1 else [""])
+        axes.set(xlabel=fill(effect_name(readout), 24), ylim=(len(rows) - 0.5, -0.5))
+        if readout.unit == "points":
+            percent_axis(axes.xaxis)
     _shared_legend(figure)
     return figure
 
@@ -198,7 +210,6 @@ def _draw_accuracies(axes: Axes, accuracies: pd.DataFrame) -> None:
     axes.barh(y, share, 0.6, color=list(colours), alpha=0.75, xerr=reach, error_kw={"lw": 1})
     axes.set_yticks(y, [shortened(name, 24) for name in accuracies["shown"]])
     axes.set(xlabel="right answers (%)", xlim=(0, 1), ylim=(len(y) - 0.5, -0.5))
-    axes.set_title("Accuracy, with its 95 % interval")
     percent_axis(axes.xaxis)
 
 
@@ -206,12 +217,19 @@ def _draw_points(axes: Axes, rows: pd.DataFrame, places: Any, *, across: bool) -
     """Each effect with its interval, marked by its verdict."""
     bounded = np.isfinite(rows["high"]).to_numpy()
     lines = axes.hlines if across else axes.vlines
-    lines(places[bounded], rows["low"][bounded], rows["high"][bounded], color=TARGET, linewidth=1.2)
+    lines(
+        places[bounded],
+        rows["low"][bounded],
+        rows["high"][bounded],
+        color=TARGET,
+        linewidth=1.2,
+        label="95 % interval",
+    )
     verdicts = rows["verdict"].fillna("estimate, with no test")
     # A bare point among intervals would pass for the most certain of them.
     verdicts = verdicts.where(is_tested(rows), _NO_INTERVAL)
     marks = {"above": ("^", TARGET), "below": ("v", TARGET), "unclear": ("o", "white")}
-    marks[_NO_INTERVAL] = ("X", NEUTRAL)
+    marks |= {"negligible": ("o", TARGET), _NO_INTERVAL: ("X", NEUTRAL)}
     for verdict in verdicts.unique():
         marker, face = marks.get(verdict, ("s", TARGET))
         edge = NEUTRAL if face == NEUTRAL else TARGET
@@ -240,6 +258,7 @@ def _draw_effect(axes: Axes, layers: pd.DataFrame) -> None:
     marks: dict[str, tuple[Any, str, str]] = {
         "above": (layers["verdict"] == "above", "^", TARGET),
         "below": (layers["verdict"] == "below", "v", TARGET),
+        "negligible": (layers["verdict"] == "negligible", "o", TARGET),
         "unclear": ((layers["verdict"] == "unclear") & measured, "o", "white"),
         "at noise floor": (~measured, "X", NEUTRAL),
     }

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from counterprobe.grounding.method.answers import KIND_NAMES
 from counterprobe.grounding.method.measures import NOISE_FLOOR
 from counterprobe.grounding.method.probe import Description
-from counterprobe.report import listed
+from counterprobe.grounding.method.readouts import readout_named
+from counterprobe.report import amount, listed
 from counterprobe.runs import StoredRun
 
 _MASKS = {
@@ -23,30 +24,18 @@ _SCORES = {
 
 def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
     settings, recorded = run.settings, run.recorded
-    readouts = {readout for probe in probes for readout in probe.readouts}
+    readouts = dict.fromkeys(readout_named(name) for probe in probes for name in probe.readouts)
     instructions = recorded.get("instructions", {})
-    after = [
-        f"“{text}”"
-        for text in dict.fromkeys([*instructions.values()] or [recorded["instruction"]])
-        if text
-    ]
+    after = [f"“{text}”" for text in dict.fromkeys(instructions.values()) if text]
     paragraphs = [
         f"{recorded.get('model_name', settings['model'])} (revision "
         f"{recorded['model_revision'][:12]}, {recorded['dtype']}) was given each image and "
         f"question{', followed by ' if after else '.'}{' or '.join(after)}",
         *lead_in_notes(run),
     ]
-    if "answer" in readouts and instructions:
-        scores = " ".join(_SCORES[kind] for kind in _SCORES if kind in instructions)
-        paragraphs.append(
-            "The answer's score is in nats, and higher is better for the expected answer. "
-            f"{scores} An effect on the answer is a mean difference of scores, over questions."
-        )
-    if "state" in readouts:
-        paragraphs.append(
-            "The state is the last prompt token's hidden state after each decoder layer, and "
-            f"distance is 1 − cosine, raised to at least {NOISE_FLOOR[recorded['dtype']]:g}."
-        )
+    scores = " ".join(_SCORES[kind] for kind in _SCORES if kind in instructions)
+    floor = NOISE_FLOOR.get(recorded.get("dtype", ""), 0)
+    paragraphs += [r.method.format(scores=scores, floor=floor) for r in readouts if r.method]
     masks = {probe.name: str(probe.parameters.get("mask")) for probe in probes}
     for mask in (mask for mask in _MASKS if mask in masks.values()):
         users = listed(name for name in masks if masks[name] == mask)
@@ -59,13 +48,7 @@ def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
             "are its donors. The test permutes the images within blocks, and is exact."
         )
     paragraphs += [probe.method for probe in probes if probe.method]
-    if "attention" in readouts:
-        paragraphs.append(
-            "The attention map is the last prompt token's attention to the image, averaged over "
-            "heads and divided cell by cell by the map for a request to describe the image. The "
-            "ratio is a region's share of that map over its share of the cells."
-        )
-    if readouts & {"state", "attention"}:
+    if any(readout.scale == "log" for readout in readouts):
         paragraphs.append(
             "A ratio is the geometric mean, over questions, of the target's value over the "
             "geometric mean of its controls'."
@@ -74,6 +57,12 @@ def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
         "Questions on one image are resampled together. Intervals and two-sided p-values are "
         "corrected across a finding's layers or windows by the largest statistic."
     )
+    if margins := {f.unit: f.margin for f in run.findings.values() if f.margin}:
+        each = listed(amount(margin + (unit == "×"), unit) for unit, margin in margins.items())
+        paragraphs.append(
+            f"An effect is negligible if its whole interval lies within a margin of none: {each}. "
+            "The interval allows for rare images with a large effect, even if none was seen."
+        )
     if (gaps := recorded.get("engine_gap")) and recorded.get("engine") == "fast":
         paragraphs.append(
             "To save time, the passes over one question share the work that they have in common. "
@@ -94,21 +83,20 @@ def lead_in_notes(run: StoredRun) -> list[str]:
     ]
 
 
-def caveats(run: StoredRun, probes: Sequence[Description], *, has_peaks: bool) -> list[str]:
+def caveats(run: StoredRun, probes: Sequence[Description]) -> list[str]:
     notes = [
-        "A verdict compares the target with its controls. Unclear is not evidence of no effect.",
+        "A verdict compares the target with its controls. Only “negligible” shows no effect.",
         "Findings are not corrected for one another.",
     ]
-    if has_peaks:
+    if "layers" in run.tables or any(probe.paths for probe in probes):
         notes.append(
             "A finding quotes the layer with the largest effect, which flatters that figure; its "
             "interval allows for the choice."
         )
-    readouts = {readout for probe in probes for readout in probe.readouts}
-    if readouts - {"attention"}:
+    readouts = dict.fromkeys(readout_named(name) for probe in probes for name in probe.readouts)
+    if not all(readout.watches for readout in readouts):
         notes.append("A masked or replaced input may be unlike anything the model was trained on.")
-    if "state" in readouts:
-        notes.append("A state that moves need not change the answer.")
+    notes += [readout.caveat for readout in readouts if readout.caveat]
     notes += [probe.caveat for probe in probes if probe.caveat]
     unshifted: set[int] = set()
     for table in {"divergence", *(probe.name for probe in probes)}.intersection(run.tables):

@@ -1,7 +1,6 @@
-"""The grounding study's report."""
+"""The grounding study's report. A probe's own figure or table is one more line in `SECTIONS`."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,27 +8,34 @@ import pandas as pd
 
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.probes import stored_probes
+from counterprobe.grounding.method.readouts import ACCURACY, readout_named
+from counterprobe.grounding.report import plots
 from counterprobe.grounding.report.method import caveats, lead_in_notes, method
-from counterprobe.grounding.report.plots import Plots, accuracy_table
 from counterprobe.grounding.report.previews import stored_previews, to_jpeg
 from counterprobe.grounding.report.questions import answered, cards, question_list
-from counterprobe.grounding.results.answers import stored_samples
-from counterprobe.grounding.results.findings import CONTROL_KINDS, capitalised, leading_layer
+from counterprobe.grounding.results.answers import in_words
+from counterprobe.grounding.results.findings import CONTROL_KINDS, turned_wrong
+from counterprobe.grounding.results.stored import stored_samples
 from counterprobe.report import (
     Block,
+    News,
     Opening,
     Page,
     Reading,
     Section,
     Table,
     Text,
+    bound,
+    capitalised,
     counted,
+    grounds,
     listed,
     percent,
     shortened,
+    to_settle,
 )
 from counterprobe.report.page import is_tested
-from counterprobe.runs import StoredRun
+from counterprobe.runs import Finding, StoredRun
 
 DEMO_CREDIT = (
     "The demo's labels and boxes are model-labelled. Photographs: NASA, SpaceX, the United States "
@@ -44,39 +50,21 @@ _MOST_LISTED = 200
 
 def describe(run: StoredRun) -> Page:
     probes, samples = stored_probes(run), stored_samples(run)
-    plots, readings = Plots(run, probes), _readings(run, probes, samples)
-    attended = [plots.layers[name] for name, means in plots.means.items() if "ratio" in means]
+    readings = _readings(run, probes, samples)
     model = str(run.recorded.get("model_name", run.settings["model"]))
     model, source = Path(model).name or model, Path(str(run.settings["questions"]))
     is_demo = source.parts[-3:] == ("grounding", "demo", "questions.jsonl")
     on_answers = [name for name, reading in readings.items() if reading.group == _ANSWER]
-    # Each of the first release's probes has one finding, under its own name.
     headlines = on_answers or [probe.name for probe in probes if probe.name in readings]
-    has_peaks = bool(plots.layers) or any(probe.paths for probe in probes)
     return Page(
         title=f"What do {model}'s answers depend on?",
         subtitle=f"{counted(len(samples), 'question')} on "
         f"{counted(samples['cluster'].nunique(), 'image')} from "
-        f"{'the demo' if is_demo else source.name}",
-        sections=[
-            Section("Effects on the answer", list(plots.on_answers())),
-            Section("Questions that need no image", list(_without_image(run, len(samples)))),
-            Section("Inside the model, by layer", list(plots.by_layer())),
-            Section(
-                "What was done to each question",
-                [
-                    *_control_cells(run),
-                    *cards(run, samples, probes, leading_layer(attended[0]) if attended else 0),
-                ],
-            ),
-            Section(
-                "The model's own answers", [*_answers(run, samples), question_list(run, samples)]
-            ),
-            Section("Breakdowns", list(plots.breakdowns())),
-            Section("Other measures", list(plots.other_measures())),
-        ],
+        f"{'the demo' if is_demo else source.name}"
+        + (f", read as {layout}" if (layout := run.recorded.get("layout")) else ""),
+        sections=[Section(title, list(blocks(run, probes))) for title, blocks in SECTIONS.items()],
         method=method(run, probes),
-        caveats=[*caveats(run, probes, has_peaks=has_peaks), *([DEMO_CREDIT] if is_demo else [])],
+        caveats=[*caveats(run, probes), *([DEMO_CREDIT] if is_demo else [])],
         headlines=headlines,
         opening=_opening(run, samples, probes, model, readings, headlines),
         readings=readings,
@@ -86,24 +74,31 @@ def describe(run: StoredRun) -> Page:
 def _readings(
     run: StoredRun, probes: Sequence[Description], samples: pd.DataFrame
 ) -> dict[str, Reading]:
-    readings = {}
-    for probe, readout in ((each, name) for each in probes for name in each.readouts):
-        name = probe.finding(readout) or ""
-        group = _ANSWER if readout == "answer" else _INSIDE
-        what = {"state": ": the hidden state", "answer": "", "attention": ""}.get(
-            readout, f": {readout}"
-        )
-        readings[name] = Reading(probe.heading + what, group, "above")
-        for kind, controls in CONTROL_KINDS.items():
-            title = f"{probe.heading}, against {controls.removeprefix('masking ')}"
-            readings[f"{name}_{kind}"] = Reading(
-                title, "The same, with only some controls", "above"
-            )
-        for path, wording in probe.paths.items():
-            title = capitalised(wording.get("target", path))
-            readings[probe.finding(readout, path) or ""] = Reading(title, group, "above")
-    found = {name: readings[name] for name in run.findings if name in readings}
-    sized = (name for name in found if is_tested(run.findings[name]))
+    titles = {}
+    for probe in probes:
+        for readout in (*map(readout_named, probe.readouts), ACCURACY):
+            name, what = probe.finding(readout.name) or "", readout.aspect.format(name=readout.name)
+            group = _ANSWER if readout.table == ACCURACY.table else _INSIDE
+            if probe.finding(ACCURACY.name) in run.findings and readout.unit == "nats":
+                what = "confidence"
+            titles[name] = probe.heading + (f" ({what})" if what else ""), group
+            for kind, controls in CONTROL_KINDS.items():
+                title = f"{probe.heading}, against {controls.removeprefix('masking ')}"
+                titles[f"{name}_{kind}"] = title, "The same, with only some controls"
+            for path, wording in probe.paths.items():
+                title = capitalised(wording.get("target", path))
+                titles[probe.finding(readout.name, path) or ""] = title, group
+    found = {}
+    for name, own in run.findings.items():
+        group = _ANSWER if own.unit in ("points", "nats") else _INSIDE
+        title, group = titles.get(name, (capitalised(own.target or name), group))
+        # A finding that was stored as text alone does not say which verdict is good.
+        found[name] = Reading(title, group, None if own.claim else "above")
+    sized = (
+        name
+        for name in found
+        if is_tested(run.findings[name]) and run.findings[name].unit != "points"
+    )
     if first := next((name for name in sized if found[name].group == _ANSWER), None):
         scales = {"probability" if kind == "open" else "odds" for kind in samples["kind"]}
         found[first] = replace(found[first], meaning=_NATS.format(" or ".join(sorted(scales))))
@@ -129,12 +124,14 @@ def _opening(
     first = next(tested, next(iter(headlines or findings), ""))
     # The longest, since one probe's name may begin with another's.
     probe = max(probes, key=lambda p: len(p.name) * f"{first}_".startswith(f"{p.name}_"))
+    news: News = "neutral"
+    answer = " ".join(run.metrics.get("summaries", {}).values()) or "There is no verdict."
     if first:
-        answer = _plain_answer(run, probe, first)
-        news = readings.get(first, Reading("")).news_of(findings[first].verdict)
-    else:
-        answer = " ".join(run.metrics.get("summaries", {}).values()) or "There is no verdict."
-        news = "neutral"
+        found, reading = findings[first], readings[first]
+        answer = _plain_answer(run, probe, found)
+        news = replace(reading, good=reading.good or found.good).news_of(found.verdict)
+    if notice := run.metrics.get("notice"):
+        answer, news = f"{notice} {answer}", "bad"
     if {"grey", "no_image"}.issubset(run.metrics.get("accuracies", {}).get(probe.name, ())):
         did = (
             "We asked each question again with other questions' images, a grey image and no image."
@@ -154,45 +151,38 @@ def _opening(
         answer=answer,
         news=news,
         picture=to_jpeg(image) if image else None,
+        prompt=run.recorded.get("prompt", ""),
     )
 
 
-def _plain_answer(run: StoredRun, probe: Description, name: str) -> str:
+def _plain_answer(run: StoredRun, probe: Description, found: Finding) -> str:
     """The leading finding in shares of right answers, where it has them."""
-    found = run.findings[name]
-    if "answer_effects" not in run.tables or not math.isfinite(found.high):
+    if not found.claim:
         return found.text
-    rows = run.table("answer_effects").query("probe == @probe.name")
-    if name != probe.finding("answer") or len(rows) != 1:
-        return run.metrics.get("summaries", {}).get(probe.name, found.text)
+    if (summary := run.metrics.get("summaries", {}).get(probe.name)) and not found.untested:
+        return str(summary)
+    rows, size = plots.stored(run, "answer_effects", probe=probe.name), ""
     if shares := run.metrics.get("accuracies", {}).get(probe.name):
         blind = f", and {percent(shares['no_image'])} with none" if "no_image" in shares else ""
-        return (
-            f"{found.text.partition('. ')[0]}. It is right {percent(shares['target'])} of the time "
-            f"with {probe.target}, {percent(shares['control'])} with {probe.control}{blind}."
+        size = (
+            f"It is right {percent(shares['target'])} of the time with {probe.target}, "
+            f"{percent(shares['control'])} with {probe.control}{blind}."
         )
-    row = rows.iloc[0]
-    # A target with no edit hurts nothing, and its finding has other words.
-    claim = f"{capitalised(probe.target)} hurts the"
-    if pd.isna(row["target_turns_wrong"]) or not found.text.startswith(claim):
-        return found.text
-    hurts = {"above": "more than", "below": "less than", "unclear": "no more clearly than"}
-    slightly = "only slightly " * ("only slightly" in found.text)
-    return (
-        f"{claim} answer {slightly}{hurts[found.verdict]} {probe.control}. It turns "
-        f"{percent(row['target_turns_wrong'])} of the right answers wrong, against "
-        f"{percent(row['controls_turn_wrong'])}."
-    )
+    elif found.unit == "nats" and len(rows) == 1 and not found.untested:
+        size = turned_wrong(rows.iloc[0])
+    limit = bound(found) + to_settle(found) if size and not found.untested else grounds(found)
+    return " ".join(filter(None, (found.claim, size, limit)))
 
 
-def _without_image(run: StoredRun, total: int) -> Iterator[Block]:
+def _without_image(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
     if "answered_without_image" not in run.tables:
         return
     rows = run.table("answered_without_image").drop(columns="probe").drop_duplicates("sample")
+    questions = counted(run.summary["counts"]["done"], "question")
     yield Text(
-        f"The model answers {len(rows):,} of the {counted(total, 'question')} correctly with no "
-        "image at all. A benchmark's author may want to drop them, although a guess is also right "
-        "by chance on some. tables/answered_without_image.parquet lists them."
+        f"The model answers {len(rows):,} of the {questions} correctly with no image at all. That "
+        "is no reason to drop them: a guess is right on some, and a model that says No when blind "
+        "is right on every No. tables/answered_without_image.parquet lists them."
     )
     if len(rows):
         shares = [name for name in rows if name.startswith("right_with")]
@@ -202,41 +192,29 @@ def _without_image(run: StoredRun, total: int) -> Iterator[Block]:
         yield Table(rows[:_MOST_LISTED], first, folded=True, headings=headings, units=units)
 
 
-def _control_cells(run: StoredRun) -> Iterator[Block]:
+def _what_was_done(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]:
     if any((shares := run.metrics.get("controls_on_objects", {})).values()):
         each = listed(f"{percent(share)} for {probe}" for probe, share in shares.items())
         yield Text(f"The share of control cells that lie on other annotated objects is {each}.")
+    yield from cards(run, stored_samples(run), probes, plots.most_attended_layer(run))
 
 
-def _answers(run: StoredRun, samples: pd.DataFrame) -> Iterator[Block]:
-    metrics, sentences = run.metrics, []
-    if "accuracy" in metrics:
-        sentences.append(
-            f"With nothing masked, {percent(metrics['accuracy'])} of the answers are right."
-        )
-    elif "first_token_match" in metrics:
-        share = percent(metrics["first_token_match"])
-        sentences.append(f"{share} of the answers begin with the expected answer's first token.")
-    if "majority_accuracy" in metrics:
-        sentences.append(
-            f"Always giving the commonest answer scores {percent(metrics['majority_accuracy'])}. "
-            "The balanced accuracy, which counts each expected answer equally, is "
-            f"{percent(metrics['balanced_accuracy'])}."
-        )
-    if "yes_rate" in metrics and samples["kind"].eq("yes_no").any():
-        sentences.append(
-            f"It says yes to {percent(metrics['yes_rate'])} of the yes-or-no questions."
-        )
-    if "absent_yes_rate" in metrics:
-        count = metrics.get("absent_questions")
-        asked = counted(count, "further question") if count else "further questions"
-        sentences.append(
-            f"It was also asked {asked} about things that are not in the image, and said yes to "
-            f"{percent(metrics['absent_yes_rate'])} of them."
-        )
-    if sentences := [*sentences, *lead_in_notes(run)]:
-        yield Text(" ".join(sentences))
+def _answers(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
+    if text := " ".join([in_words(run.metrics), *lead_in_notes(run)]).strip():
+        yield Text(text)
     if run.settings["by"] and "accuracies" in run.tables:
         rows = run.table("accuracies").query("probe.isna()")
         shown = rows["variant"].map({"clean": "unmasked", "majority": "majority answer"})
-        yield accuracy_table(rows.assign(shown=shown), run.settings["by"])
+        yield plots.accuracy_table(rows.assign(shown=shown), run.settings["by"])
+    yield question_list(run, stored_samples(run))
+
+
+SECTIONS: dict[str, Callable[[StoredRun, Sequence[Description]], Iterable[Block]]] = {
+    "Effects on the answer": plots.on_answers,
+    "Questions answered with no image": _without_image,
+    "Inside the model, by layer": plots.by_layer,
+    "What was done to each question": _what_was_done,
+    "The model's own answers": _answers,
+    "Breakdowns": plots.breakdowns,
+    "Other measures": plots.other_measures,
+}

@@ -6,11 +6,12 @@ from typing import Any
 import pandas as pd
 
 from counterprobe.grounding.method.probe import Description
+from counterprobe.grounding.method.readouts import ACCURACY, Readout, readout_named
 from counterprobe.grounding.report import figures
-from counterprobe.grounding.results.effects import column_names
-from counterprobe.grounding.results.findings import capitalised, leading_row, unit_of
+from counterprobe.grounding.results.findings import leading_row
+from counterprobe.grounding.results.series import column_names
 from counterprobe.grounding.tables import OVER_FLOOR
-from counterprobe.report import Block, Plot, Table, Text
+from counterprobe.report import Block, Plot, Table, Text, capitalised
 from counterprobe.runs import StoredRun
 
 _MOST_PANELS = 12
@@ -33,161 +34,167 @@ _HEADINGS = {
 }
 
 
-class Plots:
-    def __init__(self, run: StoredRun, probes: Sequence[Description]) -> None:
-        self._run, self._probes = run, probes
-        # A curve is stored under its probe's name or, where the probe has two, its finding's.
-        self._owners = {
-            name: probe
-            for probe in probes
-            for name in (probe.name, *map(probe.finding, probe.readouts))
-        }
-        self.layers = _by(self._table("layers"), "probe")
-        self.means = {
-            name: rows.pivot(index="layer", columns="measure", values="mean")
-            for name, rows in _by(self._table("means"), "probe").items()
-        }
+def stored(run: StoredRun, table: str, **labels: str) -> pd.DataFrame:
+    """The rows with these labels, and none if the run lacks the table."""
+    if table not in run.tables:
+        return pd.DataFrame(columns=["probe"])
+    rows = run.table(table)
+    for column in labels.keys() & set(rows):
+        rows = rows[rows[column] == labels[column]]
+    return rows
 
-    def _table(self, name: str, **labels: Any) -> pd.DataFrame:
-        if name not in self._run.tables:
-            return pd.DataFrame(columns=["probe"])
-        rows = self._run.table(name)
-        for column, label in labels.items():
-            rows = rows[rows[column].isna() if label is None else rows[column] == label]
-        return rows
 
-    def on_answers(self) -> Iterator[Block]:
-        """And on any other readout whose trials have labels."""
-        for probe in self._probes:
-            for readout in probe.readouts:
-                table = "answer_effects" if readout == "answer" else "readout_effects"
-                labels = {"probe": probe.name} | (
-                    {} if readout == "answer" else {"readout": readout}
-                )
-                rows, groups = (
-                    self._table(name, **labels) for name in (table, f"{table}_by_group")
-                )
-                if len(rows):
-                    yield from self._of_readout(probe, readout, rows, groups)
-
-    def _of_readout(
-        self, probe: Description, readout: str, rows: pd.DataFrame, groups: pd.DataFrame
-    ) -> Iterator[Block]:
-        name, unit = probe.finding(readout) or probe.name, unit_of(readout)
-        name += "_at" if name in self.layers and unit == "×" else ""
-        axis = {"nats": "effect on the answer (nats)", "×": figures.ratio_name(probe)}.get(
-            unit, f"effect on {readout}"
-        )
-        rows, groups = (
-            part.reindex(columns=part.columns.union(["layer"])) for part in (rows, groups)
-        )
-        if summary := readout == "answer" and self._run.metrics.get("summaries", {}).get(
-            probe.name
-        ):
+def on_answers(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]:
+    """And on any other readout whose trials have labels."""
+    for probe in probes:
+        if summary := run.metrics.get("summaries", {}).get(probe.name):
             yield Text(summary)
-        if len(rows) == 1 and unit != "×":
-            whole = pd.concat([rows.assign(group="all questions"), groups], ignore_index=True)
-            yield self._single(probe, name, whole, axis, unit)
-            return
-        panels = {
-            _path_title(probe, path): own
-            for path, own in rows.groupby("path", dropna=False, sort=False)
-        }
+        single = {}
+        for readout in (ACCURACY, *map(readout_named, probe.readouts)):
+            rows, groups = (
+                stored(run, readout.effects_table + end, probe=probe.name, readout=readout.name)
+                for end in ("", "_by_group")
+            )
+            rows, groups = (t.reindex(columns=t.columns.union(["layer"])) for t in (rows, groups))
+            if len(rows) == 1 and readout.scale == "linear":
+                whole = [rows.assign(group="all questions"), groups]
+                single[readout] = pd.concat(whole, ignore_index=True)
+            elif len(rows):
+                yield from _by_column(run, probe, readout, rows, groups)
+        # Right answers and confidence are two views of one experiment, and share a figure.
+        if views := {r: single.pop(r) for r in list(single) if r.table == ACCURACY.table}:
+            yield _single(run, probe, views)
+        yield from (_single(run, probe, {readout: rows}) for readout, rows in single.items())
+
+
+def _by_column(
+    run: StoredRun, probe: Description, readout: Readout, rows: pd.DataFrame, groups: pd.DataFrame
+) -> Iterator[Block]:
+    name, is_ratio = probe.finding(readout.name) or probe.name, readout.scale == "log"
+    name += "_at" * (is_ratio and len(stored(run, "layers", probe=name)) > 0)
+    panels = {
+        _path_title(probe, path): own
+        for path, own in rows.groupby("path", dropna=False, sort=False)
+    }
+    caption = (
+        f"{probe.heading}{'' if probe.heading.endswith('?') else '.'} Each point is one "
+        "effect, and its line a 95 % interval that holds for all the points of its panel."
+    )
+    apart = {_path_title(probe, path) for path, own in probe.paths.items() if "onward" in own}
+    axis = figures.ratio_name(probe) if is_ratio else figures.effect_name(readout)
+    figure = figures.columns_figure(panels, axis, apart, is_ratio=is_ratio)
+    yield Plot(name, figure, caption, [_effects_table(rows, readout.unit, "Every effect")])
+    if len(groups):
+        caption = f"The {probe.name} probe by {run.settings['by']}, not corrected across groups"
+        yield _effects_table(groups, readout.unit, caption, folded=True)
+
+
+def _single(run: StoredRun, probe: Description, effects: dict[Readout, pd.DataFrame]) -> Plot:
+    """Each readout's rows are for all questions, and then for each group."""
+    numbers = [
+        _effects_table(rows, r.unit, capitalised(figures.effect_name(r, unit=False)))
+        for r, rows in effects.items()
+    ]
+    (*_, (last, rows)), by, shares = effects.items(), run.settings["by"], None
+    caption = f"{capitalised(probe.target)}, against {probe.control}."
+    if last.table == ACCURACY.table and len(every := stored(run, "accuracies", probe=probe.name)):
+        names = {"clean": "unmasked", "target": "target masked", "control": "control masked"}
+        if "donors" in probe.needs:
+            names |= {"target": "own image", "control": "someone else's"}
+            every = every[every["variant"] != "clean"]
+            caption = f"The model's answers with {probe.target}, against {probe.control}."
+        names |= {"grey": "grey image", "no_image": "no image", "majority": "majority answer"}
+        every = every.assign(shown=every["variant"].replace(names))
+        shares = every[every["group"].isna()]
+        numbers.insert(0, accuracy_table(every, by))
+        used, asked = shares["samples"].max(), run.summary["counts"]["done"]
+        if used < asked:
+            caption += (
+                f" The accuracies are over the {used:,} of {asked:,} questions that this "
+                "experiment could score, so they can differ from the overall one."
+            )
+    if len(rows) > 1:
+        caption += f" Groups are by {by}, not corrected for one another."
+    if len(rows) > _MOST_PANELS + 1:
+        caption += f" The {_MOST_PANELS} largest are drawn."
+        effects = {r: own.nlargest(_MOST_PANELS + 1, "samples") for r, own in effects.items()}
+    name = probe.name if last is ACCURACY else probe.finding(last.name) or probe.name
+    return Plot(name, figures.answer_figure(probe, effects, shares), caption, numbers)
+
+
+def _owner(curve: str, probes: Sequence[Description]) -> Description:
+    """A curve is stored under its probe's name or, where the probe has two, its finding's."""
+    return next(p for p in probes if curve in (p.name, *map(p.finding, p.readouts)))
+
+
+def _means(run: StoredRun) -> dict[str, pd.DataFrame]:
+    return {
+        name: rows.pivot(index="layer", columns="measure", values="mean")
+        for name, rows in _by(stored(run, "means"), "probe").items()
+    }
+
+
+def most_attended_layer(run: StoredRun) -> int:
+    """It is 0 where no attention was read."""
+    curves = (name for name, means in _means(run).items() if "ratio" in means)
+    leading = (leading_row(stored(run, "layers", probe=name)) for name in curves)
+    return next((int(row["layer"].iloc[0]) for row in leading), 0)
+
+
+def by_layer(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]:
+    for name, layers in _by(stored(run, "layers"), "probe").items():
+        probe, means = _owner(name, probes), _means(run)[name]
+        drawn = ["ratio", "control_ratio"] if "ratio" in means else list(_HEADINGS)[:2]
         caption = (
-            f"{probe.heading}{'' if probe.heading.endswith('?') else '.'} Each point is one "
-            "effect, and its line a 95 % interval that holds for all the points of its panel."
+            f"{capitalised(probe.target)}, against {probe.control}. The first panel has the "
+            "geometric mean ratio, with an interval that holds for all layers at once. The "
+            "second has the plain means of the values behind it."
         )
-        apart = {_path_title(probe, path) for path, own in probe.paths.items() if "onward" in own}
-        figure = figures.columns_figure(panels, axis, apart, is_ratio=unit == "×")
-        yield Plot(name, figure, caption, [_effects_table(rows, unit, "Every effect")])
-        if len(groups):
-            caption = (
-                f"The {probe.name} probe by {self._run.settings['by']}, not corrected across groups"
-            )
-            yield _effects_table(groups, unit, caption, folded=True)
+        numbers = _layers_table(layers.join(means[drawn], on="layer"), probe)
+        yield Plot(name, figures.probe_figure(probe, layers, means), caption, [numbers])
 
-    def _single(
-        self, probe: Description, name: str, effects: pd.DataFrame, axis: str, unit: str
-    ) -> Plot:
-        numbers, shares = [_effects_table(effects, unit, "The effect")], None
-        caption = f"{capitalised(probe.target)}, against {probe.control}."
-        if unit == "nats" and len(every := self._table("accuracies", probe=probe.name)):
-            names = {"clean": "unmasked", "target": "target masked", "control": "control masked"}
-            if "donors" in probe.needs:
-                names |= {"target": "own image", "control": "someone else's"}
-                every = every[every["variant"] != "clean"]
-                caption = f"The model's answers with {probe.target}, against {probe.control}."
-            names |= {"grey": "grey image", "no_image": "no image", "majority": "majority answer"}
-            every = every.assign(shown=every["variant"].replace(names))
-            shares = every[every["group"].isna()]
-            numbers.insert(0, accuracy_table(every, self._run.settings["by"]))
-            used, asked = shares["samples"].max(), self._run.summary["counts"]["done"]
-            if used < asked:
-                caption += (
-                    f" The accuracies are over the {used:,} of {asked:,} questions that this "
-                    "experiment could score, so they can differ from the overall one."
-                )
-        if len(effects) > 1:
-            caption += f" Groups are by {self._run.settings['by']}, not corrected for one another."
-        if len(effects) > _MOST_PANELS + 1:
-            caption += f" The {_MOST_PANELS} largest are drawn."
-            effects = effects.nlargest(_MOST_PANELS + 1, "samples")
-        return Plot(name, figures.answer_figure(effects, shares, axis), caption, numbers)
 
-    def by_layer(self) -> Iterator[Block]:
-        for name, layers in self.layers.items():
-            probe, means = self._owners[name], self.means[name]
-            drawn = ["ratio", "control_ratio"] if "ratio" in means else list(_HEADINGS)[:2]
-            caption = (
-                f"{capitalised(probe.target)}, against {probe.control}. The first panel has the "
-                "geometric mean ratio, with an interval that holds for all layers at once. The "
-                "second has the plain means of the values behind it."
-            )
-            numbers = _layers_table(layers.join(means[drawn], on="layer"), probe)
-            yield Plot(name, figures.probe_figure(probe, layers, means), caption, [numbers])
+def breakdowns(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]:
+    for name, rows in _by(stored(run, "layers_by_control"), "probe").items():
+        probe, rows = _owner(name, probes), rows.replace({"controls": _KINDS})
+        caption = (
+            "The label against some of its controls. Many spans are only function words or "
+            "punctuation, and a span's position in the question matters by itself."
+        )
+        figure = figures.panels_figure(probe, _by(rows, "controls"))
+        yield Plot(f"{name}_by_control", figure, caption, [_layers_table(rows, probe)])
+    for name, rows in _by(stored(run, "layers_by_group"), "probe").items():
+        probe = _owner(name, probes)
+        groups = sorted(_by(rows, "group").items(), key=lambda g: -g[1]["samples"].iloc[0])
+        caption = f"The {name} probe by {run.settings['by']}, not corrected across groups."
+        if len(groups) > _MOST_PANELS:
+            caption += f" These are the {_MOST_PANELS} largest of {len(groups)}."
+        figure = figures.panels_figure(probe, dict(groups[:_MOST_PANELS]))
+        yield Plot(f"{name}_by_group", figure, caption, [_layers_table(rows, probe)])
+        leading = [leading_row(g).assign(group=group).iloc[0] for group, g in groups]
+        peaks = pd.DataFrame(leading)[["group", "layer", *_FIGURES, "samples"]]
+        yield _layers_table(peaks, probe, "Each group's leading layer")
 
-    def breakdowns(self) -> Iterator[Block]:
-        for name, rows in _by(self._table("layers_by_control"), "probe").items():
-            probe, rows = self._owners[name], rows.replace({"controls": _KINDS})
-            caption = (
-                "The label against some of its controls. Many spans are only function words or "
-                "punctuation, and a span's position in the question matters by itself."
-            )
-            figure = figures.panels_figure(probe, _by(rows, "controls"))
-            yield Plot(f"{name}_by_control", figure, caption, [_layers_table(rows, probe)])
-        for name, rows in _by(self._table("layers_by_group"), "probe").items():
-            probe = self._owners[name]
-            groups = sorted(_by(rows, "group").items(), key=lambda g: -g[1]["samples"].iloc[0])
-            caption = (
-                f"The {name} probe by {self._run.settings['by']}, not corrected across groups."
-            )
-            if len(groups) > _MOST_PANELS:
-                caption += f" These are the {_MOST_PANELS} largest of {len(groups)}."
-            figure = figures.panels_figure(probe, dict(groups[:_MOST_PANELS]))
-            yield Plot(f"{name}_by_group", figure, caption, [_layers_table(rows, probe)])
-            leading = [leading_row(g).assign(group=group).iloc[0] for group, g in groups]
-            peaks = pd.DataFrame(leading)[["group", "layer", *_FIGURES, "samples"]]
-            yield _layers_table(peaks, probe, "Each group's leading layer")
 
-    def other_measures(self) -> Iterator[Block]:
-        for name, means in self.means.items():
-            if "ratio" in means:
-                caption = "Divergence of the attention map from a region. Lower is a closer fit."
-                numbers = _means_table(means[["kl", "control_kl", "js", "control_js"]])
-                yield Plot(f"{name}_fit", figures.divergence_figure(means), caption, [numbers])
-            elif means["control_vs_control"].notna().any():
-                caption = (
-                    f"The {name} probe as scripts usually report it: the distance between the "
-                    "target masked and a control masked. It says something only where it exceeds "
-                    "its floor. Both lines are means over the questions with two disjoint controls."
-                )
-                numbers = _means_table(means[[OVER_FLOOR, "control_vs_control"]])
-                yield Plot(f"{name}_floor", figures.floor_figure(means), caption, [numbers])
-        if "heads" in self._run.tables:
-            heads = self._run.table("heads").drop_duplicates(["layer", "head"])
-            caption = "Each head's attention ratio over its controls'. It is not a test."
-            numbers = Table(heads, "Every head", units={"effect": "×"})
-            yield Plot("attention_heads", figures.heads_figure(heads), caption, [numbers])
+def other_measures(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]:
+    for name, means in _means(run).items():
+        if "ratio" in means:
+            caption = "Divergence of the attention map from a region. Lower is a closer fit."
+            numbers = _means_table(means[["kl", "control_kl", "js", "control_js"]])
+            yield Plot(f"{name}_fit", figures.divergence_figure(means), caption, [numbers])
+        elif means["control_vs_control"].notna().any():
+            caption = (
+                f"The {name} probe as scripts usually report it: the distance between the "
+                "target masked and a control masked. It says something only where it exceeds "
+                "its floor. Both lines are means over the questions with two disjoint controls."
+            )
+            numbers = _means_table(means[[OVER_FLOOR, "control_vs_control"]])
+            yield Plot(f"{name}_floor", figures.floor_figure(means), caption, [numbers])
+    if "heads" in run.tables:
+        heads = run.table("heads").drop_duplicates(["layer", "head"])
+        caption = "Each head's attention ratio over its controls'. It is not a test."
+        numbers = Table(heads, "Every head", units={"effect": "×"})
+        yield Plot("attention_heads", figures.heads_figure(heads), caption, [numbers])
 
 
 def accuracy_table(rows: pd.DataFrame, by: str | None) -> Table:

@@ -10,8 +10,17 @@ from PIL import Image
 from counterprobe.grounding.method.answers import means_yes
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.report.previews import Preview, stored_picture, stored_previews, to_jpeg
-from counterprobe.grounding.results.findings import capitalised
-from counterprobe.report import Block, Cards, Filter, Samples, Table, Text, render, shortened
+from counterprobe.report import (
+    Block,
+    Cards,
+    Filter,
+    Samples,
+    Table,
+    Text,
+    capitalised,
+    render,
+    shortened,
+)
 from counterprobe.runs import StoredRun
 
 _QUALITY = 70
@@ -52,10 +61,6 @@ def question_list(run: StoredRun, samples: pd.DataFrame) -> Samples:
         result=samples["correct"].map({True: "right", False: "wrong"}).fillna("not scored")
     )
     filters = [Filter("wrong", "wrong, marked ✗", wrong)]
-    if samples["absent_correct"].notna().any():
-        denied = samples["absent_correct"].map({True: "right", False: "wrong"}).fillna("")
-        rows["absent"] = denied
-        filters.append(Filter("absent", "also asked about an absent thing", denied != ""))
     if "answered_without_image" in run.tables:
         blind = run.table("answered_without_image")["sample"]
         chosen = samples.index.to_series().isin(blind)
@@ -67,7 +72,6 @@ def question_list(run: StoredRun, samples: pd.DataFrame) -> Samples:
     headings = {
         "answer": "expected",
         "generated": "the model's answer",
-        "absent": "about an absent thing",
         "group": by or "group",
     }
     return Samples(

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from counterprobe.grounding.method.answers import KIND_NAMES, means_yes
-from counterprobe.grounding.results.effects import Series
-from counterprobe.report import percent
-from counterprobe.runs import StoredRun
+from counterprobe.grounding.method.answers import KIND_NAMES
+from counterprobe.grounding.results.series import Series
+from counterprobe.report import counted, listed, percent, shortened
 from counterprobe.stats.intervals import accuracy_interval
 
 # Below this share of right answers, what the model relies on says little about the task.
@@ -16,55 +15,22 @@ _PASS_MARK = 0.7
 # A balanced accuracy this near to chance is that of a model which hardly tells answers apart.
 _NEAR_CHANCE = 0.1
 _FEWEST_FOR_ONE_ANSWER = 6
+_WITH = {"grey": "a grey image", "no_image": "no image"}
 
 
-def stored_samples(run: StoredRun) -> pd.DataFrame:
-    """The `samples` table with each sample's clean answer, indexed by sample."""
-    samples = run.table("samples").set_index("sample")
-    if "clean_answers" in run.tables:
-        answers = run.table("clean_answers").set_index("sample")
-        samples = samples.drop(columns=answers.columns, errors="ignore").join(answers)
-    return with_answers(samples, is_open=run.settings["question_type"] == "attribute")
-
-
-def with_answers(samples: pd.DataFrame, *, is_open: bool) -> pd.DataFrame:
-    """Runs from before answers were scored have only the first token to go by."""
-    if "correct" not in samples:
-        wanted = samples["expected"].map(lambda text: means_yes(text) if text else True)
-        known = wanted.notna() & (not is_open)
-        samples = samples.assign(
-            kind=np.where(known, "yes_no", "open"),
-            answer=wanted.map({True: "yes", False: "no"}).where(known, samples["expected"]),
-            generated=samples["first_token"],
-            correct=((samples["clean_score"] > 0) == wanted).where(known),
-            on_candidates=np.nan,
-            absent_correct=(samples["absent_score"] <= 0).where(samples["absent_score"].notna()),
-        )
-    return samples.astype({"correct": "boolean", "absent_correct": "boolean"})
-
-
-def answer_check(samples: pd.DataFrame, *, is_open: bool) -> tuple[dict[str, Any], list[str]]:
-    """Metrics and warnings from the `samples` table."""
-    first_token_only = "correct" not in samples
-    samples = with_answers(samples, is_open=is_open)
-    metrics = _first_token_metrics(samples, is_open=is_open)
+def answer_check(samples: pd.DataFrame) -> tuple[dict[str, Any], list[str]]:
+    """Metrics and warnings from the clean answers."""
     scored = samples[samples["correct"].notna()]
-    closed = scored[scored["kind"] == "yes_no"]
-    if len(closed):
-        metrics["yes_rate"] = ((closed["answer"] == "yes") == closed["correct"]).mean()
-    elif not is_open:
-        # Programs read both rates from any such run, so without such questions all samples count.
-        metrics["yes_rate"] = (samples["clean_score"] > 0).mean()
-    if len(absent := samples["absent_correct"].dropna()):
-        metrics |= {"absent_questions": len(absent), "absent_yes_rate": 1 - absent.mean()}
-    warnings = _accuracy_warnings(scored, metrics) if len(scored) else []
-    if not len(scored) and metrics.get("first_token_match", 1) < _PASS_MARK:
-        warnings.append(_fails(metrics["first_token_match"]))
-    if metrics.get("absent_yes_rate", 0) > 1 - _PASS_MARK:
-        warnings.append(
-            f"The model fails the task: it also says yes to {percent(metrics['absent_yes_rate'])} "
-            "of the questions about things that are not in the image."
-        )
+    metrics = _yes_no_metrics(scored[scored["kind"] == "yes_no"])
+    warnings = []
+    if len(scored):
+        accuracy, majority, balanced, _ = _accuracy_figures(scored)
+        metrics |= {"accuracy": accuracy, "majority_accuracy": majority}
+        metrics["balanced_accuracy"] = balanced
+        if only := _only_answer(scored):
+            questions = counted(len(scored), "question")
+            metrics["notice"] = f"The model gives the same answer, {only}, to all {questions}."
+        warnings += _accuracy_warnings(scored, metrics)
     for kind, share in samples.groupby("kind")["on_candidates"].mean().dropna().items():
         metrics[f"on_{kind}_candidates"] = share
         if share < 0.5:
@@ -74,30 +40,74 @@ def answer_check(samples: pd.DataFrame, *, is_open: bool) -> tuple[dict[str, Any
                 "scores may not describe what it would say. Read `generated` in the samples "
                 "table, and try --answer-prefix or --instruction."
             )
-    if first_token_only and not is_open and len(other := samples[samples["kind"] == "open"]):
-        warnings.append(
-            f"In {len(other):,} of the records the answer is neither yes nor no, as in "
-            f"{other['expected'].iloc[0]!r}. The accuracy leaves those out."
-        )
     return metrics, warnings
 
 
-def _first_token_metrics(samples: pd.DataFrame, *, is_open: bool) -> dict[str, Any]:
-    said, expected = samples["first_token"].str.casefold(), samples["expected"].str.casefold()
-    if not is_open:
-        closed = said[samples["kind"] == "yes_no"]
-        return {"yes_or_no_rate": (closed if len(closed) else said).isin(["yes", "no"]).mean()}
-    metrics = {"answer_log_probability": samples["clean_score"].mean()}
-    if matches := [bool(s) and e.startswith(s) for e, s in zip(expected, said, strict=True) if e]:
-        metrics["first_token_match"] = np.mean(matches)
+def _yes_no_metrics(closed: pd.DataFrame) -> dict[str, Any]:
+    """With yes as the positive class, as in POPE. A model that never says yes has precision 0."""
+    if closed.empty:
+        return {}
+    said, wanted = _given(closed) == "yes", closed["answer"] == "yes"
+    metrics, hits = {"yes_rate": said.mean()}, (said & wanted).sum()
+    if wanted.any():
+        metrics |= {"precision": hits / max(said.sum(), 1), "recall": hits / wanted.sum()}
+        metrics["f1"] = 2 * hits / (said.sum() + wanted.sum())
+    if not wanted.all():
+        metrics["absent_yes_rate"] = said[~wanted].mean()
     return metrics
 
 
+def _given(scored: pd.DataFrame) -> pd.Series:
+    """What the model answered: the expected answer if it is right, and else its own."""
+    expected, written = scored["answer"].str.casefold(), scored["generated"].fillna("")
+    own = written.str.casefold().str.strip(" .\n")
+    own = own.where(scored["kind"] != "choice", own.str.extract(r"(\w+)")[0].fillna(""))
+    own = own.where(scored["kind"] != "yes_no", np.where(expected == "yes", "no", "yes"))
+    return expected.where(scored["correct"].astype(bool), own)
+
+
+def _only_answer(scored: pd.DataFrame) -> str:
+    """In words, if the model gives one answer to all questions of each kind and that is amiss."""
+    given = _given(scored).groupby(scored["kind"]).unique()
+    if len(scored) < _FEWEST_FOR_ONE_ANSWER or scored["correct"].all() or given.map(len).max() > 1:
+        return ""
+    if (scored["kind"].value_counts() == 1).any():
+        return ""
+    shown = (own[0].upper() if kind == "choice" else own[0] for kind, own in given.items())
+    return " or ".join(f"“{shortened(answer, 40)}”" for answer in shown)
+
+
+def in_words(metrics: dict[str, Any]) -> str:
+    """The accuracy, and the figures of yes-or-no questions where there are any."""
+    if "accuracy" not in metrics:
+        return ""
+    text = f"As asked, {percent(metrics['accuracy'])} of the answers are right"
+    if "majority_accuracy" in metrics:
+        text += (
+            f". Always giving the commonest answer scores {percent(metrics['majority_accuracy'])}, "
+            "and the balanced accuracy, which counts each expected answer equally, is "
+            f"{percent(metrics['balanced_accuracy'])}"
+        )
+    names = {"precision": "precision", "recall": "recall", "f1": "F1", "yes_rate": "yes rate"}
+    if shown := [
+        f"{names[key]} {percent(metrics[key], precise=True)}" for key in names if key in metrics
+    ]:
+        text += f". On the yes-or-no questions: {', '.join(shown)}"
+    return f"{text}."
+
+
 def _accuracy_warnings(scored: pd.DataFrame, metrics: dict[str, Any]) -> list[str]:
-    """Adds the accuracies to `metrics`."""
-    accuracy, majority, balanced, _ = _accuracy_figures(scored)
-    metrics |= {"accuracy": accuracy, "majority_accuracy": majority, "balanced_accuracy": balanced}
-    warnings = [_fails(accuracy)] if accuracy < _PASS_MARK else []
+    if notice := metrics.get("notice"):
+        return [
+            f"{notice} So it fails the task, and no finding says how it would succeed. Check that "
+            "the prompt suits this model; --instruction changes it."
+        ]
+    warnings = []
+    if metrics["accuracy"] < _PASS_MARK:
+        warnings.append(
+            f"The model fails the task: it answers only {percent(metrics['accuracy'])} of the "
+            "unmasked questions correctly, so what it relies on here is not how it succeeds."
+        )
     # Right answers of another kind must not cover for a model that always says no.
     warnings += _constant_warnings(scored) or [
         warning
@@ -105,8 +115,7 @@ def _accuracy_warnings(scored: pd.DataFrame, metrics: dict[str, Any]) -> list[st
         if len(own) >= _FEWEST_FOR_ONE_ANSWER
         for warning in _constant_warnings(own, f" on the {KIND_NAMES[kind]} questions")
     ]
-    stated = scored["expected"].ne("").any() and "absent_yes_rate" not in metrics
-    if majority == 1 and stated and len(scored) >= _FEWEST_FOR_ONE_ANSWER:
+    if metrics["majority_accuracy"] == 1 and len(scored) >= _FEWEST_FOR_ONE_ANSWER:
         only = " or ".join(map(repr, scored.drop_duplicates("kind")["answer"]))
         warnings.append(
             f"Every expected answer is {only}, so a model that always gives this majority answer "
@@ -135,13 +144,6 @@ def _constant_warnings(scored: pd.DataFrame, which: str = "") -> list[str]:
     ]
 
 
-def _fails(right: float) -> str:
-    return (
-        f"The model fails the task: it answers only {percent(right)} of the unmasked questions "
-        "correctly, so what it relies on here is not how it succeeds."
-    )
-
-
 def is_majority(samples: pd.DataFrame) -> pd.Series:
     """Whether each expected answer is the commonest of its kind."""
     answers = samples["answer"].str.casefold()
@@ -151,10 +153,10 @@ def is_majority(samples: pd.DataFrame) -> pd.Series:
 def right_by_variant(series: Series | None, samples: pd.DataFrame) -> pd.DataFrame:
     """For each sample with an expected answer, the share of right answers under each variant."""
     right = samples[["correct"]].dropna().astype(float).set_axis(["clean"], axis=1)
-    if series is not None:
-        rows = series.rows
-        shares = rows["correct"].astype(float).groupby([rows["sample"], rows["variant"]]).mean()
-        right = right.join(shares.unstack()[rows["variant"].unique()], how="inner")
+    if series is not None and series.correct is not None:
+        target, controls = series.correct[:, 0, 0], pd.DataFrame(series.correct[:, 1:, 0])
+        own = pd.DataFrame({"target": target, "control": controls.mean(axis=1), **series.baselines})
+        right = right.join(own.groupby(series.units["sample"]).mean(), how="inner")
     return (
         right.assign(majority=is_majority(samples.loc[right.index]) * 1.0) if len(right) else right
     )
@@ -164,6 +166,19 @@ def accuracies(right: pd.DataFrame, clusters: pd.Series) -> pd.DataFrame:
     """Each column's mean, with an interval that allows for questions on one image."""
     rows = [(name, *accuracy_interval(own, clusters), own.count()) for name, own in right.items()]
     return pd.DataFrame(rows, columns=["variant", "accuracy", "low", "high", "samples"])
+
+
+def accuracies_in_words(series: Series, shares: dict[str, float]) -> str:
+    names = {"target": series.wording("target"), "control": series.wording("control")} | _WITH
+    shown = (
+        f"{percent(share)} with {names.get(variant, variant)}"
+        for variant, share in shares.items()
+        if variant not in ("clean", "majority")
+    )
+    return (
+        f"Of its answers, these are right: {listed(shown)}. The majority answer alone scores "
+        f"{percent(shares['majority'])}."
+    )
 
 
 def answered_without_image(series: Series, samples: pd.DataFrame) -> pd.DataFrame:

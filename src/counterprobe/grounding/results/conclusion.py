@@ -1,6 +1,12 @@
-"""The grounding study's findings, from its stored tables."""
+"""The grounding study's findings, from its stored tables.
+
+A probe that needs a finding or a table of its own gets a function in `STEPS`, and its figure one
+in `report.page.SECTIONS`. Each is given every probe, and passes over those that are not its own.
+"""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,172 +15,189 @@ import pandas as pd
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.probes import stored_probes
 from counterprobe.grounding.results import answers
-from counterprobe.grounding.results.curves import Measurements, curve, measurements
-from counterprobe.grounding.results.effects import Series, effects, layer_ranges, stored_series
-from counterprobe.grounding.results.findings import (
-    finding,
-    largest_effect,
-    position_warnings,
-    route_summary,
-    series_finding,
-    window_warnings,
-)
-from counterprobe.report import counted, percent
+from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects
+from counterprobe.grounding.results.findings import CONTROL_KINDS, finding, largest_effect
+from counterprobe.grounding.results.routes import route_summary
+from counterprobe.grounding.results.series import Series, layer_ranges
+from counterprobe.grounding.results.stored import stored_samples, stored_series
+from counterprobe.report import counted
 from counterprobe.runs import Finding, Outcome, StoredRun
+
+# Findings come in the order of their units: right answers, confidence, and then the rest.
+_LEADING_UNITS = "points", "nats"
+
+
+class Draft:
+    """A run's outcome, while the steps add to it."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self.run, self.seed, self.samples = run, run.settings["seed"], stored_samples(run)
+        self.groups = dict(sorted(self.samples.index.groupby(self.samples["group"]).items()))
+        self.metrics, self.warnings = answers.answer_check(self.samples)
+        self.findings: dict[str, Finding] = {}
+        self.further: dict[str, Finding] = {}
+        """Findings that come after all others."""
+        self.tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
+
+    def add(self, table: str, rows: pd.DataFrame, **labels: str | None) -> None:
+        columns = {name: pd.array([label] * len(rows), "str") for name, label in labels.items()}
+        self.tables[table].append(rows.assign(**columns)[[*labels, *rows.columns]])
+
+    def add_accuracies(self, series: Series | None) -> dict[str, float]:
+        """The share of right answers under each variant, or with no edit."""
+        if not len(right := answers.right_by_variant(series, self.samples)):
+            return {}
+        probe, clusters = series.probe.name if series else None, self.samples["cluster"]
+        whole = answers.accuracies(right, clusters)
+        self.add("accuracies", whole, probe=probe, group=None)
+        for group, members in self.groups.items():
+            if len(own := right.index.intersection(members)):
+                # Each group has a majority answer of its own.
+                majority = answers.is_majority(self.samples.loc[own]) * 1.0
+                rows = answers.accuracies(right.loc[own].assign(majority=majority), clusters)
+                self.add("accuracies", rows, probe=probe, group=group)
+        return dict(zip(whole["variant"], whole["accuracy"], strict=True))
+
+    def add_effects(self, series: Series) -> pd.DataFrame:
+        """Test a series, whole and in each group, and return the whole's `effects`."""
+        table, name = effects(series, self.seed), series.readout.effects_table
+        labels = {"probe": series.probe.name, "path": series.path, "readout": series.readout.name}
+        self.add(name, table, **labels)
+        left_out = len(series.units) if self.groups else 0
+        for group, members in self.groups.items():
+            if (part := series.of_samples(members)).is_scored.any():
+                self.add(f"{name}_by_group", effects(part, self.seed), **labels, group=group)
+            left_out -= len(part.units)
+        if left_out and series.units["partner"].notna().any():
+            self.warnings.append(
+                f"Of the {series.probe.name} probe's {counted(len(series.units) // 2, 'pair')}, "
+                f"{left_out // 2:,} span two values of {self.run.settings['by']}, and are in no "
+                "group. Give --by a field that is the same for all the questions on an image."
+            )
+        return table
+
+    def add_summary(self, name: str, text: str) -> None:
+        """Sentences that the terminal shows after the findings."""
+        if text:
+            self.metrics.setdefault("summaries", {})[name] = text
 
 
 def conclude(run: StoredRun) -> Outcome:
-    return _Conclusion(run).outcome()
-
-
-class _Conclusion:
-    def __init__(self, run: StoredRun) -> None:
-        self._run, self._seed = run, run.settings["seed"]
-        self._probes = stored_probes(run)
-        self._samples = samples = answers.stored_samples(run)
-        self._groups = samples.index.groupby(samples["group"])
-        is_open = run.settings["question_type"] == "attribute"
-        scored = samples if "clean_answers" in run.tables else run.table("samples")
-        self._metrics, self._warnings = answers.answer_check(scored, is_open=is_open)
-        self._tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
-        # Findings on the answer lead, and those on some of the controls come last.
-        self._findings: tuple[dict[str, Finding], ...] = {}, {}, {}
-
-    def outcome(self) -> Outcome:
-        run, warnings = self._run, self._warnings
-        warnings += run.recorded.get("input_warnings", [])
-        if fault := run.recorded.get("engine_fault"):
-            warnings.append(
-                f"The fast engine did not match the plain one on this model ({fault}), so the "
-                "plain engine computed this run."
+    draft = Draft(run)
+    draft.warnings += run.recorded.get("input_warnings", [])
+    if fault := run.recorded.get("engine_fault"):
+        draft.warnings.append(
+            f"The fast engine did not match the plain one on this model ({fault}), so the "
+            "plain engine computed this run."
+        )
+    draft.add_accuracies(None)
+    draft.add_summary("answers", answers.in_words(draft.metrics))
+    for probe in stored_probes(run):
+        series = list(stored_series(run, probe, draft.samples))
+        before = len(draft.findings)
+        for step in STEPS:
+            step(draft, probe, series)
+        if not series and len(draft.findings) == before:
+            draft.warnings.append(
+                f"The {probe.name} probe has no usable sample; the skips say why."
             )
-        self._add_accuracies(None)
-        for probe in self._probes:
-            by_layer = [self._add_curve(probe, readout) for readout in probe.readouts]
-            paths = [(s, effects(s, self._seed)) for s in stored_series(run, probe, self._samples)]
-            for series, table in paths:
-                self._add_series(series, table, largest_effect(paths))
-            warnings += window_warnings([t for s, t in paths if s.readout == "answer"], probe.name)
-            if summary := route_summary(paths):
-                self._metrics.setdefault("summaries", {})[probe.name] = summary
-            if not (any(by_layer) or paths):
-                warnings.append(f"The {probe.name} probe has no usable sample; the skips say why.")
-        if "control_cells" in run.tables:
-            self._add_control_cells()
-        tables = {name: pd.concat(parts, ignore_index=True) for name, parts in self._tables.items()}
-        if "clean_answers" in run.tables:
-            tables["samples"] = self._samples.reset_index()
-        first, second, third = self._findings
-        return Outcome(first | second | third, self._metrics, tables, warnings)
+    if "control_cells" in run.tables:
+        totals = run.table("control_cells").groupby("probe", sort=False).sum()
+        draft.metrics["controls_on_objects"] = (totals["on_objects"] / totals["cells"]).to_dict()
+    tables = {name: pd.concat(parts, ignore_index=True) for name, parts in draft.tables.items()}
+    tables["samples"] = draft.samples.reset_index()
+    return Outcome(_in_order(draft), draft.metrics, tables, list(dict.fromkeys(draft.warnings)))
 
-    def _add(self, table: str, rows: pd.DataFrame, **labels: str | None) -> None:
-        columns = {name: pd.array([label] * len(rows), "str") for name, label in labels.items()}
-        self._tables[table].append(rows.assign(**columns)[[*labels, *rows.columns]])
 
-    def _add_curve(self, probe: Description, readout: str) -> bool:
-        if (values := measurements(self._run, probe.name, readout)) is None:
-            return False
-        whole, name = curve(values, self._seed), probe.finding(readout) or probe.name
+def _in_order(draft: Draft) -> dict[str, Finding]:
+    """What a model with one answer depends on is no good news, and it is told so first."""
+    units = [*_LEADING_UNITS, None]
+    ranks = {name: f.unit if f.unit in units else None for name, f in draft.findings.items()}
+    findings = {
+        name: draft.findings[name] for name in sorted(ranks, key=lambda n: units.index(ranks[n]))
+    }
+    findings |= draft.further
+    if findings and (notice := draft.metrics.get("notice")):
+        findings = {name: replace(found, good=None) for name, found in findings.items()}
+        name, first = next(iter(findings.items()))
+        findings[name] = replace(first, text=f"{notice} {first.text}")
+    return findings
+
+
+def _right_answers(draft: Draft, probe: Description, every: Sequence[Series]) -> None:
+    """The accuracies under each variant. They are tested for donors, and where no score is."""
+    for series in (series for series in every if series.correct is not None):
+        shares, detail = {}, ""
+        if len(series.columns) == 1 and series.path is None:
+            shares = draft.add_accuracies(series)
+        if shares and series.donors is not None:
+            draft.metrics.setdefault("accuracies", {})[probe.name] = shares
+            detail = answers.accuracies_in_words(series, shares)
+        if "no_image" in shares:
+            listed = answers.answered_without_image(series, draft.samples)
+            draft.add("answered_without_image", listed, probe=probe.name)
+        if series.donors is not None or not series.is_scored.any():
+            right = series.of_right_answers(draft.run.settings["margin"])
+            table = draft.add_effects(right)
+            if right.finding:
+                draft.findings[right.finding] = finding(right, table, detail=detail)
+
+
+def _curves(draft: Draft, probe: Description, every: Sequence[Series]) -> None:
+    curves = [series for series in every if series.means]
+    for series in curves:
+        name, table = series.finding or probe.name, effects(series, draft.seed)
         # A probe that reads both states and attention has two curves, each under its finding.
-        label = name if {"state", "attention"}.issubset(probe.readouts) else probe.name
-        self._findings[1][name] = found = finding(whole, probe, readout)
-        self._add("layers", whole.layers, probe=label)
-        self._add("means", _means(values), probe=label)
-        if (noisy := whole.layers["at_noise_floor"]).any():
-            self._warnings.append(
-                f"At {layer_ranges(whole.layers['layer'][noisy])} the {probe.name} probe's "
-                f"distances are at the noise floor of {self._run.recorded['dtype']}, so there is "
-                "no verdict there."
-                + (" Use --dtype float32 to measure them." if values.rounding else "")
+        label = name if len(curves) > 1 else probe.name
+        draft.findings[name] = finding(series, table)
+        draft.add("layers", table[LAYER_COLUMNS], probe=label)
+        means = pd.DataFrame(series.means).assign(layer=series.columns["layer"])
+        draft.add("means", means.melt("layer", var_name="measure", value_name="mean"), probe=label)
+        if (noisy := table["at_noise_floor"]).any():
+            draft.warnings.append(
+                f"At {layer_ranges(table['layer'][noisy])} the {probe.name} probe's distances are "
+                f"at the noise floor of {series.recorded['dtype']}, so there is no verdict there."
+                + " Use --dtype float32 to measure them."
+                * bool(series.recorded.get("noise"))
             )
-        if readout == "state" and self._run.recorded["dtype"] != "float32" and not values.rounding:
-            self._warnings.append(
-                f"The rounding noise of {self._run.recorded['dtype']} was not measured in this "
-                f"run, so the {probe.name} probe's first layers may be far off. Run it again."
-            )
-        self._warnings += position_warnings(found, probe.name)
-        for kind in (kind for kind, chosen in values.kinds.items() if chosen.any()):
-            part = curve(values.of_kind(kind), self._seed)
-            self._findings[2][f"{name}_{kind}"] = finding(part, probe, readout, kind)
-            self._add("layers_by_control", part.layers, probe=label, controls=kind)
-        for group in sorted(values.samples["group"].dropna().unique()):
-            part = curve(
-                values.of_samples((values.samples["group"] == group).to_numpy()), self._seed
-            )
-            self._add("layers_by_group", part.layers, probe=label, group=group)
-        if readout == "attention" and f"{probe.name}_heads" in self._run.tables:
-            several = sum("attention" in other.readouts for other in self._probes) > 1
-            self._add("heads", _heads(self._run, probe.name), **{"probe": label} if several else {})
-        return True
-
-    def _add_series(self, series: Series, table: pd.DataFrame, largest: float) -> None:
-        is_answer = series.readout == "answer"
-        name, unused = ("answer_effects", ["layer"]) if is_answer else ("readout_effects", [])
-        labels: dict[str, Any] = {"probe": series.probe.name, "path": series.path}
-        labels |= {} if is_answer else {"readout": series.readout}
-        self._add(name, table.drop(columns=unused), **labels)
-        left_out = len(series.units) if self._groups else 0
-        for group, members in sorted(self._groups.items()):
-            if len((part := series.of_samples(members)).rows):
-                rows = effects(part, self._seed).drop(columns=unused)
-                self._add(f"{name}_by_group", rows, **labels, group=group)
-                left_out -= len(part.units)
-        if left_out:
-            self._warnings.append(
-                f"Of the {series.probe.name} probe's {counted(len(series.units) // 2, 'pair')}, "
-                f"{left_out // 2:,} span two values of {self._run.settings['by']}, and are in no "
-                "group. Give --by a field that is the same for all the questions on an image."
-            )
-        alone = is_answer and len(table) == 1 and series.path is None
-        accuracy = self._add_accuracies(series) if alone else {}
-        if accuracy and series.has_donors:
-            self._metrics.setdefault("accuracies", {})[series.probe.name] = accuracy
-        if "no_image" in accuracy:
-            listed = answers.answered_without_image(series, self._samples)
-            self._add("answered_without_image", listed, probe=series.probe.name)
-        if key := series.finding:
-            key += "_at" if key in self._findings[1] else ""
-            self._findings[not is_answer][key] = series_finding(series, table, accuracy, largest)
-
-    def _add_accuracies(self, series: Series | None) -> dict[str, float]:
-        if not len(right := answers.right_by_variant(series, self._samples)):
-            return {}
-        probe, clusters = series.probe.name if series else None, self._samples["cluster"]
-        whole = answers.accuracies(right, clusters)
-        self._add("accuracies", whole, probe=probe, group=None)
-        for group, members in sorted(self._groups.items()):
-            if len(own := right.index.intersection(members)):
-                # Each group has a majority answer of its own.
-                majority = answers.is_majority(self._samples.loc[own]) * 1.0
-                rows = answers.accuracies(right.loc[own].assign(majority=majority), clusters)
-                self._add("accuracies", rows, probe=probe, group=group)
-        return dict(zip(whole["variant"], whole["accuracy"], strict=True))
-
-    def _add_control_cells(self) -> None:
-        totals = self._run.table("control_cells").groupby("probe", sort=False).sum()
-        shares = (totals["on_objects"] / totals["cells"]).to_dict()
-        self._metrics["controls_on_objects"] = shares
-        for probe in (probe for probe in self._probes if shares.get(probe.name, 0) > 0.5):
-            remedy = "Add --avoid-annotations"
-            if "avoid_annotations" not in probe.parameters:
-                remedy = "Give matched_regions avoid_annotations=True"
-            self._warnings.append(
-                f"Of the {probe.name} probe's control cells, {percent(shares[probe.name])} lie on "
-                f"other annotated objects, so it mostly compares one object with another. "
-                f"{remedy}, or use --probe crossed, which is made for that."
-            )
+        for kind in series.kinds:
+            table = effects(part := series.of_kind(kind), draft.seed)
+            draft.further[f"{name}_{kind}"] = finding(part, table, control=CONTROL_KINDS[kind])
+            draft.add("layers_by_control", table[LAYER_COLUMNS], probe=label, controls=kind)
+        for group, members in draft.groups.items():
+            if len((part := series.of_samples(members)).units):
+                table = effects(part, draft.seed)
+                draft.add("layers_by_group", table[LAYER_COLUMNS], probe=label, group=group)
 
 
-def _means(values: Measurements) -> pd.DataFrame:
-    wide = pd.DataFrame(values.means).assign(layer=values.layers)
-    return wide.melt("layer", var_name="measure", value_name="mean")
+def _paths(draft: Draft, probe: Description, every: Sequence[Series]) -> None:
+    paths = [(s, draft.add_effects(s)) for s in every if not s.means and s.is_scored.any()]
+    for series, table in paths:
+        if name := series.finding:
+            found = finding(series, table, largest=largest_effect(paths))
+            on_accuracy = draft.findings.get(probe.finding("accuracy", series.path) or "")
+            # Confidence that changes no answer is nothing to be glad of.
+            if on_accuracy and on_accuracy.verdict != "above":
+                found = replace(found, good=None)
+            draft.findings[name + "_at" * (name in draft.findings)] = found
+    draft.add_summary(probe.name, route_summary(paths))
 
 
-def _heads(run: StoredRun, probe: str) -> pd.DataFrame:
-    """Each head's geometric mean of the target's ratio over its controls'."""
-    totals = None
-    for rows in run.table_in_batches(f"{probe}_heads", ["layer", "head", "effect"]):
+def _heads(draft: Draft, probe: Description, every: Sequence[Series]) -> None:
+    """Each head's geometric mean of the target's attention ratio over its controls'."""
+    if (table := f"{probe.name}_heads") not in draft.run.tables:
+        return
+    totals: Any = None
+    for rows in draft.run.table_in_batches(table, ["layer", "head", "effect"]):
         logs = np.log(rows["effect"]).groupby([rows["layer"], rows["head"]]).agg(["sum", "count"])
         totals = logs if totals is None else totals.add(logs, fill_value=0)
-    assert totals is not None
-    return np.exp(totals["sum"] / totals["count"]).reset_index(name="effect")
+    heads = np.exp(totals["sum"] / totals["count"]).reset_index(name="effect")
+    draft.add("heads", heads, probe=probe.name)
+
+
+STEPS: tuple[Callable[[Draft, Description, Sequence[Series]], None], ...] = (
+    _right_answers,
+    _curves,
+    _paths,
+    _heads,
+)

@@ -7,11 +7,11 @@ import pandas as pd
 
 from counterprobe.arrays import Bools
 from counterprobe.comparisons import Scores, identities
-from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.probes import stored_probes
 from counterprobe.grounding.results import answers
-from counterprobe.grounding.results.curves import Measurements, curve, measurements
-from counterprobe.grounding.results.effects import Series, column_names, effects, stored_series
+from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects
+from counterprobe.grounding.results.series import Series, column_names
+from counterprobe.grounding.results.stored import stored_samples, stored_series
 from counterprobe.report import counted
 from counterprobe.runs import StoredRun
 from counterprobe.stats import contrast
@@ -20,7 +20,7 @@ _FIGURES = ["effect", "low", "high", "p", "verdict"]
 
 
 def scores(run: StoredRun) -> dict[str, Scores]:
-    samples, seed = answers.stored_samples(run), run.settings["seed"]
+    samples, seed = stored_samples(run), run.settings["seed"]
     # By content, so that neither the order of the records nor the images' names matter.
     asked = samples[["cluster", "question"]].assign(label=samples["label"].str.casefold())
     known_as = pd.Series(identities(asked), samples.index)
@@ -42,41 +42,31 @@ def scores(run: StoredRun) -> dict[str, Scores]:
         accuracies["accuracy"] = _accuracy(
             right, keyed(right.index), {"clean": "unmasked"}, seed, shared
         )
-    for probe in stored_probes(run):
-        for readout in probe.readouts:
-            if values := measurements(run, probe.name, readout):
-                own = pd.Index(known_as[values.samples.index])
-                by_layer[probe.finding(readout) or ""] = probe_scores(
-                    values, probe, own, seed, shared
-                )
-        for series in stored_series(run, probe, samples):
-            if series.is_ratio or not (found := _series_scores(series, answered_as, seed, shared)):
-                continue
-            name = series.finding or f"{probe.name} {series.path}"
+    for series in (s for probe in stored_probes(run) for s in stored_series(run, probe, samples)):
+        name = series.finding or f"{series.probe.name} {series.path}"
+        if series.means:
+            by_layer[name] = curve_scores(series, known_as, seed, shared)
+        elif not series.is_ratio and (found := _series_scores(series, answered_as, seed, shared)):
             on_answers[name] = found
-            if series.has_donors and len(right := answers.right_by_variant(series, samples)):
-                names = {"target": "own image", "control": "donors", "no_image": "no image"}
-                right = right.drop(columns="clean")
-                accuracies[f"{name}_accuracy"] = _accuracy(
-                    right, keyed(right.index), names, seed, shared
-                )
+        if series.donors is not None and series.correct is not None:
+            right = answers.right_by_variant(series, samples).drop(columns="clean")
+            names = {"target": "own image", "control": "donors", "no_image": "no image"}
+            if len(right):
+                own = keyed(right.index)
+                accuracies[f"{name}_accuracy"] = _accuracy(right, own, names, seed, shared)
     return on_answers | by_layer | accuracies
 
 
-def probe_scores(
-    values: Measurements, probe: Description, known_as: pd.Index, seed: int, shared: Any = None
-) -> Scores:
-    target, controls = (
-        np.log(np.maximum(v, values.floor)) for v in (values.target, values.controls)
-    )
+def curve_scores(series: Series, known_as: pd.Series, seed: int, shared: Any) -> Scores:
+    logs, probe = np.log(np.maximum(series.scores, series.floor)), series.probe
     return Scores(
         title=probe.heading,
         axis=f"{probe.noun} ÷ controls",
         meaning=f"The effect of {probe.target} in each layer, over that of {probe.control}.",
-        samples=values.samples[["cluster"]].reset_index().set_axis(known_as),
-        effects=target - np.nanmean(controls, axis=1, dtype=float),
-        test=lambda chosen: curve(values.of_samples(chosen), seed).layers,
-        **shared or {"noun": "question"},
+        samples=series.units[["sample", "cluster"]].set_axis(known_as[series.units["sample"]]),
+        effects=logs[:, 0] - np.nanmean(logs[:, 1:], axis=1, dtype=float),
+        test=lambda chosen: effects(series.of_units(chosen), seed)[LAYER_COLUMNS],
+        **shared,
     )
 
 
@@ -105,12 +95,12 @@ def _series_scores(series: Series, known_as: pd.Series, seed: int, shared: Any) 
         # A path without controls has an estimate, and no verdict.
         return found[_FIGURES].assign(verdict=found["verdict"].to_numpy(object, na_value=None))
 
-    what = "the expected answer" if series.readout == "answer" else series.readout
+    what = series.readout.subject or series.readout.name
     target = series.wording("target") if series.finding else f"the path {series.path}"
     return Scores(
         title=f"Effect of {target} on {what}",
-        axis="effect on the answer" if series.readout == "answer" else f"effect on {what}",
-        unit="nats" if series.readout == "answer" else "",
+        axis=f"effect on {what}",
+        unit=series.readout.unit,
         meaning=f"How much more {what} depends on {target} than on what it is held against.",
         samples=samples,
         effects=own[whole],
