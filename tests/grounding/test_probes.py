@@ -75,9 +75,14 @@ def test_every_probe_gives_the_same_scores_on_both_engines_and_a_report(study, t
         replace(study, engine="plain", limit=4, by=None, probes="flow"), tmp_path / "plain"
     )
     assert fast.recorded["engine"] == "fast"
-    assert (
-        list(fast.findings) == "image_accuracy image pixels crossed flow_object flow_label".split()
-    )  # noqa: SIM905
+    assert list(fast.findings) == [
+        "image_accuracy",
+        "image",
+        "pixels",
+        "crossed",
+        "flow_object",
+        "flow_label",
+    ]
     assert list(fast.table("answer_scores").columns[:10]) == [*RECORD, "score", "correct"]
     # The first four records know of no other object, so their control regions lie elsewhere.
     same = "sample < 4 and not (path == 'object>text' and variant == 'control')"

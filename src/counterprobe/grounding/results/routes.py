@@ -42,13 +42,15 @@ def route_summary(paths: Sequence[tuple[Series, pd.DataFrame]]) -> str:
                 "is not clear"
             )
         elif len(sure):
-            sentences.append(f"{route}, but only slightly (at most {peak})")
+            sentences.append(f"{route}, but only slightly (an estimated {peak} or less)")
         else:
             sentences.append(f"there is no clear sign that {route}")
     later = pd.concat(t[t["first_layer"].fillna(0) > last] for _, t in paths)
     if last and len(later):
         most = amount(max(later["effect"].max(), 0), "nats")
-        sentences.append(f"after layer {last}, nothing that was blocked costs more than {most}")
+        sentences.append(
+            f"after layer {last}, nothing that was blocked is estimated to cost over {most}"
+        )
     return " ".join(f"{capitalised(sentence)}." for sentence in sentences)
 
 
