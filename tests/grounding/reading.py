@@ -3,19 +3,32 @@
 import base64
 import io
 
-from counterprobe.grounding.data.questions import read_questions
+from counterprobe.grounding.data.questions import read_benchmark
 from counterprobe.grounding.data.screening import screen
 
 
-def screened(source, *needs, images=None, boxes=None, donors_by=None, **options):
-    questions = read_questions(source, "localization", boxes, **options)
-    needed = {"probe": set(needs)}
-    return screen(source, questions, images, needs=needed, by=None, donors_by=donors_by, previews=0)
+def read(source, **options):
+    return read_benchmark(source, **options).questions
+
+
+def screened(source, *needs, images=None, donors_by=None, **options):
+    _, questions, warnings = read_benchmark(source, images=images, **options)
+    asked = {"needs": {"probe": set(needs)}, "by": None, "donors_by": donors_by, "previews": 0}
+    result = screen(source, questions, images, **asked)
+    # Most of these small inputs have no answers, or a single class.
+    usual = ("No answer column", "no counterpart")
+    result.warnings[:0] = [text for text in warnings if not any(part in text for part in usual)]
+    return result
 
 
 def usable(result):
     """Each usable question with its scene, in the order of the records."""
-    pairs = [(sample.question, scene) for scene in result.scenes for sample in scene.samples]
+    pairs = [
+        (sample.question, scene)
+        for scene in result.scenes
+        for sample in scene.samples
+        if sample.probes
+    ]
     return sorted(pairs, key=lambda pair: pair[0].sample)
 
 

@@ -13,8 +13,8 @@ from counterprobe.grounding.data.boxes import Boxes
 from counterprobe.grounding.data.image_files import ImageFolder
 from counterprobe.grounding.data.images import image_size, load_image
 from counterprobe.grounding.data.placement import require_plausible_convention
-from counterprobe.grounding.data.questions import read_questions
 from counterprobe.grounding.data.unusable import Unusable
+from tests.grounding.reading import read
 from tests.grounding.scenes import picture, write_lines
 
 ASKED = {"image": "a.png", "question": "Is there a cat?", "label": "cat"}
@@ -22,7 +22,7 @@ LEVELS = np.linspace(0, 255, 24).astype(np.uint8).reshape(4, 6)
 
 
 def edges(path, boxes=None):
-    return [q.boxes.within((100, 100)) for q in read_questions(path, "localization", boxes)]
+    return [q.boxes.within((100, 100)) for q in read(path, boxes=boxes)]
 
 
 @pytest.mark.parametrize(
@@ -141,8 +141,9 @@ def test_coco_gives_one_question_per_image_and_class_without_crowds(tmp_path):
         "annotations": [box(1, 0), box(1, 0), box(1, 0, 1), box(1, 2, 1), box(2, 1), box(9, 1)],
     }
     (tmp_path / "instances.json").write_text(json.dumps(content), encoding="utf-8-sig")
-    first, second, stray = read_questions(tmp_path / "instances.json", "localization", None)
+    first, absent, second, _, stray = read(tmp_path / "instances.json")
     assert first.text == "Is there an apple in the image?"
+    assert (absent.text, absent.answer) == ("Are there skis in the image?", "no")
     assert first.boxes.within((9, 9)) == [(1, 2, 4, 6)] * 2
     assert (second.image, second.text) == ("b.png", "Can you see skis in the image?")
     assert (stray.place, stray.fault.reason) == ("annotation 6", "broken_line")
@@ -156,7 +157,7 @@ def test_voc_corners_count_from_one_and_a_broken_file_is_listed(tmp_path, encodi
     (tmp_path / "Annotations").mkdir()
     (tmp_path / "Annotations" / "a.XML").write_text(f"{text}</annotation>", encoding=encoding)
     (tmp_path / "Annotations" / "b.xml").write_text(text)
-    good, broken = read_questions(tmp_path, "localization", None)
+    good, broken = read(tmp_path)
     assert good.text == "Is there an RBC in the image?"
     assert good.boxes.within((100, 100)) == [(10, 20, 40, 60)]
     assert good.boxes.fault((50, 50)).reason == "size_mismatch"
@@ -237,8 +238,10 @@ cases = st.sampled_from([str, str.upper, str.title])
 
 
 def boxes_by_label(path):
-    questions = read_questions(path, "localization", None)
-    return sorted((q.label, box) for q in questions for box in q.boxes.within((100, 100)))
+    questions = read(path)
+    return sorted(
+        (q.label, box) for q in questions if not q.absent for box in q.boxes.within((100, 100))
+    )
 
 
 @given(

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from pydicom import dcmread
 from pydicom.dataset import Dataset
 
-from counterprobe.grounding.data.images import decode, image_size, load_image
+from counterprobe.grounding.data.images import image_size, load_image
 from counterprobe.grounding.data.unusable import Unusable
 from tests.grounding.reading import encoded, reasons, screened, usable
 from tests.grounding.scenes import picture
@@ -135,15 +135,14 @@ PACKED.add_new("LUTData", "OW", bytes([10, 20, 30, 0]))
     ],
 )
 def test_a_dicom_files_own_greys_are_not_stretched_again(tmp_path, tags, greys):
-    image, changed = decode(scan(tmp_path / "a.dcm", **tags))
+    image = load_image(scan(tmp_path / "a.dcm", **tags))
     assert np.asarray(image)[0, :, 0].tolist() == greys
-    assert changed
 
 
 @pytest.mark.parametrize("tags", [{}, {"WindowCenter": 0, "WindowWidth": 0}])
-def test_a_dicom_without_a_window_spans_its_values_as_it_always_has(tmp_path, tags):
-    image, changed = decode(scan(tmp_path / "a.dcm", **tags))
-    assert (np.asarray(image)[0, :, 0].tolist(), changed) == ([0, 189, 200, 255], False)
+def test_a_dicom_without_a_window_spans_its_values(tmp_path, tags):
+    image = load_image(scan(tmp_path / "a.dcm", **tags))
+    assert np.asarray(image)[0, :, 0].tolist() == [0, 189, 200, 255]
 
 
 def test_a_dicom_without_its_preamble(tmp_path):
@@ -238,11 +237,11 @@ def test_similar_drawings_are_not_copies(kind):
     assert all(scene.cluster == scene.digest[:16] for scene in result.scenes)
 
 
-def test_a_mirrored_and_brightened_copy_is_a_warning():
+def test_a_mirrored_and_brightened_copy_counts_as_its_original():
     image = picture((160, 120))
     altered = ImageEnhance.Brightness(ImageOps.mirror(image)).enhance(0.8)
     clusters, result = clustered(encoded(image), encoded(altered))
-    assert clusters == [0, 1] and "look like" in result.warnings[0]
+    assert clusters == [0, 0] and "2 count as 1" in result.warnings[0]
 
 
 def test_roboflows_augmented_copies_are_known_by_name(tmp_path):
@@ -266,8 +265,8 @@ def test_a_deep_tiff_that_is_white_at_zero(tmp_path):
     content = encoded(Image.fromarray(np.uint16([[0, 1000, 4000]])), "TIFF")
     tag = bytes.fromhex("0601 0300 01000000")
     (tmp_path / "a.tif").write_bytes(content.replace(tag + b"\1", tag + b"\0"))
-    image, changed = decode(tmp_path / "a.tif")
-    assert (np.asarray(image)[0, :, 0].tolist(), changed) == ([255, 191, 0], True)
+    image = load_image(tmp_path / "a.tif")
+    assert np.asarray(image)[0, :, 0].tolist() == [255, 191, 0]
 
 
 def test_a_nearly_black_image_is_a_warning():

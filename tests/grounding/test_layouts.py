@@ -16,9 +16,9 @@ from PIL import Image
 
 from counterprobe import InputError
 from counterprobe.grounding.data import embedded, images
-from counterprobe.grounding.data.questions import full_digest, read_questions
+from counterprobe.grounding.data.question import questions_digest
 from counterprobe.grounding.data.screening import screen
-from tests.grounding.reading import as_base64, encoded, reasons, screened, usable
+from tests.grounding.reading import as_base64, encoded, read, reasons, screened, usable
 from tests.grounding.scenes import picture, write_lines
 
 PICTURES = [picture((40, 30), seed) for seed in range(3)]
@@ -31,10 +31,6 @@ def file(tmp_path):
     for index, image in enumerate(PICTURES):
         image.save(tmp_path / f"{index}.png")
     return lambda *records: write_lines(tmp_path / "q.jsonl", records)
-
-
-def read(source, **options):
-    return read_questions(source, "localization", None, **options)
 
 
 def shown(result):
@@ -56,7 +52,7 @@ def shown(result):
         (ASKED | {"answer": "['red' 'tan'\n 'tan']"}, "tan"),
         (ASKED | {"answer": "[1, 2, 2, 4]"}, "[1, 2, 2, 4]"),
         ({"image": "0.png", "text": "Which?", "label": "no"}, "no"),
-        (ASKED | {"label": "No"}, "No"),
+        (ASKED | {"label": "No"}, "no"),
         ({"imgname": "0.png", "query": "Which?", "label": ["14"]}, "14"),
         ({"image_id": 0, "question": "<image 1> Which?", "answer": "x"}, "x"),
     ],
@@ -81,8 +77,8 @@ def test_each_human_turn_is_a_question(file):
     )
     result = screened(path, "answer")
     asked = [(q.sample, q.text, q.answer) for q, _ in usable(result)]
-    assert asked == [(0, "What?", "A cat."), (1, "Where?", "Left"), (4, "Who?", "Me")]
-    assert reasons(result) == ["missing_field", "missing_field", "several_images"]
+    assert asked == [(0, "What?", "A cat."), (1, "Where?", "Left"), (6, "Who?", "Me")]
+    assert reasons(result) == ["missing_field", *["no_image"] * 3, *["several_images"] * 3]
     assert result.skips[0].place == "line 1, turn 3"
 
 
@@ -126,7 +122,8 @@ def test_a_number_is_an_index_or_a_text_as_the_rest_of_the_file_says(file):
     assert read(file(counted))[0].fault.reason == "answer_ambiguous"
     assert read(file(counted, ASKED | {"choices": PETS, "answer": "dog"}))[0].answer == "A"
     assert read(file(counted, ASKED | {"choices": PETS, "answer": "0"}))[0].answer == "C"
-    assert read(file(counted | {"answer": 2}))[0].answer == "C"
+    assert "--column answer_from_0=" in read(file(counted | {"answer": 2}))[0].fault.detail
+    assert read(file(counted), columns={"answer_from_0": "answer"})[0].answer == "C"
 
 
 def test_a_blank_choice_keeps_the_answer_on_its_text(file):
@@ -140,9 +137,14 @@ def test_columns_that_only_look_like_choices(file):
     assert (question.choices, question.answer, question.fault) == ((), "no", None)
 
 
-def test_answers_counted_from_one_stop_the_run(file):
-    with pytest.raises(InputError, match="counted from 1"):
-        read(file(*(ASKED | {"choices": PETS, "answer": n} for n in (1, 3, 2, 3))))
+@pytest.mark.parametrize("numbers", [[1], [1, 2, 2], [1, 3, 2, 3]])
+def test_numbers_without_a_zero_need_to_be_told_where_they_start(file, numbers):
+    path = file(*(ASKED | {"choices": PETS, "answer": n} for n in numbers))
+    with pytest.raises(InputError, match=r"counted from 1\. Add --column answer_from_1=answer"):
+        read(path)
+    told = read(path, columns={"answer_from_1": "answer"})
+    assert [question.answer for question in told] == [" ABC"[n] for n in numbers]
+    assert read(path, columns={"answer_from_0": "answer"})[0].answer == "B"
 
 
 def test_base64_cells_and_references_to_other_rows(tmp_path):
@@ -221,7 +223,7 @@ def test_records_and_images_from_python(container):
     ]
     result = screened(container(records), "label", "boxes")
     assert shown(result) == [2, 1, 0]
-    assert [question.answer for question, _ in usable(result)] == ["no", "", "yes"]
+    assert [question.answer for question, _ in usable(result)] == ["no", "yes", "yes"]
     assert usable(result)[0][0].boxes.within((40, 30)) == [(1, 2, 4, 6)]
     travelled = pickle.loads(pickle.dumps(result.scenes[0]))
     assert travelled.image().tobytes() == PICTURES[2].tobytes()
@@ -299,11 +301,11 @@ def test_donor_groups_and_repeated_records(file):
     "change",
     [{"choices": PETS[::-1]}, {"hint": "b"}, {"answer": 0}, {"organ": "b"}, {"polygon": [1] * 6}],
 )
-def test_the_full_digest_sees_every_field(file, change):
-    record = ASKED | {"choices": PETS, "hint": "a", "answer": 1, "organ": "a", "note": "a"}
-    before = full_digest(read(file(record)), ["organ"])
-    assert full_digest(read(file(record | {"note": "b"})), ["organ"]) == before
-    assert full_digest(read(file(record | change)), ["organ"]) != before
+def test_the_digest_sees_every_field(file, change):
+    record = ASKED | {"choices": PETS, "hint": "a", "answer": "B", "organ": "a", "note": "a"}
+    before = questions_digest(read(file(record)), "organ")
+    assert questions_digest(read(file(record | {"note": "b"})), "organ") == before
+    assert questions_digest(read(file(record | change)), "organ") != before
 
 
 @pytest.mark.parametrize(
@@ -358,7 +360,7 @@ def test_answers_as_tables_store_them(file, written, answer):
         ({"choices": {"text": PETS, "label": ["A", "B", "C"]}}, "B"),
         ({"choices": {"text": PETS, "label": ["1", "2", "3"]}}, "2"),
         ({"choices": [{"key": k, "value": v} for k, v in zip("ABC", PETS, strict=True)]}, "B"),
-        ({"choices": [{"text": text} for text in PETS]}, 1),
+        ({"choices": [{"text": text} for text in PETS]}, "dog"),
         ({"choices": dict(enumerate(PETS, 1))}, 2),
         ({"choices": str(dict(enumerate(PETS, 1)))}, "2"),
         ({"options": "(a) cat (b) dog (c) E. coli"}, "(b)"),
@@ -386,11 +388,11 @@ def test_choices_that_do_not_give_one_right_text(file, choices, answer, reason):
 def test_letters_without_their_choices_are_a_warning(file):
     record = ASKED | {"candidates": PETS, "answer": "B", "options": "nan"}
     assert "--column choices=" in screened(file(record), "answer").warnings[0]
-    assert not screened(file(record | {"question": "A: cat, B: dog?"}), "answer").warnings
+    assert not screened(file(record | {"question": "Which? A: cat, B: dog"}), "answer").warnings
 
 
 @pytest.mark.parametrize(
-    ("text", "labels"), [("Is it big?", [0, 1]), ("What colour is it?", ["red", "tan"])]
+    ("text", "labels"), [("How many?", [2, 1]), ("What colour is it?", ["red", "tan"])]
 )
 def test_a_label_that_is_not_in_the_question_is_its_answer(file, text, labels):
     path = file(*(ASKED | {"question": text, "label": label} for label in labels))
@@ -418,7 +420,7 @@ def test_scienceqas_images_lie_in_a_folder_for_each_key(tmp_path):
     problems = {"1": problem | {"image": None}, "7": problem, "8": problem, "9": problem}
     (tmp_path / "problems.json").write_text(json.dumps(problems, indent=1))
     result = screened(tmp_path / "problems.json", "answer")
-    assert (shown(result), reasons(result)) == ([2, 1], ["missing_field", "image_missing"])
+    assert (shown(result), reasons(result)) == ([2, 1], ["no_image", "image_missing"])
 
 
 def test_the_name_that_says_most_finds_the_image(file, tmp_path):
@@ -490,10 +492,9 @@ def test_rows_of_a_dataframe_and_a_mark_between_lines():
     assert read([row for _, row in table.iterrows()])[0].text == "Look.\nWhich?"
 
 
-def test_a_number_that_is_taken_for_an_index(file):
+def test_a_column_may_say_that_it_holds_indices(file):
     counted = ASKED | {"choices": [3, 2, 1]}
-    assert read(file(counted | {"answer_idx": "2"}))[0].answer == "C"
-    assert "as indices" in screened(file(counted | {"answer": 2}), "answer").warnings[0]
+    assert read(file(counted | {"answer_idx": "2"}, counted | {"answer_idx": 0}))[0].answer == "C"
 
 
 def test_a_labelled_record_still_runs_if_its_options_are_no_choices(file):

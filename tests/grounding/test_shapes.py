@@ -10,9 +10,9 @@ from PIL import Image, ImageOps
 from counterprobe import InputError
 from counterprobe.grounding.data.boxes import Boxes, box_polygon
 from counterprobe.grounding.data.placement import placement_warnings, require_plausible_convention
-from counterprobe.grounding.data.questions import full_digest, read_questions
+from counterprobe.grounding.data.question import questions_digest
 from counterprobe.grounding.data.shapes import Polygon, RunLengths
-from tests.grounding.reading import reasons, screened, usable
+from tests.grounding.reading import read, reasons, screened, usable
 from tests.grounding.scenes import picture, write_lines
 
 SIZE = (200, 100)
@@ -138,13 +138,12 @@ def test_objects_with_and_without_outlines_are_all_covered(folder):
     assert is_the_object(screened(path, "shape"))
 
 
-def test_rotated_boxes_are_turned_and_end_an_older_run(folder):
+def test_rotated_boxes_are_turned(folder):
     lying = {"bbox": [10, 20, 60, 40], "segmentation": []}
     flat = screened(coco(folder, lying | {"attributes": {"rotation": 0.0}}), "boxes")
     path = coco(folder, lying | {"attributes": {"rotation": 90.0}})
     assert is_the_object(screened(path, "boxes"))
     assert screened(path, "boxes").images_digest != flat.images_digest
-    assert screened(path, "label").images_digest == flat.images_digest
     assert reasons(screened(coco(folder, lying | {"angle": 1.2}), "boxes")) == ["box_rotated"]
     bar = {"bbox": [60, 48, 80, 4], "attributes": {"rotation": 30}}
     clockwise = covered(screened(coco(folder, bar), "boxes"))["cat"]
@@ -348,9 +347,9 @@ def test_bad_masks_are_counted_and_a_changed_one_is_seen(folder):
     result = screened(path, "boxes")
     assert reasons(result) == ["mask_ambiguous", "size_mismatch", "mask_missing", "mask_unreadable"]
     np.testing.assert_array_equal(covered(result)["cat"], OBJECT)
-    before = full_digest(read_questions(path, "localization", None), [])
+    before = questions_digest(read(path))
     class_mask("P").rotate(180).save(folder / "two.png")
-    assert full_digest(read_questions(path, "localization", None), []) != before
+    assert questions_digest(read(path)) != before
 
 
 def test_a_mask_from_python():

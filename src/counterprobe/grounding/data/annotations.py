@@ -1,7 +1,7 @@
-"""Questions made from detection or segmentation annotations: one per image and class."""
+"""Questions made from detection or segmentation annotations: for each image and class, a pair."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from counterprobe.grounding.data.boxes import Boxes, Size, box_polygon, edges, q
 from counterprobe.grounding.data.question import Origin, Question
 from counterprobe.grounding.data.shapes import Shape, rotated_box
 from counterprobe.grounding.data.unusable import Unusable
+from counterprobe.stats import random_stream
 
 _TEMPLATES = {
     "localization": (
@@ -49,6 +50,8 @@ class Annotated:
     fields: dict[str, Any] = field(default_factory=dict)
     alias: str = ""
     fault: Unusable | None = None
+    classes: Collection[str] = ()
+    """Those that the annotations list, whether or not any image has them."""
     absent: list[str] | None = None
     """The classes known to be absent, where not every class that is there was annotated."""
     doubts: tuple[str, ...] = ()
@@ -56,37 +59,53 @@ class Annotated:
 
 
 def annotated_questions(
-    source: object, images: Sequence[Annotated], question_type: str, convention: str, *, basic: bool
-) -> list[Question]:
-    templates = _TEMPLATES[question_type]
+    source: object, images: Sequence[Annotated], question_type: str | None, convention: str
+) -> tuple[list[Question], list[str]]:
+    """The questions and any warning. As in POPE, an absent class follows each present one."""
+    templates = _TEMPLATES[question_type or "localization"]
+    closed = question_type != "attribute"
+    counts = Counter(name for image in images for name, found in image.objects.items() if found)
     questions: list[Question] = []
+    present = alone = 0
+
+    def ask(image: Annotated, label: str, answers: tuple[str, ...], /, **more: Any) -> None:
+        place = f"{image.place}, class {label}"
+        origin = Origin(place, alias=image.alias, doubts=image.doubts, box_doubts=image.box_doubts)
+        text = _phrase(templates[present % len(templates)], label)
+        fields = image.fields | {"image": image.image, "label": label}
+        questions.append(
+            Question(image.image, text, answers, id=place, fields=fields, origin=origin, **more)
+        )
+
     for image in images:
         if image.fault:
-            questions.append(
-                Question(sample=len(questions), origin=Origin(image.place), fault=image.fault)
-            )
-        for label, instances in image.objects.items():
-            if not instances:
-                continue
-            template = templates[len(questions) % len(templates)]
-            place = f"{image.place}, class {label}"
-            questions.append(
-                Question(
-                    image.image,
-                    _phrase(template, label),
-                    ("yes",) if question_type == "localization" else (),
-                    label=label,
-                    boxes=_boxes(instances, convention, image.size),
-                    fields=image.fields | {"image": image.image, "label": label},
-                    sample=len(questions),
-                    origin=Origin(
-                        place, None, None, image.alias, None, image.doubts, image.box_doubts
-                    ),
-                )
-            )
+            questions.append(Question(origin=Origin(image.place), fault=image.fault))
+            continue
+        labels = [label for label, instances in image.objects.items() if instances]
+        absent = _absent_classes(image, counts) if labels and closed else []
+        for number, label in enumerate(labels):
+            boxes = _boxes(image.objects[label], convention, image.size)
+            ask(image, label, ("yes",) * closed, label=label, boxes=boxes)
+            if absent:
+                ask(image, absent[number % len(absent)], ("no",), absent=True)
+            present, alone = present + 1, alone + (closed and not absent)
     if not questions:
         raise InputError(f"{source} has no boxes to ask about. Give annotations with objects.")
-    return questions
+    unbalanced = (
+        f"{alone:,} of the {present:,} questions about an object have no counterpart that expects "
+        "no, since their images have every class. A model that always says yes gets them right."
+    )
+    return questions, [unbalanced] if alone else []
+
+
+def _absent_classes(image: Annotated, counts: Counter[str]) -> list[str]:
+    """Drawn by how common each is, so that a class's name says little about the answer."""
+    lacking = [name for name in counts if name not in image.objects]
+    lacking = lacking or [name for name in image.classes if name not in image.objects]
+    lacking = sorted(lacking if image.absent is None else image.absent)
+    waits = random_stream(0, "absent", image.image).exponential(size=len(lacking))
+    order = (waits / [counts[name] or 1 for name in lacking]).argsort()
+    return [lacking[index] for index in order[: len(image.objects)]]
 
 
 def declared_size(width: Any, height: Any) -> Size | None:
@@ -97,17 +116,15 @@ def declared_size(width: Any, height: Any) -> Size | None:
 def _boxes(instances: Sequence[Instance], convention: str, size: Size | None) -> Boxes:
     boxes = Boxes([instance.box or [] for instance in instances], convention, size)
     if fault := next((instance.fault for instance in instances if instance.fault), None):
-        return replace(boxes, corrected=fault)
+        return replace(boxes, refusal=fault)
     if not any(instance.shape or instance.degrees for instance in instances):
         return boxes
     optional = all(any(i.box or ()) and not i.degrees for i in instances if i.shape or i.degrees)
     try:
         shapes = tuple(_shape(instance, convention, size) for instance in instances)
     except Unusable as fault:
-        return replace(boxes, corrected=Unusable(*fault.args))
-    if optional:
-        return replace(boxes, shapes=shapes, shape_is_optional=True)
-    return replace(boxes, corrected=Boxes(shapes=shapes))
+        return replace(boxes, refusal=Unusable(*fault.args))
+    return replace(boxes, shapes=shapes, shape_is_optional=optional)
 
 
 def _shape(instance: Instance, convention: str, size: Size | None) -> Shape:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,8 +41,6 @@ _NAMED_VALUES = {
     ("bbox_x", "bbox_y", "bbox_w", "bbox_h"): "xywh",
     ("bbox_x", "bbox_y", "bbox_width", "bbox_height"): "xywh",
 }
-# Those that the digest of the questions knows.
-_FIRST_NAMED_VALUES = list(_NAMED_VALUES)[:5]
 # The names of torchvision, Albumentations, Detectron2 and Ultralytics.
 _STATED_CONVENTIONS = {
     **{name: name for name in ("xywh", "xyxy", "yxyx", "cxcywh", "yolo")},
@@ -59,6 +58,7 @@ _STATED_CONVENTIONS = {
     "ltrb": "xyxy",
     "ltwh": "xywh",
 }
+_THOUSANDS = r"[1-9]\d{0,2},\d{3}"
 _FORMAT_FIELDS = ("bbox_format", "box_format", "bbox_mode")
 # For each EXIF orientation: mirror left to right, mirror top to bottom, then swap the axes.
 _TURNS = {
@@ -85,33 +85,26 @@ class Boxes:
     """One for every object, or none."""
     shape_is_optional: bool = False
     """The boxes stand by themselves, and the shapes only add detail."""
-    corrected: "Boxes | Unusable | None" = None
-    """What holds instead where the record says more, such as a rotation or its own convention.
-
-    The first three fields stay as they are, since the digest of the questions is made from them.
-    """
+    refusal: Unusable | None = None
+    """Why the record's boxes cannot be placed, such as a rotation of an unknown kind."""
     orientation: int = 1
     """The image's EXIF orientation, where the annotation is on its stored pixels."""
 
     @property
     def has_shape(self) -> bool:
-        return bool(self.shapes or self.meant.shapes)
+        return bool(self.shapes)
 
     @property
     def is_given(self) -> bool:
-        return self.written is not None or self.has_shape or self.corrected is not None
-
-    @property
-    def meant(self) -> "Boxes":
-        return self.corrected if isinstance(self.corrected, Boxes) else self
+        return self.written is not None or self.has_shape or self.refusal is not None
 
     def within(self, size: Size) -> list[Box]:
         """The edges of the boxes, or of the shapes, clipped to an upright image of this size."""
-        stored, meant = self._stored_size(size), self.meant
+        stored = self._stored_size(size)
         if self.has_shape and not self.shape_is_optional:
-            boxes = [shape.bounds(stored) for shape in self.shapes or meant.shapes]
+            boxes = [shape.bounds(stored) for shape in self.shapes]
         else:
-            boxes = [_fitted(box, meant.convention, stored) for box in quadruples(meant.written)]
+            boxes = [_fitted(box, self.convention, stored) for box in quadruples(self.written)]
         mirror, flip, swap = _TURNS[self.orientation]
         if mirror:
             boxes = [(stored[0] - r, t, stored[0] - x, b) for x, t, r, b in boxes]
@@ -129,7 +122,7 @@ class Boxes:
             return covered
         stored = self._stored_size(size)
         covered = np.zeros(stored[::-1], bool)
-        for shape in self.shapes or self.meant.shapes:
+        for shape in self.shapes:
             covered |= shape.draw(stored)
         mirror, flip, swap = _TURNS[self.orientation]
         covered = covered[:: -1 if flip else 1, :: -1 if mirror else 1]
@@ -146,8 +139,8 @@ class Boxes:
         return None
 
     def _stored_size(self, size: Size) -> Size:
-        if isinstance(self.corrected, Unusable):
-            raise Unusable(self.corrected.reason, self.corrected.detail)
+        if self.refusal:
+            raise Unusable(*self.refusal.args)
         stored = size[::-1] if _TURNS[self.orientation][2] else size
         if self.declared_size not in (None, stored):
             turned = " An EXIF rotation may have been lost or added."
@@ -170,13 +163,9 @@ def record_boxes(fields: Mapping[str, Any], image: str, convention: str) -> Boxe
             named = listed if isinstance(listed, list) else [listed]
             plain = Boxes(written, convention)
             if not named or not all(isinstance(box, dict) for box in named):
-                return replace(plain, corrected=_two_points(plain) or stated_boxes(fields, plain))
+                return _two_points(plain) or stated_boxes(fields, plain) or plain
             named = [{field_name(str(name)): box[name] for name in box} for box in named]
-            boxes = _named_boxes(named, plain)
-            boxes = replace(boxes, corrected=_turned_boxes(named, boxes.meant) or boxes.corrected)
-            if isinstance(written, str):
-                return replace(plain, corrected=boxes.corrected or boxes)
-            return boxes
+            return _turned_boxes(named, _named_boxes(named, plain))
     return _named_boxes([fields], Boxes(None, convention))
 
 
@@ -199,6 +188,15 @@ def box_doubts(fields: Mapping[str, Any]) -> tuple[str, ...]:
     ]
     turned = "A field names a rotation, which was not applied. Give rotated boxes as polygons."
     return (*doubts, turned) if unknown_rotation(fields) else tuple(doubts)
+
+
+def stated_size(fields: Mapping[str, Any]) -> Size | None:
+    # Beside x and y, a plain width is the box's.
+    bare = ("",) if {"bbox", "xmin", "x_min"} & set(fields) else ()
+    for prefix in ("image_", "img_", "original_", *bare):
+        with suppress(LookupError, ValueError, TypeError, OverflowError):
+            return round(number(fields[f"{prefix}width"])), round(number(fields[f"{prefix}height"]))
+    return None
 
 
 def _stated_convention(name: Any) -> str | None:
@@ -274,17 +272,17 @@ def quadruples(written: Any) -> list[list[float]]:
         numbers = [[]]
     if any(len(box) != 4 or not all(map(math.isfinite, box)) for box in numbers):
         shown = json.dumps(written, default=str)[:80]
-        rotated = any(len(box) in (5, 8) for box in numbers)
-        raise Unusable(
-            "box_malformed",
-            f"Each box needs four numbers, but the record has {shown}."
-            + (" Give a rotated box's four corners as a polygon." if rotated else ""),
-        )
+        detail = f"Each box needs four numbers, but the record has {shown}."
+        if any(len(box) in (5, 8) for box in numbers):
+            detail += " Give a rotated box's four corners as a polygon."
+        elif both := re.search(rf"(?<![\d,]){_THOUSANDS}(?![\d,])", shown):
+            detail += f" In {both[0]} the comma could mark thousands or decimals. Write it without."
+        raise Unusable("box_malformed", detail)
     return numbers
 
 
 def number(value: Any) -> float:
-    if isinstance(value, str) and not re.fullmatch(r"[1-9]\d{0,2},\d{3}", value.strip()):
+    if isinstance(value, str) and not re.fullmatch(_THOUSANDS, value.strip()):
         value = value.replace(",", ".")
     return float(value)
 
@@ -296,14 +294,13 @@ def _named_boxes(named: Sequence[Mapping[str, Any]], otherwise: Boxes) -> Boxes:
     for names, order in _NAMED_VALUES.items():
         if all(name in box for box in named for name in names):
             order = asked if (order, asked) == ("xywh", "cxcywh") else order
-            boxes = Boxes([[box[name] for name in names] for box in named], order + slash + scale)
-            return boxes if names in _FIRST_NAMED_VALUES else replace(unnamed, corrected=boxes)
+            return Boxes([[box[name] for name in names] for box in named], order + slash + scale)
     return unnamed
 
 
-def _turned_boxes(named: Sequence[Mapping[str, Any]], boxes: Boxes) -> Boxes | Unusable | None:
+def _turned_boxes(named: Sequence[Mapping[str, Any]], boxes: Boxes) -> Boxes:
     if not all({"original_width", "original_height", "x", "width"} <= set(box) for box in named):
-        return next(filter(None, map(unknown_rotation, named)), None)
+        return replace(boxes, refusal=next(filter(None, map(unknown_rotation, named)), None))
     # Label Studio: percent of the image, turned about the top left corner.
     try:
         shapes = []
@@ -312,7 +309,8 @@ def _turned_boxes(named: Sequence[Mapping[str, Any]], boxes: Boxes) -> Boxes | U
             plain = edges(values, "xywh/100", size)
             shapes.append(rotated_box(plain, number(box.get("rotation") or 0), plain[:2]))
     except (Unusable, ValueError, TypeError):
-        return Unusable("box_malformed", "Label Studio's box has a value that is not a number.")
+        detail = "Label Studio's box has a value that is not a number."
+        return Boxes(refusal=Unusable("box_malformed", detail))
     turned = any(box.get("rotation") for box in named)
     return Boxes(shapes=tuple(shapes)) if turned else Boxes(boxes.written, "xywh/100")
 

@@ -59,14 +59,22 @@ def coco_images(path: Path, convention: str | None) -> tuple[list[Annotated], st
         for id_ in _repeated((item["id"], _file_name(item)) for item in content["images"]):
             fault = Unusable("image_ambiguous", f"Two files have the id {id_}. Give each its own.")
             images[id_].fault = fault
+        # Roboflow lists the classes' common parent as a class.
+        listed = set(names.values()) - {
+            item.get("supercategory")
+            for item in content["categories"]
+            if item.get("supercategory") != item["name"]
+        }
+        for each in images.values():
+            each.classes = listed
         strays = []
         for count, annotation in enumerate(content["annotations"], 1):
             image = images.get(image_id := _id(annotation.get("image_id")))
             # The panoptic file has one annotation for all the objects of an image.
             for item in annotation.get("segments_info", [annotation]):
                 if image is None or (category := _id(item.get("category_id"))) not in names:
-                    listed = f"Its image {image_id} or its category {item.get('category_id')}"
-                    fault = Unusable("broken_line", f"{listed} is not listed.")
+                    lost = f"Its image {image_id} or its category {item.get('category_id')}"
+                    fault = Unusable("broken_line", f"{lost} is not listed.")
                     strays.append(Annotated(f"annotation {count}", fault=fault))
                 elif not image.fault:
                     instances = image.objects[names[category]]

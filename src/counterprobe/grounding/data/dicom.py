@@ -19,15 +19,15 @@ def dicom_shape(file: IO[bytes]) -> tuple[int, int, int]:
     return int(header.Columns), int(header.Rows), int(header.get("NumberOfFrames") or 1)
 
 
-def dicom_values(file: IO[bytes]) -> tuple[Array, bool]:
-    """Colour values or 8-bit greys, and whether run folders of format 1 may have had others."""
+def dicom_values(file: IO[bytes]) -> Array:
+    """Colour values or 8-bit greys."""
     pydicom = _pydicom()
     data = pydicom.dcmread(file, force=True)
-    stored, needed_gdcm = _stored_values(pydicom, data)
+    stored = _stored_values(pydicom, data)
     if data.PhotometricInterpretation == "PALETTE COLOR":
-        return pydicom.pixels.apply_color_lut(stored, data), needed_gdcm
+        return pydicom.pixels.apply_color_lut(stored, data)
     if data.SamplesPerPixel > 1:
-        return stored, needed_gdcm
+        return stored
     rescaling = _group(data, "PixelValueTransformationSequence")
     display = _group(data, "FrameVOILUTSequence")
     # Anonymisers leave these empty, and pydicom applies neither without the other.
@@ -47,15 +47,7 @@ def dicom_values(file: IO[bytes]) -> tuple[Array, bool]:
     greys = np.rint(255 * shares.clip(0, 1)).astype(np.uint8)
     white_is_low = data.PhotometricInterpretation == "MONOCHROME1"
     inverse = data.get("PresentationLUTShape") == "INVERSE" and not white_is_low
-    changed = (
-        needed_gdcm
-        or inverse
-        or rescaling is not data
-        or display is not data
-        or np.ptp(greys) < 255
-        or bool(padding.any() and "WindowWidth" not in data)
-    )
-    return 255 - greys if white_is_low or inverse else greys, bool(changed)
+    return 255 - greys if white_is_low or inverse else greys
 
 
 def _pydicom() -> Any:
@@ -66,14 +58,14 @@ def _pydicom() -> Any:
     return pydicom
 
 
-def _stored_values(pydicom: Any, data: Any) -> tuple[Array, bool]:
+def _stored_values(pydicom: Any, data: Any) -> Array:
     if "TransferSyntaxUID" not in data.file_meta:
         # A bare data set, as old scanners write it.
         implicit = data.original_encoding[0]
         data.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2" + ("" if implicit else ".1")
     syntax = data.file_meta.TransferSyntaxUID
     if not syntax.is_compressed:
-        return data.pixel_array, False
+        return data.pixel_array
     decoder = pydicom.pixels.get_decoder(syntax)
     # Decoders of lossy JPEG differ by a grey level, so prefer the ones that are always there.
     plugins = sorted(decoder.available_plugins, key=lambda name: name not in ("pillow", "pydicom"))
@@ -81,7 +73,7 @@ def _stored_values(pydicom: Any, data: Any) -> tuple[Array, bool]:
         raise InputError(f"Some images are DICOM in {syntax.name}, which needs GDCM. {_INSTALL}.")
     for plugin in plugins:
         try:
-            return pydicom.pixels.pixel_array(data, decoding_plugin=plugin), plugin == "gdcm"
+            return pydicom.pixels.pixel_array(data, decoding_plugin=plugin)
         except RuntimeError:
             continue
     raise ValueError(

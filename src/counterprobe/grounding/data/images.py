@@ -37,26 +37,12 @@ class Header(NamedTuple):
     animated: bool = False
 
 
-class Decoded(NamedTuple):
-    image: Image.Image
-    changed: bool
-    """A run folder of format 1 may have seen other pixels, or none, so it must not be resumed."""
-
-
-class CutShort(Unusable):
-    """A file that lacks pixels, which its decoder would have made up without a word."""
-
-
 def image_digest(file: ImageFile) -> str:
     return file.digest if isinstance(file, Embedded) else file_digest(file)
 
 
 def image_size(file: ImageFile) -> Size:
     return read_header(file).size
-
-
-def load_image(file: ImageFile) -> Image.Image:
-    return decode(file).image
 
 
 def read_header(file: ImageFile) -> Header:
@@ -81,21 +67,20 @@ def read_header(file: ImageFile) -> Header:
             )
 
 
-def decode(file: ImageFile) -> Decoded:
+def load_image(file: ImageFile) -> Image.Image:
     with opened(file) as stream:
         if _is_dicom(file, stream):
-            values, changed = dicom_values(stream)
-            return Decoded(_eight_bit(values).convert("RGB"), changed)
-        image, changed = _whole_image(file, stream)
+            return _eight_bit(dicom_values(stream)).convert("RGB")
+        image = _whole_image(file, stream)
         if image.mode.startswith(("I", "F")):
             # Pillow would clip everything above 255 to white.
             image = _eight_bit(np.asarray(image))
             if _is_white_at_zero(stream):
-                image, changed = ImageOps.invert(image), True
+                image = ImageOps.invert(image)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
-        return Decoded(image.convert("RGB"), changed)
+        return image.convert("RGB")
 
 
 @contextmanager
@@ -159,38 +144,34 @@ def _has_more_pages(image: Any) -> bool:
     return False
 
 
-def _whole_image(file: ImageFile, stream: IO[bytes]) -> tuple[Image.Image, bool]:
-    """The picture, if the file has all its pixels, and whether an end marker had to be added."""
+def _whole_image(file: ImageFile, stream: IO[bytes]) -> Image.Image:
+    """The picture, if the file has all its pixels. Decoders would make up the rest."""
     content = stream.read()
-    cut_short: Unusable = CutShort(
-        "image_unreadable", f"{file} is cut short. Copy or download it again."
-    )
+    cut_short = Unusable("image_unreadable", f"{file} is cut short. Copy or download it again.")
     if content.startswith(b"\x89PNG") and content.endswith(bytes(16)) and b"IEND" not in content:
         try:
-            return upright(io.BytesIO(content.rstrip(b"\0"))), False
+            return upright(io.BytesIO(content.rstrip(b"\0")))
         except OSError:
             raise cut_short from None
     if not content.startswith(b"\xff\xd8"):
-        return upright(io.BytesIO(content)), False
+        return upright(io.BytesIO(content))
     end, has_all_scans = _jpeg_layout(content)
     # The first byte of the marker may be left.
     scans = content[:end].rstrip(b"\xff")
     try:
-        image, added = upright(io.BytesIO(content)), False
+        image = upright(io.BytesIO(content))
     except OSError:
         if end is not None:
             raise
-        # Pillow refuses these, so nothing was ever computed from one.
-        cut_short = Unusable(*cut_short.args)
         if not has_all_scans:
             raise cut_short from None
-        image, added = upright(io.BytesIO(scans + _JPEG_END)), True
+        image = upright(io.BytesIO(scans + _JPEG_END))
     # The decoder fills what is missing with mid-grey.
     corners = {image.getpixel((x, y)) for x in (0, -1) for y in (0, -1)}
     suspect = end is None or corners & {128, (128, 128, 128)}
     if not has_all_scans or (suspect and not _has_all_pixels(scans, end is None)):
         raise cut_short
-    return image, added
+    return image
 
 
 def _jpeg_layout(content: bytes) -> tuple[int | None, bool]:

@@ -29,7 +29,7 @@ class Masks:
     def __init__(self, folder: Path | None, classes: Path | None) -> None:
         if folder is not None and not folder.is_dir():
             raise InputError(f"{folder} is not a folder. Give --masks the folder of mask images.")
-        self._folder, self._classes = folder, classes
+        self.folder, self.classes = folder, classes
 
     def images(self) -> list[Annotated]:
         """An image for each mask, with an object for each class in it."""
@@ -42,21 +42,22 @@ class Masks:
 
     def attach(self, questions: Sequence[Question], beside: Path) -> list[Question]:
         """Give each question its mask's file, and its label's values in that."""
-        folders = [ImageFolder(f, of_masks=True) for f in (self._folder, beside) if f is not None]
+        folders = [ImageFolder(f, of_masks=True) for f in (self.folder, beside) if f is not None]
         return [
-            q if q.fault else replace(q, boxes=located(self._boxes(q), folders)) for q in questions
+            q if q.fault or q.absent else replace(q, boxes=located(self._boxes(q), folders))
+            for q in questions
         ]
 
     @cached_property
     def _names(self) -> dict[MaskValue, str]:
-        if self._classes is None:
+        if self.classes is None:
             return {}
-        names, numbered = read_classes(self._classes)
+        names, numbered = read_classes(self.classes)
         if not numbered and not _BACKGROUND.fullmatch(field_name(names[0])):
             if len(names) == 1:
                 return {1: names[0]}
             raise InputError(
-                f"{self._classes} does not say whether {names[0]!r} is 0 or 1 in the masks. Put a "
+                f"{self.classes} does not say whether {names[0]!r} is 0 or 1 in the masks. Put a "
                 f"line 'background' first, or number the classes, as in '1: {names[0]}'."
             )
         return names
@@ -75,8 +76,8 @@ class Masks:
     @cached_property
     def _files(self) -> dict[str, list[Path]]:
         """By the name of their image."""
-        assert self._folder is not None
-        paths = visible_files(self._folder, IMAGE_SUFFIXES)
+        assert self.folder is not None
+        paths = visible_files(self.folder, IMAGE_SUFFIXES)
         # Where images lie among the masks, the masks are those that are marked so, or not JPEG.
         marked = [path for path in paths if _MASK_ENDING.search(path.stem)]
         exact = [path for path in paths if path.suffix.lower() not in (".jpg", ".jpeg", ".dcm")]
@@ -84,12 +85,12 @@ class Masks:
         for path in marked if 3 * len(marked) > len(paths) else exact or paths:
             files[_stem(path)].append(path)
         if not files:
-            raise InputError(f"{self._folder} has no mask images. Give --masks their folder.")
+            raise InputError(f"{self.folder} has no mask images. Give --masks their folder.")
         return files
 
     def _image(self, path: Path) -> Annotated:
-        assert self._folder is not None
-        relative = path.relative_to(self._folder)
+        assert self.folder is not None
+        relative = path.relative_to(self.folder)
         name = relative.parent / _MASK_ENDING.sub("", path.stem)
         image = Annotated(relative.as_posix(), name.as_posix())
         try:
@@ -105,7 +106,7 @@ class Masks:
         if unnamed := {level for levels in present.values() for level in levels} - named:
             image.box_doubts = ("A mask has values that --classes does not name.",)
             if not image.objects:
-                detail = f"{self._classes} names none of its values, such as {min(unnamed)}."
+                detail = f"{self.classes} names none of its values, such as {min(unnamed)}."
                 image.fault = Unusable("mask_ambiguous", detail)
         return image
 
@@ -113,16 +114,16 @@ class Masks:
         boxes = question.boxes
         masks = [shape for shape in boxes.shapes if isinstance(shape, Mask)]
         try:
-            if self._folder is not None:
+            if self.folder is not None:
                 masks = masks or [self._mask_of(question.image)]
-                boxes = replace(boxes, shapes=tuple(masks), shape_is_optional=False, corrected=None)
+                boxes = replace(boxes, shapes=tuple(masks), shape_is_optional=False, refusal=None)
         except Unusable as fault:
-            return replace(boxes, corrected=Unusable(*fault.args))
+            return replace(boxes, refusal=Unusable(*fault.args))
         if not masks or not self._names or all(mask.values for mask in masks):
             return boxes
         if not (values := self._values.get(field_name(question.label))):
-            detail = f"{self._classes} has no class {question.label!r}."
-            return replace(boxes, corrected=Unusable("no_box", detail))
+            detail = f"{self.classes} has no class {question.label!r}."
+            return replace(boxes, refusal=Unusable("no_box", detail))
         return replace(boxes, shapes=tuple(replace(mask, values=values) for mask in masks))
 
     def _mask_of(self, image: str) -> Mask:
@@ -130,7 +131,7 @@ class Masks:
         stem = name.stem if name.suffix.lower() in IMAGE_SUFFIXES else name.name
         found = self._files.get(stem.casefold()) or self._files.get(name.name.casefold())
         if not found:
-            raise Unusable("mask_missing", f"{self._folder} has no mask named {stem!r}.")
+            raise Unusable("mask_missing", f"{self.folder} has no mask named {stem!r}.")
         shared = [len(set(path.parent.parts) & set(name.parent.parts)) for path in found]
         path, *rivals = (path for path, n in zip(found, shared, strict=True) if n == max(shared))
         if rivals:

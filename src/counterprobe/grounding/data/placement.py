@@ -1,7 +1,7 @@
 """Whether a file's boxes, taken together, land where they were drawn."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -74,6 +74,16 @@ def require_plausible_convention(source: object, placed: Sequence[tuple[Boxes, S
             )
 
 
+def could_be_corners(every: Iterable[Boxes]) -> bool:
+    """Whether boxes that are read as a corner and a size would all do as two corners too."""
+    written = set()
+    for boxes in every:
+        if boxes.convention == "xywh" and boxes.written is not None:
+            with suppress(Unusable):
+                written |= set(map(tuple, quadruples(boxes.written)))
+    return len(written) >= 10 and all(x < w and y < h for x, y, w, h in written)
+
+
 def placement_warnings(placed: Sequence[tuple[Boxes, Size]]) -> list[str]:
     """What looks odd about the boxes, or about polygons without boxes, but may be right."""
     outlines = _judged(_outlines(placed))
@@ -89,7 +99,7 @@ def _outlines(placed: Sequence[tuple[Boxes, Size]]) -> list[tuple[Boxes, Size]]:
     """The boxes around the polygons that stand alone and were read as pixels."""
     outlines = []
     for boxes, size in placed:
-        shapes = () if boxes.shape_is_optional else boxes.shapes or boxes.meant.shapes
+        shapes = () if boxes.shape_is_optional else boxes.shapes
         drawn = [s for s in shapes if isinstance(s, Polygon) and not (s.scale or s.may_overhang)]
         with suppress(Unusable):
             if around := [polygon.edges(size) for polygon in drawn]:
@@ -131,7 +141,7 @@ def _judged(placed: Sequence[tuple[Boxes, Size]]) -> list[tuple[Boxes, Size, boo
         if boxes.shape_is_optional or not boxes.has_shape:
             fault = boxes.fault(size)
             if fault is None or fault.reason in _MISFITS:
-                plain = Boxes(boxes.meant.written, boxes.meant.convention)
+                plain = Boxes(boxes.written, boxes.convention)
                 stored = size[::-1] if boxes.orientation >= 5 else size
                 judged.append((plain, stored, fault is not None))
     return judged

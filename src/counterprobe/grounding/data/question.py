@@ -4,18 +4,20 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from PIL import Image
 
 from counterprobe.arrays import Array
+from counterprobe.errors import InputError
 from counterprobe.grounding.data.boxes import Boxes, Size
 from counterprobe.grounding.data.embedded import Embedded
+from counterprobe.grounding.data.expected import PLAIN_ANSWERS, as_text, yes_or_no
 from counterprobe.grounding.data.shapes import Mask
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.inputs.records import field_name
+from counterprobe.inputs.records import reach
 
 Kind = Literal["yes_no", "choice", "open"]
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Array | Embedded
@@ -52,6 +54,7 @@ class Question:
         choices: The texts to choose from, which are lettered A, B, and so on.
         kind: `yes_no`, `choice` or `open`. By default the choices and answers tell.
         hint: Text that is shown between the question and its choices.
+        closing: Text that is shown after the choices, such as the benchmark's own instruction.
         label: The object that the question names.
         boxes: Where that object is: x, y, width and height in pixels, or a list of such boxes.
         id: The benchmark's own name for the question.
@@ -68,6 +71,7 @@ class Question:
     choices: tuple[str, ...]
     kind: Kind
     hint: str
+    closing: str
     label: str
     boxes: Boxes
     id: str
@@ -90,6 +94,7 @@ class Question:
         choices: Sequence[str] = (),
         kind: Kind | None = None,
         hint: str = "",
+        closing: str = "",
         label: str = "",
         boxes: Boxes | Sequence[float] | Sequence[Sequence[float]] | None = None,
         id: str | int = "",
@@ -100,8 +105,10 @@ class Question:
         origin: Origin = Origin(),  # noqa: B008
         fault: Unusable | None = None,
     ) -> None:
+        if kind not in (None, *get_args(Kind)):
+            raise InputError(f"A question's kind is yes_no, choice or open, not {kind!r}.")
         right = tuple(answers) if isinstance(answers, list | tuple) else (answers,)
-        closed = right and all(str(answer).casefold() in ("yes", "no") for answer in right)
+        closed = right and all(yes_or_no(as_text(answer), PLAIN_ANSWERS) for answer in right)
         vars(self).update(
             images=tuple(images) if isinstance(images, list | tuple) else (images,),
             text=text,
@@ -109,6 +116,7 @@ class Question:
             choices=tuple(choices),
             kind=kind or ("choice" if len(choices) else "yes_no" if closed else "open"),
             hint=hint,
+            closing=closing,
             label=label,
             boxes=boxes if isinstance(boxes, Boxes) else Boxes(boxes),
             id=str(id),
@@ -144,12 +152,12 @@ def questions_digest(questions: Sequence[Question], *fields: str | None) -> str:
 
     Of each record's other fields, only the named ones count.
     """
-    names = [field_name(name) for name in fields if name]
+    names = [name for name in fields if name]
     digest = hashlib.sha256()
     for q in questions:
-        asked = [q.text, q.kind, q.label, q.answers, q.choices, q.hint, q.absent]
+        asked = [q.text, q.kind, q.label, q.answers, q.choices, q.hint, q.closing, q.absent]
         shown = [image.digest if isinstance(image, Embedded) else image for image in q.images]
-        chosen = [q.fields.get(name) for name in names]
+        chosen = [reach(q.fields, name) for name in names]
         read = [asked, shown, q.video, boxes_identity(q.boxes), chosen, q.fault and q.fault.reason]
         digest.update(json.dumps(read, default=str).encode())
     return digest.hexdigest()
@@ -161,11 +169,5 @@ def full_digest(questions: Sequence[Question], fields: Iterable[str | None]) -> 
 
 def boxes_identity(boxes: Boxes) -> str:
     """All that places an object. A mask counts by its content, wherever its file lies."""
-    meant = boxes.meant
-    shapes = [
-        (shape.digest, shape.values) if isinstance(shape, Mask) else shape
-        for shape in boxes.shapes or meant.shapes
-    ]
-    refused = isinstance(boxes.corrected, Unusable)
-    how = meant.convention, boxes.declared_size, boxes.orientation, boxes.shape_is_optional
-    return repr((meant.written, how, shapes, refused))
+    shapes = [(s.digest, s.values) if isinstance(s, Mask) else s for s in boxes.shapes]
+    return repr((replace(boxes, shapes=(), refusal=None), shapes, bool(boxes.refusal)))

@@ -1,28 +1,58 @@
 """Questions from whatever holds them: which layout a source has, and which reader it needs."""
 
+import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.data.annotations import annotated_questions
-from counterprobe.grounding.data.benchmarks import (
-    RECORD_KEY,
-    Columns,
-    doubt_corners,
-    record_questions,
-)
+from counterprobe.grounding.data.annotations import Annotated, annotated_questions
 from counterprobe.grounding.data.boxes import scale_of
 from counterprobe.grounding.data.coco import coco_images, is_coco
+from counterprobe.grounding.data.expected import is_open
+from counterprobe.grounding.data.image_files import IMAGE_SUFFIXES
+from counterprobe.grounding.data.joins import join_answers, join_images, question_part
+from counterprobe.grounding.data.layouts import LAYOUTS, apply_layout
 from counterprobe.grounding.data.masks import Masks
-from counterprobe.grounding.data.question import Question, full_digest, questions_digest
+from counterprobe.grounding.data.placement import could_be_corners
+from counterprobe.grounding.data.question import Origin, Question, full_digest, questions_digest
+from counterprobe.grounding.data.reader import given_questions, table_questions
+from counterprobe.grounding.data.table import Table
 from counterprobe.grounding.data.voc import voc_files, voc_image
 from counterprobe.grounding.data.yolo import yolo_description, yolo_images
-from counterprobe.inputs.records import MissingColumns, read_records
+from counterprobe.inputs.records import MissingColumns, field_name
 from counterprobe.inputs.text import visible_files
+
+__all__ = ["Question", "full_digest", "questions_digest", "read_benchmark"]
+
+DESCRIBE = "Describe this image in detail."
+_WITHOUT_RECORDS = ("coco", "voc", "yolo", "masks", "images")
+_TEXT_FILES = (".json", ".jsonl", ".csv", ".tsv", ".yaml")
+# Enough to tell how a file's answers are written, whatever the limit.
+_LEAST_READ = 1000
+_CORNERS = (
+    "The boxes were read as x, y, width and height, but in each the last two numbers exceed the "
+    "first two, as corners would. Settle it with --boxes xyxy or --boxes xywh."
+)
+_EXPORT_COCO = "Export the annotations as COCO, Pascal VOC or YOLO"
+# Files that are not questions, told by the columns that they have.
+_NOT_QUESTIONS = {
+    "image_id category_id score": "a detector's results in COCO's format. Give the instances file",
+    "question_id answers": "VQA's annotations, which lack the questions' text. Put the file of "
+    "questions beside it, under its published name",
+    "points shape_type": "LabelMe's file for one image. Convert the folder to COCO",
+    "shapes imagepath": "LabelMe's file for one image. Convert the folder to COCO",
+    "annotations data": f"Label Studio's own export. {_EXPORT_COCO}",
+    "annotation_id annotator": f"Label Studio's own export. {_EXPORT_COCO}",
+    "filename regions": f"the VGG Image Annotator's own export. {_EXPORT_COCO}",
+    "region_shape_attributes": f"the VGG Image Annotator's own export. {_EXPORT_COCO}",
+    "image annotations": f"in Create ML's format. {_EXPORT_COCO}",
+    "image objects": f"a detection data set without questions. {_EXPORT_COCO}",
+    "class xmin ymin": f"a table of boxes without questions. {_EXPORT_COCO}",
+}
 
 
 class Benchmark(NamedTuple):
@@ -38,91 +68,68 @@ def read_benchmark(
     *,
     layout: str | None = None,
     columns: Mapping[str, str] | None = None,
+    images: str | Path | None = None,
     boxes: str | None = None,
     masks: str | Path | None = None,
     classes: str | Path | None = None,
     question_type: str | None = None,
     limit: int | None = None,
 ) -> Benchmark:
-    questions = read_questions(
-        source,
-        question_type or "localization",
-        boxes,
-        columns=columns,
-        masks=masks,
-        classes=classes,
-        limit=limit,
-    )
-    implied = ("yes",) if question_type != "attribute" else ()
-    settled = [
-        replace(q, answers=implied, kind=None)
-        if q.label and not q.answers and not q.choices
-        else replace(q, answers=q.answer.lower())
-        if q.kind == "yes_no"
-        else q
-        for q in questions
-    ]
-    return Benchmark(layout or "table", settled, [])
+    """The first `limit` questions, those that cannot be read included, with their `fault`.
 
-
-__all__ = ["Question", "full_digest", "questions_digest", "read_questions"]
-
-_EXPORT_COCO = "Export the annotations as COCO, Pascal VOC or YOLO"
-# Files that are not questions, told by the columns that they have.
-_OTHER_LAYOUTS = {
-    "image_id category_id score": "a detector's results in COCO's format. Give the instances file",
-    "question_id answers": "VQA's annotations, which lack the questions' text. Join each to its "
-    "question by question_id",
-    "points shape_type": "LabelMe's file for one image. Convert the folder to COCO",
-    "shapes imagepath": "LabelMe's file for one image. Convert the folder to COCO",
-    "annotations data": f"Label Studio's own export. {_EXPORT_COCO}",
-    "annotation_id annotator": f"Label Studio's own export. {_EXPORT_COCO}",
-    "filename regions": f"the VGG Image Annotator's own export. {_EXPORT_COCO}",
-    "region_shape_attributes": f"the VGG Image Annotator's own export. {_EXPORT_COCO}",
-    "image annotations": f"in Create ML's format. {_EXPORT_COCO}",
-    "image objects": f"a detection data set without questions. {_EXPORT_COCO}",
-    "class xmin ymin": f"a table of boxes without questions. {_EXPORT_COCO}",
-}
+    `source` is a path, a list of `Question`s or of dicts, a DataFrame or a `datasets.Dataset`.
+    """
+    path, mask_folder, class_file = map(as_path, (source, masks, classes))
+    layout = layout and field_name(layout)
+    known = (*LAYOUTS, *(_WITHOUT_RECORDS if path else ("questions",)))
+    if layout and layout not in known:
+        raise InputError(f"--layout has no layout {layout!r}. Choose from {', '.join(known)}.")
+    named = Masks(mask_folder, class_file)
+    if isinstance(source, Iterator):
+        source, ahead = itertools.tee(source)
+        source = list(source) if isinstance(next(ahead, None), Question) else source
+        del ahead
+    if isinstance(source, list | tuple) and any(isinstance(item, Question) for item in source):
+        layout = "questions"
+    elif path and not layout:
+        layout = _layout_without_records(path, mask_folder, class_file)
+    if columns and layout and layout not in LAYOUTS:
+        raise InputError(f"{source_name(source)} ({layout}) has no columns. Leave out --column.")
+    warnings = []
+    if layout == "questions":
+        questions = given_questions(source, boxes)
+    elif path and layout == "images":
+        questions = _to_describe(path)
+    elif path and layout in _WITHOUT_RECORDS:
+        annotated, convention = _annotations(layout, path, boxes, named)
+        questions, warnings = annotated_questions(path, annotated, question_type, convention)
+    else:
+        table = _table(source, path, columns, as_path(images), limit)
+        layout = apply_layout(table, layout, masked=bool(mask_folder))
+        questions = table_questions(table, boxes or LAYOUTS[layout].boxes)
+        warnings = [LAYOUTS[layout].warning] if LAYOUTS[layout].warning else []
+        if not boxes and could_be_corners(question.boxes for question in questions):
+            questions = [
+                replace(q, origin=q.origin._replace(box_doubts=(*q.origin.box_doubts, _CORNERS)))
+                for q in questions
+            ]
+        if class_file and not mask_folder and not any(q.boxes.shapes for q in questions):
+            raise InputError("--classes names the values of masks. Add --masks, or a field 'mask'.")
+        if question_type != "attribute" and table.columns("absent_question"):
+            questions = list(_with_absent(table, questions))
+    if layout not in _WITHOUT_RECORDS:
+        warnings += _doubts_of_answers(questions, question_type)
+        questions = [_with_implied_yes(question, question_type) for question in questions]
+    if layout != "masks" and (mask_folder or layout not in _WITHOUT_RECORDS):
+        questions = named.attach(questions[:limit], path.parent if path else Path())
+    numbered = [replace(q, sample=sample) for sample, q in enumerate(questions[:limit])]
+    return Benchmark(layout, numbered, warnings)
 
 
 def read_questions(
-    source: Any,
-    question_type: str,
-    boxes: str | None,
-    *,
-    columns: Mapping[str, str] | None = None,
-    masks: str | Path | None = None,
-    classes: str | Path | None = None,
-    limit: int | None = None,
+    source: Any, question_type: str, boxes: str | None, **options: Any
 ) -> list[Question]:
-    """The first `limit` questions, those that cannot be read included, with their `fault`.
-
-    `source` is a path, a list of dicts, a DataFrame or a `datasets.Dataset`.
-    """
-    path, mask_folder, class_file = map(as_path, (source, masks, classes))
-    named = Masks(mask_folder, class_file)
-    convention = None if boxes == "vgmed" else boxes
-    if path and path.is_dir() and (files := voc_files(path)):
-        images, basic = [voc_image(file, path) for file in files], True
-        convention = convention or "voc"
-    elif path and path.is_dir() and mask_folder and not _record_files(path):
-        _require_no_columns(path, columns)
-        return annotated_questions(path, named.images(), question_type, "xywh", basic=False)[:limit]
-    elif path and _is_yolo(path, class_file):
-        convention, basic = convention or "yolo", False
-        images = yolo_images(path, None if mask_folder else class_file, scale_of(convention))
-    elif path and path.is_file() and is_coco(path):
-        (images, convention), basic = coco_images(path, convention), True
-    else:
-        questions = _from_records(
-            source, path, Columns(columns or {}), boxes, limit, masked=bool(mask_folder)
-        )
-        if class_file and not mask_folder and not any(q.boxes.shapes for q in questions):
-            raise InputError("--classes names the values of masks. Add --masks, or a field 'mask'.")
-        return named.attach(questions, path.parent if path else Path())
-    _require_no_columns(path, columns)
-    questions = annotated_questions(path, images, question_type, convention, basic=basic)[:limit]
-    return named.attach(questions, path) if mask_folder else questions
+    return read_benchmark(source, question_type=question_type, boxes=boxes, **options).questions
 
 
 def as_path(source: Any) -> Path | None:
@@ -133,79 +140,135 @@ def source_name(source: Any) -> str:
     return str(as_path(source) or f"The {type(source).__name__} of questions")
 
 
-def _require_no_columns(path: Path, columns: Mapping[str, str] | None) -> None:
-    if columns:
-        raise InputError(f"{path} holds annotations, which have no columns. Leave out --column.")
-
-
-def _is_yolo(path: Path, classes: Path | None) -> bool:
+def _layout_without_records(path: Path, masks: Path | None, classes: Path | None) -> str | None:
     if not path.is_dir():
-        return path.suffix.lower() in (".yaml", ".yml")
-    return bool(yolo_description(path) or classes) and not _record_files(path)
+        if path.suffix.lower() in (".yaml", ".yml"):
+            return "yolo"
+        return "coco" if path.is_file() and is_coco(path) else None
+    if voc_files(path):
+        return "voc"
+    if _metadata(path) or visible_files(path, (".parquet",)):
+        return None
+    if masks or classes or yolo_description(path):
+        return "masks" if masks else "yolo"
+    return None if visible_files(path, (*_TEXT_FILES, ".xml", ".arrow")) else "images"
 
 
-def _record_files(path: Path) -> list[Path]:
-    """The file itself, a folder's Parquet shards or metadata, or the files that a pattern names."""
-    if path.is_dir():
-        described = (path / f"metadata.{suffix}" for suffix in ("jsonl", "csv"))
-        return [file for file in described if file.is_file()][:1] or visible_files(
-            path, (".parquet",)
-        )
-    if "*" in str(path) and not path.exists():
-        top = next(folder for folder in path.parents if "*" not in str(folder))
-        return sorted(top.glob(str(path.relative_to(top)))) or [path]
-    return [path]
+def _annotations(
+    layout: str, path: Path, boxes: str | None, masks: Masks
+) -> tuple[list[Annotated], str]:
+    """The images with their objects, and the convention of the boxes."""
+    convention = None if boxes == "vgmed" else boxes
+    if layout == "coco":
+        return coco_images(path, convention)
+    if layout == "voc":
+        return [voc_image(file, path) for file in voc_files(path)], convention or "voc"
+    if layout == "masks":
+        return masks.images(), "xywh"
+    classes = None if masks.folder else masks.classes
+    return yolo_images(path, classes, scale_of(convention or "yolo")), convention or "yolo"
 
 
-def _from_records(
+def _to_describe(folder: Path) -> list[Question]:
+    names = [file.relative_to(folder).as_posix() for file in visible_files(folder, IMAGE_SUFFIXES)]
+    if not names:
+        raise InputError(f"{folder} has no images, questions or annotations. Check the path.")
+    return [
+        Question(name, DESCRIBE, id=name, fields={"image": name}, origin=Origin(name))
+        for name in names
+    ]
+
+
+def _metadata(folder: Path) -> Path | None:
+    """The records of a Hugging Face image folder."""
+    files = (folder / f"metadata.{suffix}" for suffix in ("jsonl", "csv"))
+    return next((file for file in files if file.is_file()), None)
+
+
+def _table(
     source: Any,
     path: Path | None,
-    columns: Columns,
-    boxes: str | None,
+    columns: Mapping[str, str] | None,
+    images: Path | None,
     limit: int | None,
-    *,
-    masked: bool,
-) -> list[Question]:
-    name = source_name(source)
-
-    files = _record_files(path) if path else []
-    if path and (not files or path.suffix.lower() == ".xml"):
-        raise InputError(_not_questions(path))
-    origin = files[0] if files and files[0].stem == "metadata" else path or source
+) -> Table:
+    if path and path.is_dir():
+        path = _metadata(path) or question_part(path) or path
+    if path:
+        _require_records(path)
+    name = source_name(path or source)
+    is_text = path and path.is_file() and path.suffix.lower() not in (".parquet", ".pq")
+    most = None if is_text or not limit else max(limit, _LEAST_READ)
     try:
-        records = read_records(origin, columns.required, columns.keep, RECORD_KEY)
+        table = Table(path or source, name, columns or {}, most)
     except MissingColumns as error:
-        for names, layout in _OTHER_LAYOUTS.items():
+        if path and "question_id" in error.found and (asked := question_part(path)):
+            return _table(asked, asked, columns, images, limit)
+        for names, what in _NOT_QUESTIONS.items():
             if set(names.split()) <= set(error.found):
-                raise InputError(f"{name} is {layout}.") from None
+                raise InputError(f"{name} is {what}.") from None
         raise InputError(
             f"{error} If a column has another name, add --column FIELD=NAME, as in --column "
             "question=caption."
         ) from None
-    is_vgmed = path and re.fullmatch(r"vgmed_(?!.*_questions).*\.jsonl", path.name.lower())
-    convention = boxes or ("vgmed" if is_vgmed else "xywh")
-    questions = record_questions(name, records, columns, convention, masked=masked)
-    return (questions if boxes else doubt_corners(questions))[:limit]
+    if path:
+        join_answers(table, path)
+    join_images(table, path, images)
+    return table
 
 
-def _not_questions(path: Path) -> str:
+def _require_records(path: Path) -> None:
     if path.suffix.lower() == ".xml":
-        return (
+        raise InputError(
             f"{path} is XML. For Pascal VOC, name the folder of such files. From CVAT, export the "
             "task as COCO 1.0."
         )
-    if not path.is_dir():
-        return f"{path} names several files, and only Parquet shards are read together. Name one."
+    if not path.is_dir() or visible_files(path, (".parquet",)):
+        return
     if visible_files(path, (".arrow",)):
-        return (
-            f"{path} is a data set saved as Arrow. Open it with datasets.load_from_disk, and give "
-            "it to Grounding or save it with to_parquet."
+        remedy = "is a data set saved as Arrow. Give Grounding what datasets.load_from_disk returns"
+    elif deeper := visible_files(path, (".xml",)):
+        remedy = f"has .xml files only further down. Name one folder, such as {deeper[0].parent}"
+    else:
+        example = next(iter(visible_files(path, _TEXT_FILES)), "questions.jsonl")
+        remedy = (
+            f"is a folder. Name a file of questions or annotations, such as {example}, or add "
+            "--layout images for its images alone"
         )
-    if deeper := sorted({file.parent for file in visible_files(path, (".xml",))}):
-        return f"{path} has .xml files only further down. Name one folder, such as {deeper[0]}."
-    inside = visible_files(path, (".json", ".jsonl", ".csv", ".tsv", ".yaml"))
-    example = f", such as {inside[0]}" if inside else ""
-    return (
-        f"{path} is a folder with no Pascal VOC .xml files, YOLO data.yaml or Parquet files. Name "
-        f"a file of questions or annotations{example}, or add --masks or --classes."
+    raise InputError(f"{path} {remedy}.")
+
+
+def _with_absent(table: Table, questions: Iterable[Question]) -> Iterator[Question]:
+    """After each question, the one about an absent thing that its record carries."""
+    for q in questions:
+        yield q
+        if not q.fault and (text := table.get("absent_question", q.fields)):
+            origin = q.origin._replace(place=f"{q.place}, absent_question")
+            fields = {name: value for name, value in q.fields.items() if name != "label"}
+            yield Question(
+                q.images, str(text), "no", id=q.id, fields=fields, absent=True, origin=origin
+            )
+
+
+def _with_implied_yes(q: Question, question_type: str | None) -> Question:
+    """A question with a label and no answer asks whether the object is there."""
+    closed = question_type == "localization" or not (question_type or is_open(q.text))
+    implied = closed and q.label and not q.answers and not q.choices
+    return replace(q, kind="yes_no", answers="yes") if implied else q
+
+
+def _doubts_of_answers(questions: Sequence[Question], question_type: str | None) -> list[str]:
+    answered = [q for q in questions if q.answers and not q.absent]
+    if not answered and any(not q.fault for q in questions):
+        implied = all(q.fault or _with_implied_yes(q, question_type).answers for q in questions)
+        taken = "yes" if implied else "the one that the model gives unmasked"
+        return [
+            f"No answer column was found, so the expected answer is taken to be {taken}. If the "
+            "records have one, name it with --column answer=NAME."
+        ]
+    letters = sum(not q.choices and bool(re.fullmatch(r"\(?[A-E]\)?", q.answer)) for q in answered)
+    unseen = (
+        "The answers are letters, but no choices were found, so the model is shown none. Name "
+        "their column with --column choices=NAME, or call their columns A, B and so on."
     )
+    return [unseen] if letters > len(answered) / 2 else []

@@ -5,21 +5,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.boxes import Boxes
-from counterprobe.grounding.data.copies import Picture, find_copies
+from counterprobe.grounding.data.copies import Thumbnail, find_copies
 from counterprobe.grounding.data.embedded import Embedded
 from counterprobe.grounding.data.image_files import Found, ImageFolder, same_file_possible
 from counterprobe.grounding.data.images import (
-    CutShort,
     Header,
     ImageFile,
     Size,
-    decode,
     image_digest,
     load_image,
     read_header,
@@ -36,7 +34,7 @@ from counterprobe.grounding.data.question import Question, boxes_identity
 from counterprobe.grounding.data.questions import as_path, source_name
 from counterprobe.grounding.data.shapes import Mask
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.inputs.records import field_name
+from counterprobe.inputs.records import reach
 from counterprobe.runs import Skip
 
 LONGEST_QUESTION = 20_000
@@ -64,7 +62,7 @@ _UNSURE_OF_ROTATION = (
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
-    """A question that at least one probe can use."""
+    """A question, and the probes that can use it. An `absent` one may have none."""
 
     question: Question
     probes: tuple[str, ...]
@@ -92,16 +90,25 @@ class Scene:
     def image(self) -> Image.Image:
         return load_image(self.path)
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that are read again while it is computed, and so must not change."""
+        boxes = [*(boxes for _, boxes in self.objects), *(s.question.boxes for s in self.samples)]
+        masks = (shape.file for each in boxes for shape in each.shapes if isinstance(shape, Mask))
+        return [file for file in dict.fromkeys([self.path, *masks]) if isinstance(file, Path)]
+
 
 @dataclass(frozen=True)
 class Screened:
     scenes: list[Scene]
     skips: list[Skip]
     images_digest: str
-    """What every run folder stores. It changes only where the results would."""
-    digest_of_all: str
     """Of every image, cluster and placed shape."""
     warnings: list[str]
+
+    @property
+    def digest_of_all(self) -> str:
+        return self.images_digest
 
 
 def screen(
@@ -128,35 +135,42 @@ def screen(
     if uses_boxes:
         questions = _placed(name, questions, shelf, doubts)
     scenes = shelf.scenes()
-    skips, kept = [], 0
+    skips, kept, digest = [], 0, hashlib.sha256()
     asked, annotated = set(), set()
+    about_no_object = {probe: needed for probe, needed in needs.items() if needed <= {"answer"}}
     for question, group, donor_group in zip(questions, groups, donor_groups, strict=True):
         if fault := shelf.fault(question):
             skips.append(skip(question, fault))
             continue
         scene = scenes[shelf.image(question).digest]
-        faults = _faults(question, scene.size, needs)
+        where = scene.digest, question.label, boxes_identity(question.boxes)
+        digest.update(repr((question.sample, where, scene.cluster)).encode())
+        faults = _faults(question, scene.size, about_no_object if question.absent else needs)
         if all(faults.values()) and {f.reason for f in faults.values() if f} == {"missing_field"}:
             faults = {"": next(iter(faults.values()))}
         skips += [skip(question, fault, probe) for probe, fault in faults.items() if fault]
-        where = scene.digest, question.label, boxes_identity(question.boxes)
         if uses_boxes and where not in annotated and not question.boxes.fault(scene.size):
             annotated.add(where)
             scene.objects.append((question.label, question.boxes))
-        if usable := tuple(probe for probe, fault in faults.items() if not fault):
+        usable = tuple(probe for probe, fault in faults.items() if not fault)
+        if usable or question.absent:
             light = replace(question, images=question.image, fields={})
-            scene.samples.append(Assignment(light, usable, group, kept < previews, donor_group))
-            kept += 1
+            scene.samples.append(
+                Assignment(light, usable, group, bool(usable) and kept < previews, donor_group)
+            )
+            kept += bool(usable)
             doubts.add(
                 question,
                 *question.origin.doubts,
                 *(question.origin.box_doubts if uses_boxes else ()),
             )
-            if (key := (where, question.text, question.choices, question.hint)) in asked:
+            if (
+                key := (where, question.text, question.choices, question.hint)
+            ) in asked and not question.absent:
                 doubts.add(question, "Records are repeated. They add no independent evidence.")
             asked.add(key)
     used = [scene for scene in scenes.values() if scene.samples]
-    return Screened(used, skips, *_digests(questions, shelf, scenes, uses_boxes), doubts.warnings())
+    return Screened(used, skips, digest.hexdigest(), doubts.warnings())
 
 
 def skip(question: Question, fault: Unusable, probe: str = "") -> Skip:
@@ -183,16 +197,15 @@ class _Doubts:
         ]
 
 
-@dataclass(frozen=True, slots=True)
-class _Read:
+class _Read(NamedTuple):
     """What one look at an image found."""
 
-    file: ImageFile
-    header: Header
     digest: str
-    picture: Picture | Unusable
-    changed: bool
-    """As in `Decoded`."""
+    thumbnail: Thumbnail
+
+    @property
+    def header(self) -> Header:
+        return self.thumbnail.header
 
 
 class _Shelf:
@@ -203,74 +216,50 @@ class _Shelf:
         self._by_digest: dict[str, _Read] = {}
         self._by_file: dict[ImageFile, _Read | Unusable] = {}
         self._by_sample: dict[int, _Read | Unusable] = {}
-        found = self._search({(q.image, q.origin.alias) for q in questions if _names_a_file(q)})
+        faults = {question.sample: _unaskable(question) for question in questions}
+        named = (q for q in questions if not faults[q.sample] and isinstance(q.images[0], str))
+        found = self._search({(question.image, question.origin.alias) for question in named})
         self._some_in_place = any(isinstance(f, Found) and not f.searched for f in found.values())
         for question in questions:
-            if len(question.text) + len(question.label) > LONGEST_QUESTION or (
-                len(question.hint) + sum(map(len, question.choices)) > LONGEST_QUESTION
-            ):
-                detail = f"The question is past the limit of {LONGEST_QUESTION:,} characters."
-                read: _Read | Unusable = Unusable("question_too_long", detail)
-            elif question.images and isinstance(question.images[0], Embedded):
+            if fault := faults[question.sample]:
+                read: _Read | Unusable = fault
+            elif isinstance(question.images[0], Embedded):
                 read = self._read(question.images[0])
-            elif _names_a_file(question):
-                read = self._read_found(question, found[question.image, question.origin.alias])
             else:
-                read = question.fault or Unusable("missing_field", "The record names no image.")
+                read = self._read_found(question, found[question.image, question.origin.alias])
             if isinstance(read, _Read) and read.header.animated:
                 doubts.add(question, "The image is an animation, and its first frame was used.")
-            picture = read.picture if isinstance(read, _Read) else None
-            if isinstance(picture, Picture) and 0 < max(picture.thumbnail) <= 16:
+            if isinstance(read, _Read) and 0 < max(read.thumbnail.pixels) <= 16:
                 doubts.add(question, _NEARLY_BLACK)
             self._by_sample[question.sample] = read
 
-    def seen(self, question: Question) -> _Read | None:
-        """The question's image, if at least its header could be read."""
-        read = self._by_sample[question.sample]
-        return read if isinstance(read, _Read) else None
-
     def image(self, question: Question) -> _Read:
-        read = self.seen(question)
-        assert read is not None
+        read = self._by_sample[question.sample]
+        assert isinstance(read, _Read)
         return read
 
     def fault(self, question: Question) -> Unusable | None:
         read = self._by_sample[question.sample]
-        found = read.picture if isinstance(read, _Read) else read
-        return question.fault or (found if isinstance(found, Unusable) else None)
+        return read if isinstance(read, Unusable) else None
 
     def scenes(self) -> dict[str, Scene]:
         """By digest. The copies of a picture take the cluster of the one with the least."""
-        pictures = {
-            digest: read.picture
-            for digest, read in self._by_digest.items()
-            if isinstance(read.picture, Picture)
-        }
         # In an order that does not depend on that of the records.
-        digests = sorted(pictures)
-        groups, lookalikes = find_copies([pictures[digest] for digest in digests])
+        small = {digest: self._by_digest[digest].thumbnail for digest in sorted(self._by_digest)}
         first: dict[int, str] = {}
-        cluster = {d: first.setdefault(group, d) for d, group in zip(digests, groups, strict=True)}
-
-        def pair(*both: str) -> str:
-            return " and ".join(pictures[digest].file.name for digest in both)
-
-        if copies := [digest for digest in digests if cluster[digest] != digest]:
+        groups = zip(small, find_copies(list(small.values())), strict=True)
+        cluster = {digest: first.setdefault(group, digest) for digest, group in groups}
+        if copy := next((digest for digest in small if cluster[digest] != digest), None):
             self._doubts.general.append(
-                f"Some images are saved again, resized or augmented copies of others, such as "
-                f"{pair(cluster[copies[0]], copies[0])}. Copies count as one image, so these "
-                f"{len(digests):,} count as {len(first):,}."
-            )
-        if lookalikes:
-            self._doubts.general.append(
-                "Some images look like mirrored, turned or retouched copies of others, such as "
-                f"{pair(*(digests[index] for index in lookalikes[0]))} ({len(lookalikes):,} in "
-                "all). They were counted as independent. If they are copies, the intervals are "
-                "too narrow: keep one of each."
+                f"Some images are copies of others, such as {small[cluster[copy]].file.name} and "
+                f"{small[copy].file.name}. Copies count as one image, so these {len(small):,} "
+                f"count as {len(first):,}."
             )
         return {
-            digest: Scene(picture.file, picture.header.size, digest, cluster[digest][:16])
-            for digest, picture in pictures.items()
+            digest: Scene(
+                small[digest].file, small[digest].header.size, digest, cluster[digest][:16]
+            )
+            for digest in self._by_digest
         }
 
     def _search(self, names: Set[tuple[str, str]]) -> dict[tuple[str, str], Found | Unusable]:
@@ -295,7 +284,7 @@ class _Shelf:
         if isinstance(found, Unusable):
             return found
         path = found.path.resolve()
-        shapes = question.boxes.shapes or question.boxes.meant.shapes
+        shapes = question.boxes.shapes
         masks = {
             s.file.resolve() for s in shapes if isinstance(s, Mask) and isinstance(s.file, Path)
         }
@@ -314,30 +303,40 @@ class _Shelf:
         if file not in self._by_file:
             try:
                 header, digest = read_header(file), image_digest(file)
+                if digest not in self._by_digest:
+                    thumbnail = Thumbnail.of(file, header, load_image(file))
+                    self._by_digest[digest] = _Read(digest, thumbnail)
+                self._by_file[file] = self._by_digest[digest]
             except Unusable as fault:
                 self._by_file[file] = Unusable(*fault.args)
-            else:
-                if digest not in self._by_digest:
-                    self._by_digest[digest] = _decoded(file, header, digest)
-                self._by_file[file] = self._by_digest[digest]
         return self._by_file[file]
 
 
-def _names_a_file(question: Question) -> bool:
-    return bool(question.image) and not isinstance(question.images[0], Embedded)
-
-
-def _decoded(file: ImageFile, header: Header, digest: str) -> _Read:
-    try:
-        image, changed = decode(file)
-    except Unusable as fault:
-        return _Read(file, header, digest, Unusable(*fault.args), isinstance(fault, CutShort))
-    return _Read(file, header, digest, Picture.of(file, header, image), changed)
+def _unaskable(question: Question) -> Unusable | None:
+    """What rules a question out before its image is looked at."""
+    texts = {
+        "question": [question.text, question.label],
+        "choices": [question.hint, question.closing, *question.choices],
+        "answer": question.answers,
+    }
+    for what, parts in texts.items():
+        if sum(map(len, parts)) > LONGEST_QUESTION:
+            detail = f"The text of the {what} is past the limit of {LONGEST_QUESTION:,} characters."
+            return Unusable("answer_too_long" if what == "answer" else "question_too_long", detail)
+    if question.fault:
+        return question.fault
+    if question.video:
+        return Unusable("video", "The question is about a video, and only images are shown.")
+    if len(question.images) > 1:
+        detail = f"The question has {len(question.images)} images, and only one can be shown."
+        return Unusable("several_images", detail)
+    return None if question.images else Unusable("no_image", "The question has no picture.")
 
 
 def _image_folder(questions: Path | None, images: str | Path | None) -> Path:
     if images is not None:
-        if not (folder := Path(images).expanduser()).is_dir():
+        # A Parquet table of images has been joined to the questions already.
+        if not (folder := Path(images).expanduser()).is_dir() and folder.suffix != ".parquet":
             raise InputError(f"{folder} is not a folder. Give --images the folder of images.")
         return folder
     if questions is None:
@@ -370,7 +369,7 @@ def _placed(
             doubts.add(question, _UNSURE_OF_ROTATION)
     for question in annotated:
         size, stated = shelf.image(question).header.size, question.origin.stated_size
-        in_pixels = "/1" not in question.boxes.meant.convention.replace("yolo", "/1")
+        in_pixels = "/1" not in question.boxes.convention.replace("yolo", "/1")
         if (
             in_pixels
             and stated not in (None, size)
@@ -392,36 +391,9 @@ def _placed(
     return list(placed.values())
 
 
-def _digests(
-    questions: Sequence[Question], shelf: _Shelf, scenes: Mapping[str, Scene], uses_boxes: bool
-) -> tuple[str, str]:
-    stored, whole = hashlib.sha256(), hashlib.sha256()
-    any_basic = any(question.basic_layout for question in questions)
-    for question in questions:
-        if read := shelf.seen(question):
-            entry, boxes = f"{question.sample}:{read.digest}", question.boxes
-            cluster = scenes[read.digest].cluster if read.digest in scenes else read.digest[:16]
-            whole.update(f"{entry}:{cluster}:{boxes_identity(boxes)}".encode())
-            # A run that saw other pixels, boxes or clusters must not go on with these.
-            moved = uses_boxes and _is_moved(boxes, read.header.size)
-            differs = read.changed or moved or question.fault or cluster != read.digest[:16]
-            if question.basic_layout or not any_basic:
-                stored.update((f"{entry}:corrected" if differs else entry).encode())
-    return stored.hexdigest(), whole.hexdigest()
-
-
-def _is_moved(boxes: Boxes, size: Size) -> bool:
-    """Whether the four numbers alone would give a usable box, but not the right one."""
-    alone = Boxes(boxes.written, boxes.convention, boxes.declared_size)
-    if alone.fault(size):
-        return False
-    return bool(boxes.fault(size)) or alone.within(size) != boxes.within(size)
-
-
 def _has(question: Question, need: str) -> bool:
     if need == "answer":
-        # A question about a labelled object expects yes.
-        return bool(question.answer or (question.label and not question.choices))
+        return bool(question.answers)
     return bool(question.label) if need == "label" else question.boxes.is_given
 
 
@@ -429,7 +401,7 @@ def _require_columns(
     source: str, questions: Sequence[Question], needs: Mapping[str, Set[str]]
 ) -> list[str]:
     """Stop where no record has what a probe needs. Returns the warnings."""
-    readable = [question for question in questions if question.fields]
+    readable = [question for question in questions if question.text]
     absent = {
         need
         for need in _REMEDIES
@@ -446,9 +418,9 @@ def _require_columns(
             known = dict.fromkeys(name for question in readable for name in question.fields)
             message = (
                 f"{source} has nothing for --probe {probe}, which needs {_REMEDIES[lacking[0]]}. "
-                f"Its columns are {', '.join(known)[:300]}."
+                f"Its columns are {', '.join(known)[:300] or 'none'}."
             )
-            # Commands that ask for these beside words have always run without them.
+            # Words need no boxes, and are still worth their run.
             if probe not in ("regions", "attention") or lacks.get("words", True):
                 raise InputError(message)
             warnings.append(message)
@@ -480,7 +452,7 @@ def _values(
 ) -> Sequence[str | None]:
     if name is None:
         return [None] * len(questions)
-    values = [question.fields.get(field_name(name)) for question in questions]
+    values = [reach(question.fields, name) for question in questions]
     if all(value is None for value in values):
         known = ", ".join(sorted({name for question in questions for name in question.fields}))
         raise InputError(f"{source} has no field {name!r} for {flag}. It has {known}.")

@@ -58,6 +58,7 @@ def yolo_images(source: Path, classes: Path | None, scale: float | None) -> list
         if label_file.is_file():
             name, place = (Path(os.path.relpath(p, top.resolve())) for p in (path, label_file))
             image = Annotated(place.as_posix(), name.as_posix(), fields={"split": splits[path]})
+            image.classes = names.values()
             images += [
                 image,
                 *_read_labels(image, label_file, names, "kpt_shape" in content, scale),
@@ -149,7 +150,8 @@ def _read_labels(
             detail = f"{index[:40]!r} is not the number of one of the {len(names)} named classes."
             yield Annotated(f"{image.place}, line {number}", fault=Unusable("broken_line", detail))
             continue
-        values = [value.rstrip(",").replace(",", ".") for value in values]
+        # A comma is a decimal mark, unless it could as well set off thousands.
+        values = [re.sub(r"^(?![1-9]\d{0,2},\d{3}$)(.*),", r"\1.", v.rstrip(",")) for v in values]
         # A fifth value is a confidence, a track's number or an angle.
         if len(values) == 5 and not re.fullmatch(r"0?\.\d*|0|1(\.0*)?", values[4]):
             image.box_doubts = (_FIFTH_VALUE,)
