@@ -3,7 +3,7 @@
 import base64
 import io
 
-from counterprobe.grounding.data.questions import read_benchmark
+from counterprobe.grounding.data.benchmark import read_benchmark
 from counterprobe.grounding.data.screening import screen
 
 

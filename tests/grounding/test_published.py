@@ -8,7 +8,7 @@ import pytest
 
 from counterprobe import InputError
 from counterprobe.grounding import Question
-from counterprobe.grounding.data.questions import read_benchmark
+from counterprobe.grounding.data.benchmark import read_benchmark
 from counterprobe.grounding.demo import QUESTIONS
 from tests.grounding.reading import encoded, read, reasons, screened, usable
 from tests.grounding.scenes import picture, write_lines

@@ -12,7 +12,7 @@ from scipy import spatial, stats
 
 import counterprobe
 from counterprobe.grounding import Grounding
-from counterprobe.grounding.data.questions import read_questions
+from counterprobe.grounding.data.benchmark import read_benchmark
 from counterprobe.grounding.model.remembering import remembering
 from counterprobe.grounding.tables import DISTANCES
 from tests.grounding.test_answers import MIXED, YES_NO, teacher_forced
@@ -92,7 +92,7 @@ def test_attention_scores_equal_those_from_full_eager_attention(real_data, tmp_p
     ("path", "count"), [("coco/instances.json", 76), ("cxr/instances.json", 28)]
 )
 def test_real_annotations_give_a_question_per_image_and_class(real_data, path, count):
-    assert len(read_questions(real_data / path, "localization", None)) == count
+    assert sum(not q.absent for q in read_benchmark(real_data / path).questions) == count
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from counterprobe.errors import InputError
+from counterprobe.grounding.data.benchmark import read_benchmark
 from counterprobe.grounding.data.question import Question, questions_digest
-from counterprobe.grounding.data.questions import read_benchmark
 from counterprobe.grounding.data.screening import BY_DESIGN, Scene, screen, skip
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import KIND_INSTRUCTIONS, instruction_for
@@ -54,6 +54,7 @@ def prepare(settings: Grounding) -> Job:
         settings.questions,
         layout=settings.layout,
         columns=dict(settings.columns),  # type: ignore[arg-type]
+        images=settings.images,
         boxes=settings.boxes,
         masks=settings.masks,
         classes=settings.classes,
@@ -85,7 +86,7 @@ def prepare(settings: Grounding) -> Job:
         {
             **identity.digests,
             "questions": questions_digest(questions, settings.by, settings.donors_by),
-            "images": screened.digest_of_all,
+            "images": screened.images_digest,
             "instructions": object_digest(instructions),
             "probes": object_digest([_declared(probe) for probe in probes]),
         },

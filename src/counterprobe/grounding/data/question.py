@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
@@ -143,9 +143,6 @@ class Question:
     def place(self) -> str:
         return self.origin.place
 
-    basic_layout = templated = False
-    written_answer = absent_question = ""
-
 
 def questions_digest(questions: Sequence[Question], *fields: str | None) -> str:
     """Of what was read rather than of the bytes, so that saving the file again changes nothing.
@@ -161,10 +158,6 @@ def questions_digest(questions: Sequence[Question], *fields: str | None) -> str:
         read = [asked, shown, q.video, boxes_identity(q.boxes), chosen, q.fault and q.fault.reason]
         digest.update(json.dumps(read, default=str).encode())
     return digest.hexdigest()
-
-
-def full_digest(questions: Sequence[Question], fields: Iterable[str | None]) -> str:
-    return questions_digest(questions, *fields)
 
 
 def boxes_identity(boxes: Boxes) -> str:

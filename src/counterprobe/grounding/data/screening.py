@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from counterprobe.errors import InputError
+from counterprobe.grounding.data.benchmark import as_path, source_name
 from counterprobe.grounding.data.boxes import Boxes
 from counterprobe.grounding.data.copies import Thumbnail, find_copies
 from counterprobe.grounding.data.embedded import Embedded
@@ -31,7 +32,6 @@ from counterprobe.grounding.data.placement import (
     require_plausible_convention,
 )
 from counterprobe.grounding.data.question import Question, boxes_identity
-from counterprobe.grounding.data.questions import as_path, source_name
 from counterprobe.grounding.data.shapes import Mask
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import reach
@@ -71,9 +71,6 @@ class Assignment:
     donor_group: str | None = None
 
 
-Sample = Assignment
-
-
 @dataclass(frozen=True, slots=True)
 class Scene:
     """An image with all its samples, which are computed together."""
@@ -105,10 +102,6 @@ class Screened:
     images_digest: str
     """Of every image, cluster and placed shape."""
     warnings: list[str]
-
-    @property
-    def digest_of_all(self) -> str:
-        return self.images_digest
 
 
 def screen(

@@ -118,19 +118,20 @@ def reworded(question: Question, edit: ReplaceText) -> Question:
 
 def instruction_for(settings: Grounding, question: Question) -> str:
     """The one that was asked for. Or that of its kind, unless the question brings its own."""
-    asked = settings.instruction
+    asked, own = settings.instruction, (question.text, question.hint, question.closing)
     if asked is None and settings.question_type:
         asked = INSTRUCTIONS[settings.question_type]
     if asked is not None:
-        return "" if question.text.endswith(asked) or question.hint.endswith(asked) else asked
-    has_own = _OWN_INSTRUCTION.search(f"{question.text}\n{question.hint}")
+        return "" if any(text.endswith(asked) for text in own) else asked
+    has_own = _OWN_INSTRUCTION.search("\n".join(own))
     return "" if has_own else KIND_INSTRUCTIONS[question.kind]
 
 
 def after_question(settings: Grounding, question: Question) -> str:
     """What follows the question in its prompt: any hint, the choices, and the instruction."""
     choices = (f"{c}. {text}" for c, text in zip(ascii_uppercase, question.choices, strict=False))
-    return "\n".join(filter(None, [question.hint, *choices, instruction_for(settings, question)]))
+    parts = [question.hint, *choices, question.closing, instruction_for(settings, question)]
+    return "\n".join(filter(None, parts))
 
 
 def shared_lead_in(kind: Kind, generated: Sequence[str]) -> str:

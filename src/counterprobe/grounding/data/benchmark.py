@@ -18,15 +18,13 @@ from counterprobe.grounding.data.joins import join_answers, join_images, questio
 from counterprobe.grounding.data.layouts import LAYOUTS, apply_layout
 from counterprobe.grounding.data.masks import Masks
 from counterprobe.grounding.data.placement import could_be_corners
-from counterprobe.grounding.data.question import Origin, Question, full_digest, questions_digest
+from counterprobe.grounding.data.question import Origin, Question
 from counterprobe.grounding.data.reader import given_questions, table_questions
 from counterprobe.grounding.data.table import Table
 from counterprobe.grounding.data.voc import voc_files, voc_image
 from counterprobe.grounding.data.yolo import yolo_description, yolo_images
 from counterprobe.inputs.records import MissingColumns, field_name
 from counterprobe.inputs.text import visible_files
-
-__all__ = ["Question", "full_digest", "questions_digest", "read_benchmark"]
 
 DESCRIBE = "Describe this image in detail."
 _WITHOUT_RECORDS = ("coco", "voc", "yolo", "masks", "images")
@@ -124,12 +122,6 @@ def read_benchmark(
         questions = named.attach(questions[:limit], path.parent if path else Path())
     numbered = [replace(q, sample=sample) for sample, q in enumerate(questions[:limit])]
     return Benchmark(layout, numbered, warnings)
-
-
-def read_questions(
-    source: Any, question_type: str, boxes: str | None, **options: Any
-) -> list[Question]:
-    return read_benchmark(source, question_type=question_type, boxes=boxes, **options).questions
 
 
 def as_path(source: Any) -> Path | None:
