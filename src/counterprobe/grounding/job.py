@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from counterprobe.errors import InputError
@@ -287,7 +286,7 @@ def _compute(
     lead_ins = work.recorded.get("lead_ins") or _lead_ins(settings, scenes)
     start = partial(_start, light, model, _Portable(probes), scenes[:_REHEARSED_SCENES], lead_ins)
     tasks = [
-        Task(_numbers(b.scenes), b, [s.path for s in b.scenes if isinstance(s.path, Path)])
+        Task(_numbers(b.scenes), b, [file for scene in b.scenes for file in scene.files])
         for b in blocks
     ]
     work.map(SAMPLES, tasks, start, label="Questions")
