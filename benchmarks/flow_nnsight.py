@@ -25,7 +25,7 @@ WINDOW = 4
 def with_nnsight(model, decoder, scene, cells):
     """Margins as windows × regions."""
     question = scene.samples[0].question.text
-    prompt = model.prompt(model.picture(scene.image()), question, INSTRUCTIONS["localization"])
+    prompt = model.prompt(scene.image(), question, INSTRUCTIONS["localization"])
     embeddings, image = decoder_input(model, prompt).features[:1], prompt.image_tokens
     length = embeddings.shape[1]
     masks = torch.ones(len(cells), 1, length, length, dtype=torch.bool).tril()

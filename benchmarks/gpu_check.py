@@ -81,7 +81,7 @@ def measure(settings, model, probes, blocks):
 
 
 def peak_by_variants(model, count):
-    prompt = model.prompt(model.picture(picture((1000, 1000))), "Is there a cat?", "")
+    prompt = model.prompt(picture((1000, 1000)), "Is there a cat?", "")
     rng, image = np.random.default_rng(0), prompt.image_tokens
     masks = [[image[0], *rng.choice(image, 8)] for _ in range(count)]
     passes = [Pass(prompt, (Ablate(mask),), candidates=[(40,)], states=True) for mask in masks]

@@ -22,7 +22,7 @@ import torch
 from counterprobe.grounding import Grounding
 from counterprobe.grounding.model.engine import fast
 from counterprobe.grounding.model.engine.decoder_input import decoder_input
-from counterprobe.grounding.model.engine.passes import quick_products
+from counterprobe.grounding.model.engine.kernels import quick_products
 from counterprobe.grounding.model.engine.plain import PlainEngine
 from counterprobe.grounding.model.remembering import same
 

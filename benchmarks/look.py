@@ -140,7 +140,7 @@ def timing(arguments):
     processor = AutoProcessor.from_pretrained(MODEL)
     image, settings = load_image(arguments.image), LookSettings()
     with open_model(model, settings, processor) as opened:
-        prompt = opened.prompt(opened.picture(image), arguments.question, settings.instruction)
+        prompt = opened.prompt(image, arguments.question, settings.instruction)
 
     def plain():
         start = time.process_time()

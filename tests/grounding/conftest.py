@@ -15,7 +15,7 @@ from tests.grounding.scenes import write_scenes
 def load(tiny):
     @functools.cache
     def load(family, **options):
-        settings = ModelSettings(**{"device": "cpu"} | options)
+        settings = ModelSettings(**{"device": "cpu", "tiling": False} | options)
         return VisionLanguageModel(locate_model(tiny(family)), settings)
 
     return load

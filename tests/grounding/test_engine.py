@@ -19,12 +19,12 @@ CANDIDATES = [(40,), (41, 42, 43), (41, 44), (45, 46)]
 
 
 def prompt_on(model, size=SIZES[0], seed=0, question=QUESTIONS[0]):
-    return model.prompt(model.picture(picture(size, seed)), question, INSTRUCTIONS["localization"])
+    return model.prompt(picture(size, seed), question, INSTRUCTIONS["localization"])
 
 
 def passes_on(model, size, mode="zero", seed=0):
     """For each question the clean pass, and then masks of words and of image tokens."""
-    shown, passes = model.picture(picture(size, seed)), []
+    shown, passes = picture(size, seed), []
     for question in QUESTIONS:
         prompt = model.prompt(shown, question, INSTRUCTIONS["localization"])
         label, others = matched_spans(prompt.tokens, "cat", 2, np.random.default_rng(0))
@@ -122,7 +122,7 @@ def test_fast_equals_plain_on_a_gpu(load, family):
 def test_attention_is_the_last_row_of_full_eager_attention(load, family):
     model = load(family)
     # A short prompt, so that Gemma's window still reaches part of the image.
-    prompt = model.prompt(model.picture(picture(SIZES[0])), "cat?", "")
+    prompt = model.prompt(picture(SIZES[0]), "cat?", "")
     ours = FastEngine(model).read([Pass(prompt, attention=True)])[0].attention
     model.network.set_attn_implementation("eager")
     try:

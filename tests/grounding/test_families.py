@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from counterprobe import InputError
 from counterprobe.grounding import check_model
+from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.model import vision_language
@@ -29,7 +30,13 @@ from counterprobe.grounding.model.vision_language import VisionLanguageModel, op
 from counterprobe.grounding.settings import ModelSettings
 from counterprobe.models.hub import locate_model
 from tests.grounding.scenes import picture
-from tests.grounding.tiny_models import FAMILIES, NEWER_FAMILIES, SENTENCEPIECE, original_parts
+from tests.grounding.tiny_models import (
+    BUILDERS,
+    FAMILIES,
+    NEWER_FAMILIES,
+    SENTENCEPIECE,
+    original_parts,
+)
 
 
 def outcomes(folder, **options):
@@ -37,7 +44,7 @@ def outcomes(folder, **options):
 
 
 def ask(model, size=(200, 120), question="Is there a cat?"):
-    return model.prompt(model.picture(picture(size)), question, "")
+    return model.prompt(picture(size), question, "")
 
 
 def logits(folder, **options):
@@ -48,7 +55,7 @@ def logits(folder, **options):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [*((family, {}) for family in FAMILIES), ("llava", {"pad_square": True})],
+    [*((family, {"tiling": True}) for family in FAMILIES), ("llava", {"pad_square": True})],
 )
 def test_check_passes(tiny, family, options):
     assert list(outcomes(tiny(family), **options).values()) == ["passed"] * 6
@@ -106,9 +113,23 @@ def test_max_pixels_bounds_qwens_grid(load):
     assert (grid.rows, grid.columns) == (3, 4)
 
 
-def test_tiling_is_off_unless_asked_for(load):
-    assert len(ask(load("smolvlm")).image_tokens) == 36
-    assert len(ask(load("smolvlm", tiling=True)).image_tokens) > 36
+@pytest.mark.parametrize("family", sorted(BUILDERS.keys() - {"llava_med", "huatuo"}))
+def test_the_model_sees_an_image_as_its_own_processor_shows_it(load, family):
+    model, image = load(family, tiling=True), picture((300, 130))
+    prompt = model.prompt(image, "Is there a cat?", "")
+    own = model.family.processor(text=[prompt.text.removesuffix("\n")], images=[[image]])
+    np.testing.assert_array_equal(prompt.inputs["pixel_values"], own["pixel_values"])
+    assert (prompt.grid is None) == (family == "mistral3")
+    fewer = len(ask(load(family, tiling=False), image.size).image_tokens) < len(prompt.image_tokens)
+    assert fewer == (family in ("smolvlm", "smolvlm2", "internvl", "gpt_oss"))
+
+
+@pytest.mark.parametrize(("own", "tokens"), [({"do_image_splitting": False}, 1), ({}, 5)])
+def test_a_users_processor_tiles_as_it_was_told_to(tiny, own, tokens):
+    network = loaded(tiny("smolvlm"))[0]
+    processor = transformers.AutoProcessor.from_pretrained(tiny("smolvlm"), **own)
+    with open_model(network, ModelSettings(tiling=True), processor) as model:
+        assert len(ask(model).image_tokens) == 36 * tokens and ask(model).grid.rows == 6
 
 
 def test_a_cpu_uses_float32_whatever_the_checkpoint_says(load):
@@ -200,7 +221,7 @@ def test_each_cell_of_an_untiled_grid_is_one_token(load):
     assert prompt.cell_tokens([7, 2]) == tuple(prompt.image_tokens[[2, 7]])
     values = np.random.default_rng(0).random((2, 3, 36))
     np.testing.assert_array_equal(prompt.by_cell(values), values)
-    assert list(prompt.two_way) == prompt.image_tokens.tolist()
+    assert list(map(list, prompt.two_way)) == [prompt.image_tokens.tolist()]
 
 
 def loaded(folder):
@@ -273,17 +294,19 @@ def test_autocast_does_not_round_a_float32_model(tiny, engine):
 
 @pytest.mark.parametrize("switch", ["allow_tf32", "fp32_precision"])
 def test_tf32_is_off_during_a_pass_and_on_again_afterwards(tiny, switch):
-    matmul, seen = torch.backends.cuda.matmul, []
+    matmul, cudnn, seen = torch.backends.cuda.matmul, torch.backends.cudnn, []
     if not hasattr(matmul, switch):
         pytest.skip("this torch has only the older switch")
     network, processor = loaded(tiny("smolvlm"))
-    network.lm_head.register_forward_hook(lambda *_: seen.append(matmul.allow_tf32))
+    network.lm_head.register_forward_hook(
+        lambda *_: seen.append(matmul.allow_tf32 or cudnn.allow_tf32)
+    )
     try:
         setattr(matmul, switch, on := {"allow_tf32": True, "fp32_precision": "tf32"}[switch])
         with open_model(network, ModelSettings(), processor) as model:
             for engine in (FastEngine, PlainEngine):
                 engine(model).read([Pass(ask(model), states=True)])
-        assert getattr(matmul, switch) == on
+        assert getattr(matmul, switch) == on and cudnn.allow_tf32
     finally:
         torch.set_float32_matmul_precision("highest")
     assert seen == [False, False]
@@ -325,7 +348,9 @@ def test_check_catches_a_grid_that_is_shifted_by_one_cell(tiny, monkeypatch, mov
         return Grid(6, 6, (x, y, x + size[0], y + size[1]))
 
     monkeypatch.setattr(SmolVLM, "grid", shifted)
-    failed = [check for check in check_model(tiny("smolvlm")) if check.outcome == "failed"]
+    failed = [
+        check for check in check_model(tiny("smolvlm"), tiling=False) if check.outcome == "failed"
+    ]
     assert [check.name for check in failed] == [GEOMETRY]
     assert "Use only the words" in failed[0].detail
 
@@ -338,25 +363,27 @@ def test_check_catches_a_transposed_grid(tiny):
     assert outcomes(model, processor=processor)[GEOMETRY] == "failed"
 
 
-@pytest.mark.parametrize("family", ["llava_next", "llava_onevision"])
-@pytest.mark.parametrize("size", [(500, 200), (210, 400), (330, 480), (300, 300)])
+@pytest.mark.parametrize("family", ["llava_next", "llava_onevision", "smolvlm", "internvl"])
+@pytest.mark.parametrize("size", [(500, 200), (210, 400), (330, 480), (300, 290)])
 def test_a_box_maps_to_the_overview_and_the_tiles_that_show_it(load, family, size):
     """The oracle is the encoder: with no attention, a token changes only with its own pixels."""
-    model, box = load(family), np.multiply((0.55, 0.3, 0.7, 0.45), size * 2).tolist()
+    model = load(family, tiling=True)
+    box = np.multiply((0.55, 0.3, 0.7, 0.45), size * 2).tolist()
     image = picture(size)
     painted = image.copy()
     ImageDraw.Draw(painted).rectangle(box, fill=(255, 0, 255))
-    prompts = [
-        model.prompt(model.picture(each), "Is there a cat?", "") for each in (image, painted)
-    ]
+    prompts = [model.prompt(each, "Is there a cat?", "") for each in (image, painted)]
     with torch.no_grad(), _without_attention(model.network.config.vision_config):
         tokens = [model.network(**p.inputs, output_hidden_states=True) for p in prompts]
     change = (tokens[0].hidden_states[0] - tokens[1].hidden_states[0])[0].norm(dim=-1).numpy()
     prompt = prompts[0]
     masked = prompt.cell_tokens(np.flatnonzero(prompt.grid.cells([box])))
     changed = np.flatnonzero(change > 0.25 * change.max())
-    first_tile = prompt.image_tokens[prompt.grid.rows * prompt.grid.columns]
-    assert changed.min() < first_tile <= changed.max()
+    overview = prompt.grid.rows * prompt.grid.columns
+    overview *= 1 if family.startswith("llava") else -1
+    assert changed.min() < prompt.image_tokens[overview] <= changed.max() or overview == -len(
+        prompt.image_tokens
+    )
     assert set(changed) <= set(masked) and len(masked) < len(prompt.image_tokens) / 4
     by_cell = prompt.by_cell(change[prompt.image_tokens])
     assert prompt.grid.cells([box]).flat[by_cell.argmax()]
@@ -402,6 +429,40 @@ def test_an_answer_starts_as_in_the_templates_own_turn(
     assert model.family.chat("?").endswith(f"assistant\n{ending}") and model.answer_gap == gap
 
 
+@pytest.mark.parametrize(
+    "text", ["messages[0]['content'][1]['text']", "messages[0]['content'][-1]['text']"]
+)
+def test_a_template_that_always_shows_one_image_serves_none_and_two(tiny, tmp_path, text):
+    folder, image = shutil.copytree(tiny("qwen25"), tmp_path / "model"), picture((56, 56))
+    markup = "<|vision_start|><|image_pad|><|vision_end|>"
+    (folder / "chat_template.jinja").write_text(f"User: {markup}{{{{ {text} }}}} Answer:")
+    model = VisionLanguageModel(locate_model(folder), ModelSettings(device="cpu"))
+    for count in range(3):
+        prompt = model.prompt([image] * count, "A cat?", "")
+        assert (prompt.text, len(prompt.images)) == (f"User: {markup * count}A cat? Answer:", count)
+
+
+@pytest.mark.parametrize("ending", ["{{ raise_exception('no') }}", "{{ 1 + messages }}", "{% if"])
+def test_a_template_that_cannot_be_rendered_is_named(tiny, tmp_path, ending):
+    with pytest.raises(InputError, match=r"chat template .* cannot ask.*--template"):
+        with_template(tiny("qwen25"), tmp_path, ending)
+
+
+def test_text_far_past_a_limit_is_refused_untokenised_and_the_image_is_not_blamed(
+    load, monkeypatch
+):
+    model = load("qwen25")
+    with pytest.raises(Unusable, match=r"past the limit of 32,768\. Shorten it"):
+        ask(model, question="q" * 40_000)
+    speller = Speller(model)
+    monkeypatch.setattr(model.family, "inputs", None)
+    monkeypatch.setattr(model.family, "text_tokens", None)
+    with pytest.raises(Unusable, match="past the limit of 32,768"):
+        ask(model, question="cat " * 500_000)
+    with pytest.raises(Unusable, match="past the limit of 1,024"):
+        speller.candidates(Expected("open", "cat " * 500_000), "")
+
+
 def test_the_template_spells_the_answer_and_its_date_is_fixed(load):
     model = load("mistral3")
     assert model.answer_gap == "" and load("smolvlm").answer_gap == " "
@@ -422,12 +483,6 @@ def test_the_template_spells_the_answer_and_its_date_is_fixed(load):
 def test_a_setting_that_cannot_be_honoured_is_refused(tiny, family, options, message):
     with pytest.raises(InputError, match=message):
         check_model(tiny(family), **options)
-
-
-@pytest.mark.parametrize(("family", "warned"), [("qwen25", True), ("smolvlm", False)])
-def test_tiling_is_warned_of_where_it_has_no_effect(tiny, caplog, family, warned):
-    VisionLanguageModel(locate_model(tiny(family)), ModelSettings(device="cpu", tiling=True))
-    assert ("--tiling has no effect" in caplog.text) == warned
 
 
 @pytest.mark.parametrize("family", ["qwen25", "qwen35"])
@@ -453,13 +508,6 @@ def test_the_original_internvl_is_told_of_its_hf_checkpoint(tmp_path):
         check_model(tmp_path)
 
 
-def test_a_model_too_large_for_the_device_is_refused_before_it_is_read(tiny, monkeypatch):
-    monkeypatch.setattr(vision_language, "memory_of", lambda _: 1000)
-    monkeypatch.setattr(SmolVLM, "load_network", None)
-    with pytest.raises(InputError, match=r"does not fit on cpu in float32.*--device-map"):
-        check_model(tiny("smolvlm"), device="cpu")
-
-
 def test_no_kernels_are_fetched_and_what_was_loaded_is_recorded(load, monkeypatch):
     model = load("smolvlm")
     assert not model.network.use_kernels
@@ -475,6 +523,9 @@ def tune(folder, tmp_path, **options):
     model, processor = loaded(folder)
     targets = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False, "r": 2}
     tuned = peft.get_peft_model(model, peft.LoraConfig(**targets | options))
+    if "init_lora_weights" in options:
+        for name, weight in tuned.named_parameters():
+            weight.data += 0.1 * ("lora_B" in name)
     tuned.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     tuned.merge_and_unload().save_pretrained(tmp_path / "merged")
     processor.save_pretrained(tmp_path / "merged")
@@ -486,6 +537,8 @@ def tune(folder, tmp_path, **options):
     [
         ("smolvlm", {"target_modules": ["q_proj", "embed_tokens", "lm_head"]}),
         ("qwen3", {"use_dora": True}),
+        ("qwen25", {"init_lora_weights": "pissa"}),
+        ("llava", {"init_lora_weights": "olora"}),
         ("internvl", {"modules_to_save": ["linear_1"]}),
     ],
 )
@@ -546,6 +599,7 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny, tmp_path, damage, message
     ("change", "message"),
     [
         ({"base_model_name_or_path": "adapter"}, r"^\S+ is an adapter that names no base model"),
+        ({"init_lora_weights": "pissa_niter_4"}, "'pissa_niter_4'.*cannot be repeated.*merge"),
         ({"peft_type": "NEWER"}, "cannot read the adapter.*NEWER.*upgrade peft"),
     ],
 )
@@ -564,14 +618,3 @@ def test_an_adapter_needs_its_layers_and_peft(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("counterprobe.models.hub.find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"needs peft.*adapters"):
         check_model(adapter)
-
-
-def test_the_short_commit_that_a_report_prints_resolves_offline(tmp_path, monkeypatch):
-    commit = "0123456789abcdef" * 2 + "01234567"
-    snapshot = tmp_path / "models--owner--name" / "snapshots" / commit
-    snapshot.mkdir(parents=True)
-    (snapshot / "config.json").write_text('{"model_type": "idefics3"}')
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    source = locate_model(f"owner/name@{commit[:12]}")
-    assert (source.revision, source.adapter) == (commit, False)

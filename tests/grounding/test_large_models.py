@@ -9,11 +9,13 @@ import torch
 import transformers
 
 import counterprobe
-from counterprobe import InputError
-from counterprobe.grounding import Ablate, Grounding, Knockout, Trial, Variant
+from counterprobe import InputError, RunError
+from counterprobe.grounding import Ablate, Grounding, Knockout, Trial, Variant, check_model
 from counterprobe.grounding.method.measures import swamped
 from counterprobe.grounding.model.checks import run_checks
+from counterprobe.grounding.model.engine import kernels
 from counterprobe.grounding.model.engine.fast import FastEngine
+from counterprobe.grounding.model.engine.noise import rounding_noise
 from counterprobe.grounding.model.engine.passes import NoAttention, Pass, compare
 from counterprobe.grounding.model.engine.plain import PlainEngine
 from counterprobe.grounding.model.vision_language import open_model
@@ -24,7 +26,7 @@ from tests.grounding.test_engine import edits_in_windows, fault, passes_on, prom
 from tests.grounding.tiny_models import NEWER_FAMILIES
 
 # On a machine with a GPU, these tests run there.
-ANYWHERE = {"device": "auto", "dtype": "float32"}
+ANYWHERE = {"device": "auto", "dtype": "float32", "tiling": False}
 
 
 def in_layers(one, layers):
@@ -35,7 +37,7 @@ def in_layers(one, layers):
     return replace(one, edits=tuple(edits))
 
 
-@pytest.mark.parametrize("family", [*NEWER_FAMILIES, "paligemma2"])
+@pytest.mark.parametrize("family", [*NEWER_FAMILIES, "paligemma2", "gpt_oss"])
 def test_check_passes_and_fast_equals_plain_for_every_edit(load, family):
     model = load(family, **ANYWHERE)
     assert {check.outcome for check in run_checks(model)} == {"passed"}
@@ -169,6 +171,37 @@ def test_peak_memory_is_flat_from_10_to_100_variants(load, family):
             FastEngine(model, 300).read(passes)
         peaks.append(peak.bytes)
     assert 0 < peaks[1] < 1.15 * peaks[0]
+
+
+@pytest.mark.parametrize("engine", ["fast", "plain"])
+def test_an_empty_edit_that_disturbs_the_model_stops_a_run_and_fails_check(
+    tiny, study, tmp_path, monkeypatch, engine
+):
+    def without_sinks(*arguments):
+        return kernels.attend(*arguments[:4], arguments[4] | {"s_aux": None})
+
+    for module in ("plain", "attention"):
+        monkeypatch.setattr(f"counterprobe.grounding.model.engine.{module}.attend", without_sinks)
+    with pytest.raises(RunError, match="An empty Knockout changes"):
+        counterprobe.run(study("gpt_oss", probes=["flow"], engine=engine), tmp_path / "run")
+    failed = [check for check in check_model(tiny("gpt_oss")) if check.outcome == "failed"]
+    assert failed[0].name == "an empty mask changes nothing"
+    assert not any("stay right" in check.detail for check in failed)
+
+
+@pytest.mark.parametrize("rounded", ["float32", "float16", "bfloat16"])
+def test_the_precision_of_float32_weights_is_measured(tiny, rounded):
+    """Layers round their inputs, as quantised ones do, and nothing in their types shows it."""
+    network = transformers.AutoModelForImageTextToText.from_pretrained(tiny("smolvlm"))
+    processor = transformers.AutoProcessor.from_pretrained(tiny("smolvlm"))
+    for layer in network.get_decoder().modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda _, x: x[0].to(getattr(torch, rounded)).float())
+    with open_model(network, ModelSettings(), processor) as model:
+        assert (model.facts["dtype"], model.facts["precision"]) == ("float32", rounded)
+        if rounded != "float32":
+            least = torch.finfo(getattr(torch, rounded)).eps ** 2 / 100
+            assert least < rounding_noise(model, prompt_on(model))[-1] < 1e5 * least
 
 
 def test_a_few_distances_at_the_noise_are_enough_to_flag_a_layer():

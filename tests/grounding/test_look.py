@@ -238,7 +238,7 @@ def test_the_command_writes_the_picture_and_only_over_its_own(command, tiny, tmp
         ({"answer": " "}, "answer is empty"),
         ({"tiles": 6}, "Add --method pixels"),
         ({"model": "mistral3"}, "does not know the grid"),
-        ({"tiling": True}, "Leave out --tiling"),
+        ({"question": "q" * 100_000}, "100,000 characters, past the limit"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(tiny, tmp_path, wrong, message):

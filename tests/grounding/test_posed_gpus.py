@@ -7,12 +7,13 @@ import pytest
 
 from counterprobe.grounding import Grounding
 from counterprobe.grounding.model.engine.fast import FastEngine
-from counterprobe.grounding.model.engine.passes import Pass, compare
+from counterprobe.grounding.model.engine.passes import Pass, compare, to_array
 from counterprobe.grounding.model.engine.plain import PlainEngine
 from counterprobe.grounding.model.vision_language import VisionLanguageModel
 from counterprobe.grounding.settings import PROBES, ModelSettings
 from counterprobe.models.hub import locate_model
 from tests.grounding.scenes import SIZES, write_lines, write_scenes
+from tests.grounding.test_capabilities import head_passes
 from tests.grounding.test_engine import edits_in_windows, passes_on, prompt_on
 from tests.grounding.test_large_models import in_layers
 from tests.grounding.tiny_models import BUILDERS
@@ -28,7 +29,12 @@ def every_edit(model):
         for one in passes_on(model, SIZES[0], mode)[1:5:3]
     ]
     without_image = Pass(model.prompt(None, "Is there a cat?", ""), generate=2)
-    passes = [*passes, *edits_in_windows(model), without_image]
+    passes = [
+        *passes,
+        *edits_in_windows(model),
+        without_image,
+        *head_passes(model, prompt_on(model))[1::3],
+    ]
     if len(model.attention_layers) < len(model.decoder.layers):
         return [in_layers(one, model.attention_layers) for one in passes]
     return passes
@@ -51,7 +57,9 @@ def syncs_by_layer(model, posed, passes):
 @pytest.mark.parametrize("family", BUILDERS)
 def test_every_edit_stays_on_the_gpu_and_no_layer_waits_for_it(tiny, family):
     with PosedDevices() as posed:
-        model = VisionLanguageModel(locate_model(tiny(family)), ModelSettings(dtype="float32"))
+        model = VisionLanguageModel(
+            locate_model(tiny(family)), ModelSettings(dtype="float32", tiling=False)
+        )
         assert {weight.device.type for weight in model.network.parameters()} == {"cuda"}
         passes = every_edit(model)
         fast, syncs = syncs_by_layer(model, posed, passes)
@@ -68,7 +76,7 @@ def test_a_planted_wait_and_a_planted_mix_in_the_engine_are_caught(tiny, monkeyp
         run_layer = fast._Walk._layer
 
         def waiting(*arguments, **named):
-            fast.to_array(output := run_layer(*arguments, **named))
+            to_array(output := run_layer(*arguments, **named))
             return output
 
         monkeypatch.setattr(fast._Walk, "_layer", waiting)
@@ -90,7 +98,7 @@ def test_every_edit_on_a_model_that_is_split_over_two_gpus(tiny, load, family):
         if name not in on_the_way and name.rpartition(".")[0] in on_the_way
     }
     with PosedDevices(count=2) as posed:
-        settings = ModelSettings(device_map=device_map, dtype="float32")
+        settings = ModelSettings(device_map=device_map, dtype="float32", tiling=False)
         model = VisionLanguageModel(locate_model(tiny(family)), settings)
         passes = every_edit(model)
         fast, plain = (engine(model).read(passes) for engine in (FastEngine, PlainEngine))

@@ -63,7 +63,7 @@ def test_a_central_object_that_cannot_shift_gets_connected_controls():
 
 def test_controls_stay_off_the_padding(load):
     model = load("llava_med")
-    grid = model.prompt(model.picture(picture((200, 100))), "cat?", "").grid
+    grid = model.prompt(picture((200, 100)), "cat?", "").grid
     masks = masks_for([(0, 0, 25, 25)], grid, (200, 100), cap=100)
     assert masks.target == (16,)
     assert {c[0] for c in masks.controls} == set(range(17, 48))
@@ -71,7 +71,7 @@ def test_controls_stay_off_the_padding(load):
 
 def test_an_object_that_the_crop_removes_is_skipped_unless_the_image_is_padded(load):
     def masks(model):
-        grid = model.prompt(model.picture(picture((200, 100))), "cat?", "").grid
+        grid = model.prompt(picture((200, 100)), "cat?", "").grid
         return masks_for([(0, 0, 50, 100)], grid, (200, 100))
 
     with pytest.raises(Unusable, match="cropped_out"):

@@ -73,7 +73,7 @@ def test_mentions_are_ordered_and_inside_any_text(question, label):
 
 
 def masks_in(model, question, label, cap=99, seed=0):
-    shown = model.picture(picture((60, 60)))
+    shown = picture((60, 60))
     prompt = model.prompt(shown, question, INSTRUCTIONS["localization"])
     target, controls = matched_spans(prompt.tokens, label, cap, np.random.default_rng(seed))
     return prompt, SimpleNamespace(target=target, controls=controls, all=[target, *controls])

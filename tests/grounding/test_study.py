@@ -236,7 +236,6 @@ def test_open_questions_report_the_answers_log_probability(study, go):
         ({"probes": ["word"]}, "words, regions, attention"),
         ({"mask": "blur"}, "zero, mean, knockout"),
         ({"controls": 0}, "at least 1"),
-        ({"tiling": True, "probes": ["regions"]}, "only --probe words"),
         ({"by": "organ"}, "no field 'organ'"),
         ({"max_pixels": 900}, "no effect"),
         ({"device": "tpu"}, "not on this machine"),

@@ -102,7 +102,7 @@ def smolvlm2(folder):
     processor = t.SmolVLMProcessor(
         t.SmolVLMImageProcessor(size={"longest_edge": 96}, max_image_size={"longest_edge": 48}),
         tokenizer,
-        t.SmolVLMVideoProcessor(),
+        t.SmolVLMVideoProcessor(size={"longest_edge": 96}, max_image_size={"longest_edge": 48}),
         image_seq_len=36,
         chat_template=chat_template(
             "<|im_start|>User:", "<image>", "<end_of_utterance>\nAssistant:"
@@ -118,7 +118,7 @@ def smolvlm2(folder):
     _save(folder, config, processor)
 
 
-def internvl(folder):
+def internvl(folder, **text):
     marks = {
         "start_image": "<img>",
         "end_image": "</img>",
@@ -127,19 +127,26 @@ def internvl(folder):
     }
     tokenizer = _with_marks(byte_level_tokenizer("<|im_start|>", "<|im_end|>"), folder, marks)
     processor = t.InternVLProcessor(
-        t.GotOcr2ImageProcessor(size={"height": 48, "width": 48}),
+        t.GotOcr2ImageProcessor(size={"height": 48, "width": 48}, max_patches=6),
         tokenizer,
-        t.InternVLVideoProcessor(),
+        t.InternVLVideoProcessor(size={"height": 48, "width": 48}),
         image_seq_length=36,
         chat_template=chat_template("<|im_start|>user\n", "<IMG_CONTEXT>\n", _QWEN_ANSWER),
     )
     config = t.InternVLConfig(
         vision_config=TOWER | {"image_size": 48, "patch_size": 4},
-        text_config=DECODER | {"model_type": "qwen2", "vocab_size": len(tokenizer)},
+        text_config=DECODER | {"model_type": "qwen2", "vocab_size": len(tokenizer)} | text,
         image_token_id=tokenizer.context_image_token_id,
         image_seq_length=36,
     )
     _save(folder, config, processor)
+
+
+def gpt_oss(folder):
+    """InternVL3.5's largest decoder, in which each head has a sink for its attention."""
+    windows = {"sliding_window": GEMMA_WINDOW}
+    windows["layer_types"] = ["sliding_attention", "full_attention", "sliding_attention"]
+    internvl(folder, model_type="gpt_oss", num_local_experts=2, num_experts_per_tok=1, **windows)
 
 
 def _with_marks(tokenizer, folder, marks):
@@ -157,7 +164,7 @@ def _qwen(folder, config_class, processor_class, video_class, patch, vision, rop
     processor = processor_class(
         t.Qwen2VLImageProcessor(patch_size=patch, size=size),
         tokenizer,
-        video_class(),
+        video_class(patch_size=patch, size=size),
         chat_template=chat_template(
             "<|im_start|>user\n",
             "<|vision_start|><|image_pad|><|vision_end|>",
@@ -356,7 +363,7 @@ def llava_onevision(folder):
     processor = t.LlavaOnevisionProcessor(
         t.LlavaOnevisionImageProcessor(size={"height": 58, "width": 58}, **tiles),
         tokenizer,
-        t.LlavaOnevisionVideoProcessor(),
+        t.LlavaOnevisionVideoProcessor(size={"height": 58, "width": 58}),
         num_image_tokens=49,
         chat_template=chat_template("<|im_start|>user ", "<image>\n", _QWEN_ANSWER),
         **same,
@@ -424,4 +431,4 @@ NEWER_FAMILIES = {
     f.__name__: f
     for f in (smolvlm2, internvl, qwen3_moe, qwen35, gemma4, paligemma, llava_next, llava_onevision)
 }
-BUILDERS = FAMILIES | NEWER_FAMILIES | {"mistral3": mistral3, "paligemma2": paligemma2}
+BUILDERS = FAMILIES | NEWER_FAMILIES | {f.__name__: f for f in (mistral3, paligemma2, gpt_oss)}

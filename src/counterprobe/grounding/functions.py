@@ -9,6 +9,7 @@ from PIL import Image
 from counterprobe.errors import InputError, RunError
 from counterprobe.grounding.data.embedded import Embedded, ImageStore
 from counterprobe.grounding.data.images import load_image
+from counterprobe.grounding.data.screening import LONGEST_QUESTION
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.looking import words_of
 from counterprobe.grounding.model.checks import Check, run_checks
@@ -52,6 +53,11 @@ def look(
             the model, such as `device` and `dtype`.
     """
     settings = LookSettings(answer=answer, **options)
+    if len(question) > LONGEST_QUESTION:
+        raise InputError(
+            f"The question has {len(question):,} characters, past the limit of "
+            f"{LONGEST_QUESTION:,}. Shorten it."
+        )
     if not (words := len(words_of(question))):
         raise InputError("The question is empty. Ask something, such as 'Is there a cat?'.")
     if words > _MOST_WORDS:
@@ -119,13 +125,8 @@ def _require_grid(source: Any, settings: LookSettings, processor: Any) -> None:
     try:
         require_support(source, settings, {"grid"}, processor)
     except InputError:
-        remedy = (
-            "Leave out --tiling."
-            if settings.tiling
-            else "Choose a family that docs/models.md lists with its grid, such as "
-            "HuggingFaceTB/SmolVLM-500M-Instruct."
-        )
         raise InputError(
             "counterprobe does not know the grid on which this model's image tokens lie, so it "
-            f"cannot draw a map. {remedy}"
+            "cannot draw a map. Choose a family that docs/models.md lists with its grid, such as "
+            "HuggingFaceTB/SmolVLM-500M-Instruct."
         ) from None

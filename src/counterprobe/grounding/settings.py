@@ -87,7 +87,7 @@ class ModelSettings(Settings):
     tiling: Annotated[
         bool,
         _loading("Let the processor cut images into tiles, if it does. --no-tiling is quicker."),
-    ] = False
+    ] = True
     pad_square: Annotated[bool, _loading("Pad images to a square, so that no crop cuts them.")] = (
         False
     )

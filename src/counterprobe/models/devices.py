@@ -1,11 +1,18 @@
 """Where a model runs, and what to do when it does not fit."""
 
 import ctypes
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from counterprobe.errors import InputError
+
+_OWN_GROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def gpu_count() -> int:
@@ -34,6 +41,49 @@ def resolve_device(name: str) -> torch.device:
             f"The device {name!r} is not on this machine. Use auto or {' or '.join(available)}."
         )
     return torch.device(kind, int(index)) if index else torch.device(kind)
+
+
+def memory_of(device: torch.device) -> float:
+    """The most bytes that a model can have there. Docker and Slurm allow less than the machine."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if not hasattr(os, "sysconf"):
+        return float("inf")
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        own = Path(line.split(":", 2)[2].lstrip("/"))
+        for group in (own, *own.parents):
+            for file in (group / "memory.max", "memory" / group / "memory.limit_in_bytes"):
+                # Each version of cgroups has one of the files, which says "max" for no limit.
+                with suppress(OSError, ValueError):
+                    limits.append(int((_CGROUPS / file).read_text()))
+    return min(limits)
+
+
+@contextmanager
+def own_precision(device: torch.device) -> Iterator[None]:
+    """Autocast and TF32 keep three digits of float32. cuDNN uses TF32 unless it is told not to."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        # torch has newer switches too, and refuses to read the older ones once those are set.
+        newer = []
+        try:
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        except RuntimeError:
+            newer += [backends.cuda.matmul, backends.mkldnn.matmul]
+        try:
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        except RuntimeError:
+            newer += [backends.cudnn.conv, backends.cudnn.rnn]
+        for operation in newer:
+            stack.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+            operation.fp32_precision = "ieee"
+        yield
 
 
 def is_out_of_memory(error: BaseException) -> bool:

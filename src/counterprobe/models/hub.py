@@ -1,22 +1,31 @@
 """A model by Hub name or folder, with messages that say what to do when it cannot be had."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
 from counterprobe.errors import InputError
 from counterprobe.inputs.digests import content_digest
+from counterprobe.models.overriding import overriding
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHTS = re.compile(r"(pytorch_)?model.*\.(safetensors|bin)")
+_WEIGHT_FILES = [
+    f"{stem}{index}"
+    for stem in ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
+    for index in ("", ".index.json")
+]
+_KERNELS = "USE_HUB_KERNELS"
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,11 @@ class ModelSource:
     def pinned(self) -> dict[str, Any]:
         """Arguments that make `from_pretrained` load this version and run none of its code."""
         return {"trust_remote_code": False} | ({} if self.local else {"revision": self.revision})
+
+    def has(self, file: str) -> bool:
+        if self.local:
+            return Path(self.name, file).is_file()
+        return _fetch(self.name, file, self.revision) is not None
 
 
 def locate_model(model: str | Path, base_model: str | Path | None = None) -> ModelSource:
@@ -116,16 +130,49 @@ def _whole_commit(name: str, revision: str) -> str | None:
 
 def _fetch_configs(name: str, revision: str | None) -> Path:
     """The cache's folder for one commit, with the model's config, its adapter's, or both."""
-    folder, failures = None, []
+    folder = None
     for file in (_CONFIG, _ADAPTER_CONFIG):
-        try:
-            folder = Path(hf_hub_download(name, file, revision=revision)).parent
-            revision = folder.name
-        except errors.EntryNotFoundError as error:
-            failures.append(error)
+        if path := _fetch(name, file, revision):
+            folder, revision = path.parent, path.parent.name
     if folder is None:
-        raise failures[0]
+        raise InputError(f"{name} has no config.json. Choose a model in transformers' format.")
     return folder
+
+
+def _fetch(name: str, file: str, revision: str | None) -> Path | None:
+    """`None` only if the repository is known to lack the file. An outage says nothing of that."""
+    try:
+        return Path(hf_hub_download(name, file, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.LocalEntryNotFoundError:
+        cached = partial(try_to_load_from_cache, name, revision=revision)
+        # Whatever fetched the weights fetched the configs first.
+        signs = (*_WEIGHT_FILES, *([_CONFIG, _ADAPTER_CONFIG] if constants.HF_HUB_OFFLINE else []))
+        if cached(file) is not None or any(isinstance(cached(sign), str) for sign in signs):
+            return None
+        raise
+
+
+def allows_hub_kernels() -> bool:
+    return os.environ.get(_KERNELS, "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Quantised layers download code and run it, as they load or when they are first called."""
+
+    def refuse(name: str, *_: Any, **__: Any) -> None:
+        raise FileNotFoundError(f"{name} is code from the Hub. Set {_KERNELS}=YES to allow it")
+
+    with ExitStack() as stack:
+        if _KERNELS not in os.environ:
+            os.environ[_KERNELS] = "NO"
+            stack.callback(os.environ.pop, _KERNELS)
+        # bitsandbytes does not heed transformers' switch.
+        if not allows_hub_kernels() and find_spec("kernels"):
+            stack.enter_context(overriding(import_module("kernels"), "get_kernel", refuse))
+        yield
 
 
 @contextmanager
@@ -171,6 +218,12 @@ def _explain(name: str, error: BaseException) -> str | None:
         return (
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, run "
             "`hf auth login`, and repeat the command."
+        )
+    statuses = (getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes)
+    if status := next((status for status in statuses if status == 429 or status >= 500), None):
+        return (
+            f"The Hugging Face Hub cannot serve {name} just now (HTTP {status}). Try again later, "
+            "or set HF_HUB_OFFLINE=1 if the model is in the local cache."
         )
     if caused_by(errors.HfHubHTTPError, errors.HFValidationError):
         return (

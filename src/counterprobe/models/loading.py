@@ -1,21 +1,28 @@
 """Reading a checkpoint with transformers, and borrowing a model that is already loaded."""
 
-import os
 import pickle
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from safetensors import safe_open
+from transformers import modeling_utils
+from transformers.integrations import peft as peft_integration
+from transformers.models.auto import auto_factory
 from transformers.utils import logging
 
 from counterprobe.errors import InputError
-from counterprobe.models.hub import ModelSource, loading_model
+from counterprobe.models.devices import is_out_of_memory
+from counterprobe.models.hub import ModelSource, loading_model, without_hub_kernels
+from counterprobe.models.overriding import overriding
+
+# These take a part out of the base weights, by a random draw or from data, which is not saved.
+_UNREPEATABLE = ("pissa_niter", "corda", "lora_ga")
 
 
 @contextmanager
@@ -27,8 +34,19 @@ def lean_loading() -> Iterator[None]:
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     try:
-        with patch("transformers.modeling_utils.safe_open", _read_instead_of_mapping):
+        with (
+            overriding(modeling_utils, "safe_open", _read_instead_of_mapping),
+            without_hub_kernels(),
+        ):
             yield
+    except RuntimeError as error:
+        # transformers keeps the errors of converting weights in a report, and raises another.
+        reports = (frame.f_locals.get("loading_info") for frame, _ in walk_tb(error.__traceback__))
+        for report in reports:
+            for cause in getattr(report, "conversion_errors", {}).values():
+                if "MemoryError" in cause or is_out_of_memory(RuntimeError(cause)):
+                    raise MemoryError(cause) from error
+        raise
     finally:
         logging.set_verbosity(level)
         if had_bars:
@@ -38,10 +56,8 @@ def lean_loading() -> Iterator[None]:
 @contextmanager
 def ignoring_adapters() -> Iterator[None]:
     """transformers loads an adapter that it finds, and then reports no missing base weights."""
-    with ExitStack() as stack:
-        for module in ("integrations.peft", "models.auto.auto_factory"):
-            name = f"transformers.{module}.find_adapter_config_file"
-            stack.enter_context(patch(name, return_value=None))
+    none_found = "find_adapter_config_file", lambda *_, **__: None
+    with overriding(peft_integration, *none_found), overriding(auto_factory, *none_found):
         yield
 
 
@@ -62,6 +78,12 @@ def add_adapter(network: Any, source: ModelSource) -> None:
                 "or upgrade peft if a later version made it."
             ) from None
         require_weight_adapter(source.name, config)
+        if (start := str(getattr(config, "init_lora_weights", ""))).startswith(_UNREPEATABLE):
+            raise InputError(
+                f"The adapter in {source.name} was trained from {start!r}, which changed its base "
+                "model in a way that cannot be repeated. Where it was trained, merge it with "
+                "peft, or save it with path_initial_model_for_weight_conversion."
+            )
         # transformers renames LoRA's matrices to where peft keeps them, but not DoRA's vector.
         weights = {
             re.sub(r"(lora_magnitude_vector)$", r"\1.weight", name): weight
@@ -97,15 +119,6 @@ def adapter_kinds(network: Any) -> list[str]:
     active = {name for layer in layers for name in layer.active_adapters}
     configs = getattr(network, "peft_config", {})
     return sorted({config.peft_type.value for name, config in configs.items() if name in active})
-
-
-def memory_of(device: torch.device) -> float:
-    """The most bytes that a model can have there."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    if not hasattr(os, "sysconf"):
-        return float("inf")
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def unwrapped(model: Any) -> Any:

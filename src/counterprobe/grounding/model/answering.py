@@ -8,7 +8,10 @@ import numpy as np
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import NO, YES, Expected
 from counterprobe.grounding.model.engine.passes import TokenIds
-from counterprobe.grounding.model.vision_language import VisionLanguageModel
+from counterprobe.grounding.model.vision_language import (
+    MOST_CHARACTERS_A_TOKEN,
+    VisionLanguageModel,
+)
 
 LONGEST_ANSWER = 1024
 
@@ -34,13 +37,15 @@ class Speller:
     def _candidates(self, expected: Expected, lead_in: str) -> Candidates:
         if not expected.answer:
             return Candidates((), 0)
+        too_long = f"The answer is past the limit of {LONGEST_ANSWER:,} tokens."
+        if any(len(t) > LONGEST_ANSWER * MOST_CHARACTERS_A_TOKEN for t in expected.spellings[0]):
+            raise Unusable("answer_too_long", too_long)
         right, wrong = (
             dict.fromkeys(self._spelt(lead_in, text, expected) for text in spellings)
             for spellings in expected.spellings
         )
         if max(map(len, right)) > LONGEST_ANSWER:
-            detail = f"The answer is past the limit of {LONGEST_ANSWER:,} tokens."
-            raise Unusable("answer_too_long", detail)
+            raise Unusable("answer_too_long", too_long)
         if not all(right):
             raise Unusable("answer_unspellable", f"{expected.answer!r} makes no token.")
         return Candidates((*right, *wrong), len(right))

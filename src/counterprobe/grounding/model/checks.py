@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -14,12 +15,14 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.edits import Ablate, Knockout, Patch, Variant
 from counterprobe.grounding.method.measures import NOISE_FLOOR, cosine_distance
+from counterprobe.grounding.method.readouts import Reading
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.model.engine.decoder_input import decoder_input
 from counterprobe.grounding.model.engine.fast import FastEngine
-from counterprobe.grounding.model.engine.passes import Pass, compare, to_array
-from counterprobe.grounding.model.engine.plain import PlainEngine
-from counterprobe.grounding.model.vision_language import Prompt, VisionLanguageModel
+from counterprobe.grounding.model.engine.passes import TOLERANCE, Pass, compare, to_array
+from counterprobe.grounding.model.engine.plain import PlainEngine, UnfaithfulEdit
+from counterprobe.grounding.model.prompt import Prompt
+from counterprobe.grounding.model.vision_language import VisionLanguageModel
 from counterprobe.grounding.settings import INSTRUCTIONS
 from counterprobe.stats import random_stream
 
@@ -65,15 +68,16 @@ class _Checks:
         self._prompt = prompt = self._ask(_backdrop(_WIDE))
         image = prompt.image_tokens.tolist()
         masks = [
-            (),
             prompt.tokens.of_label(_LABEL),
             *([image[len(image) // 2 :][:4]] if image else []),
         ]
         self._passes = [
             Pass(prompt, edits, states=True) for edits in [(), *((Ablate(m),) for m in masks)]
         ]
-        self._readings = self._plain.read(self._passes)
-        self._states = np.stack([reading.states for reading in self._readings])
+
+    @cached_property
+    def _readings(self) -> list[Reading]:
+        return self._plain.read(self._passes)
 
     def all(self) -> Iterator[Check]:
         has_tokens, has_grid = len(self._prompt.image_tokens) > 0, self._prompt.grid is not None
@@ -90,6 +94,9 @@ class _Checks:
                 continue
             try:
                 passed, detail = check()
+            except UnfaithfulEdit as error:
+                yield Check(name, "failed", str(error))
+                continue
             # An unknown architecture can fail in any way, and the other checks still inform.
             except Exception as error:
                 passed, detail = False, f"it raised {type(error).__name__}: {error}"[:300]
@@ -99,17 +106,22 @@ class _Checks:
                 yield Check(name, "failed", f"{detail.rstrip('.')}. {_WHAT_TO_DO[name]}")
 
     def _ask(self, image: Image.Image) -> Prompt:
-        picture = self._model.picture(image)
-        return self._model.prompt(picture, _QUESTION, INSTRUCTIONS["localization"])
+        return self._model.prompt(image, _QUESTION, INSTRUCTIONS["localization"])
 
     def _empty_mask(self) -> tuple[Any, str]:
-        moved = cosine_distance(*self._states[:2]).max()
-        return moved <= NOISE_FLOOR[self._model.dtype], f"the state moved by {moved:.1e}"
+        """The engine itself stops at an edit that disturbs the model, as it does in a run."""
+        layers = self._model.attention_layers
+        edits = Ablate(()), Knockout((), None, layers), Patch((), layers, Variant())
+        (found,) = self._plain.read([Pass(self._prompt, edits[: 3 if layers else 1], states=True)])
+        moved = cosine_distance(self._readings[0].states, found.states).max()
+        return moved <= TOLERANCE[self._model.precision], f"the state moved by {moved:.1e}"
 
     def _real_masks(self) -> tuple[Any, str]:
-        states = self._states
-        moved = cosine_distance(states[0], states[2:]).max(axis=1).min()
-        return moved > NOISE_FLOOR[self._model.dtype], f"the state moved by at least {moved:.1e}"
+        states = np.stack([reading.states for reading in self._readings])
+        moved = cosine_distance(states[0], states[1:]).max(axis=1).min()
+        return moved > NOISE_FLOOR[
+            self._model.precision
+        ], f"the state moved by at least {moved:.1e}"
 
     def _engines_agree(self) -> tuple[Any, str]:
         # A second image of another shape shows what a model keeps from the first.
@@ -125,14 +137,15 @@ class _Checks:
                 Pass(tall, (Ablate(label, "mean"),), attention=bool(tall.grid), **wanted)
             ],
             "knockout": [
-                Pass(tall, (Knockout(label, None, k),), **wanted) for k in (layers, upper)
+                Pass(tall, (Knockout(label, None, *where),), **wanted)
+                for where in ([layers], [upper, [0]])
             ],
             "patching": [Pass(tall, (Patch(label, upper, other),), donors, **wanted)],
         }
         gaps = []
         for name, passes in cases.items():
             plain = self._readings if passes is self._passes else self._plain.read(passes)
-            agreement = compare(FastEngine(self._model).read(passes), plain, self._model.dtype)
+            agreement = compare(FastEngine(self._model).read(passes), plain, self._model.precision)
             if agreement.fault:
                 return False, f"with {name}, {agreement.fault}; runs fall back to plain"
             gaps.append(agreement.by_layer.max())
@@ -144,7 +157,7 @@ class _Checks:
         passes = [Pass(p, e, states=True) for p in (self._prompt, other) for e in ((), everything)]
         states = np.stack([reading.states for reading in self._plain.read(passes)])
         seen, hidden = cosine_distance(states[:2], states[2:]).max(axis=1)
-        passed = hidden <= NOISE_FLOOR[self._model.dtype] < seen
+        passed = hidden <= NOISE_FLOOR[self._model.precision] < seen
         return passed, f"two images differ by {seen:.1e}, and by {hidden:.1e} when masked"
 
     def _geometry(self) -> tuple[Any, str]:

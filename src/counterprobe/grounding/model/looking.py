@@ -42,7 +42,7 @@ class Viewing:
     ) -> None:
         self._model, self._image, self._settings = model, image, settings
         self._speller = Speller(model)
-        self.prompt = prompt = model.prompt(model.picture(image), question, settings.instruction)
+        self.prompt = prompt = model.prompt(image, question, settings.instruction)
         if prompt.grid is None:
             raise InputError(
                 "This model's tokens for the image form no grid that counterprobe knows, so no "

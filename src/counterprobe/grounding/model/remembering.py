@@ -8,18 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
-
-@contextmanager
-def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give one object another method for a while. accelerate may have given it one already."""
-    own = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(own)
+from counterprobe.models.overriding import overriding
 
 
 @contextmanager
@@ -60,4 +51,6 @@ def same(first: Any, second: Any) -> bool:
         return same(list(first.items()), list(second.items()))
     if isinstance(first, list | tuple):
         return len(first) == len(second) and all(map(same, first, second))
-    return first is second or (not isinstance(first, np.ndarray) and bool(first == second))
+    # Comparing two photographs takes longer than preparing one again.
+    is_large = isinstance(first, np.ndarray | Image.Image)
+    return first is second or (not is_large and bool(first == second))

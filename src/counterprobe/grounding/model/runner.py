@@ -19,7 +19,8 @@ from counterprobe.grounding.model.engine.choice import choose_engine
 from counterprobe.grounding.model.engine.noise import rounding_noise
 from counterprobe.grounding.model.engine.passes import Engine, NoAttention, Pass, prompt_length
 from counterprobe.grounding.model.engine.plain import PlainEngine
-from counterprobe.grounding.model.vision_language import Prompt, VisionLanguageModel
+from counterprobe.grounding.model.prompt import Prompt
+from counterprobe.grounding.model.vision_language import VisionLanguageModel
 from counterprobe.grounding.model.wording import Prompts, Wording
 from counterprobe.grounding.settings import Grounding
 from counterprobe.models.devices import is_out_of_memory
@@ -51,9 +52,8 @@ class LocalRunner:
             yield
 
     def prompt_text(self, message: Message) -> str:
-        family = self.model.family
-        text = "\n".join(filter(None, [family.clean_question(message.question), message.after]))
-        return family.chat(text) + (message.lead_in and self.model.answer_gap + message.lead_in)
+        lead_in = message.lead_in and self.model.answer_gap + message.lead_in
+        return self.layout(message).text + lead_in
 
     def layout(self, message: Message) -> Prompt:
         return self._wording(message).prompt
@@ -66,7 +66,7 @@ class LocalRunner:
     def check(self, rehearsals: Iterable[Sequence[Request]]) -> None:
         """Every worker and every resume tries the same samples, so all find the same."""
         untried = self._settings.engine == "fast" and "engine" not in self.facts
-        wanted = _NOISE_IMAGES * (self.model.dtype != "float32" and "noise" not in self.facts)
+        wanted = _NOISE_IMAGES * (self.model.precision != "float32" and "noise" not in self.facts)
         noise: list[Floats] = []
         for requests in rehearsals if untried or wanted else ():
             with suppress(MemoryError):
@@ -117,7 +117,7 @@ class LocalRunner:
         """It is kept for as long as whoever asked keeps the message."""
         if (wording := self._wordings.get(message)) is None:
             text = message.question, message.after
-            prompt = self.model.prompt(self.model.picture(message.shown.pixels()), *text)
+            prompt = self.model.prompt(message.shown.pixels(), *text)
             wording = Wording(*text, prompt, self._speller.lead_in(message.lead_in))
             self._wordings[message] = wording
         return wording

@@ -3,10 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
+
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.edits import Patch, ReplaceImage, Variant
-from counterprobe.grounding.model.engine.passes import Pass, TokenIds, prompt_length
-from counterprobe.grounding.model.vision_language import Picture, Prompt, VisionLanguageModel
+from counterprobe.grounding.method.edits import (
+    Contrast,
+    NoiseImage,
+    Patch,
+    ReplaceImage,
+    Shown,
+    Variant,
+)
+from counterprobe.grounding.model.engine.passes import Pass, TokenEdit, TokenIds, prompt_length
+from counterprobe.grounding.model.prompt import Prompt
+from counterprobe.grounding.model.vision_language import VisionLanguageModel
 
 
 @dataclass(frozen=True)
@@ -24,12 +34,16 @@ class Prompts:
 
     def __init__(self, model: VisionLanguageModel) -> None:
         self._model = model
-        self._pictures: dict[ReplaceImage, Picture | None] = {}
-        self._prompts: dict[tuple[ReplaceImage, str, str], Prompt] = {}
+        self._shown: dict[ReplaceImage, Shown] = {}
+        self._prompts: dict[tuple[Any, ...], Prompt] = {}
 
     def pass_of(self, variant: Variant, wording: Wording, **wanted: Any) -> Pass:
-        prompt = self._prompt(variant.replacement, wording)
-        edits = tuple(edit for edit in variant.edits if not isinstance(edit, ReplaceImage))
+        prompt = self._replaced(variant.replacement, wording)
+        for noise in (edit for edit in variant.edits if isinstance(edit, NoiseImage)):
+            if (prompt, noise) not in self._prompts:
+                self._prompts[prompt, noise] = self._model.noised(prompt, noise)
+            prompt = self._prompts[prompt, noise]
+        edits = tuple(edit for edit in variant.edits if isinstance(edit, TokenEdit))
         donors = {e.donor: self.pass_of(e.donor, wording) for e in edits if isinstance(e, Patch)}
         located = [*(one.prompt for one in donors.values()), *([prompt] if edits else [])]
         if any(prompt_length(other) != prompt_length(wording.prompt) for other in located):
@@ -38,17 +52,22 @@ class Prompts:
                 "The other image takes another number of tokens, so an edit's positions do not "
                 "apply to it. Resize it to the question's own image.",
             )
+        for edit in (edit for edit in variant.edits if isinstance(edit, Contrast)):
+            wanted["contrast"] = edit, self.pass_of(edit.other, wording)
         return Pass(prompt, edits, donors, wording.lead_in, **wanted)
 
-    def _prompt(self, other: ReplaceImage | None, wording: Wording) -> Prompt:
+    def _replaced(self, other: ReplaceImage | None, wording: Wording) -> Prompt:
         if other is None:
             return wording.prompt
-        if other not in self._pictures:
-            image = other.pixels()
-            if image is not None and image.mode != "RGB":
-                image = image.convert("RGB")
-            self._pictures[other] = self._model.picture(image) if image else None
+        if other not in self._shown:
+            self._shown[other] = _in_colour(other.pixels())
         key = other, wording.question, wording.after
         if key not in self._prompts:
-            self._prompts[key] = self._model.prompt(self._pictures[other], *key[1:])
+            self._prompts[key] = self._model.prompt(self._shown[other], *key[1:])
         return self._prompts[key]
+
+
+def _in_colour(shown: Any) -> Any:
+    if isinstance(shown, list | tuple):
+        return [_in_colour(image) for image in shown]
+    return shown.convert("RGB") if isinstance(shown, Image.Image) and shown.mode != "RGB" else shown

@@ -10,9 +10,10 @@ import torch
 
 from counterprobe.arrays import Bools, Integers
 from counterprobe.grounding.method.edits import Knockout, Patch
-from counterprobe.grounding.model.engine.passes import attend, attention_row
+from counterprobe.grounding.model.engine.kernels import attend, attention_row, gated
 from counterprobe.grounding.model.engine.tree import Branch
 from counterprobe.grounding.model.families.base import Family
+from counterprobe.grounding.model.vision_language import VisionLanguageModel
 
 Place = tuple[Branch, int]
 """A position, and the branch that computes it."""
@@ -28,28 +29,28 @@ class TreeAttention:
     Rows below `capacity` are those of kept branches, and the others belong to the present batch.
     """
 
-    def __init__(self, depth: int, capacity: int, block_size: int, family: Family) -> None:
-        self._family = family
-        self._depth, self.capacity, self._block_size = depth, capacity, block_size
-        self._kept: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    def __init__(self, model: VisionLanguageModel, capacity: int, block_size: int) -> None:
+        self._model, self.capacity, self._block_size = model, capacity, block_size
+        self._depth = len(model.decoder.layers)
+        self._kept: dict[int, tuple[torch.Tensor, ...]] = {}
         self.maps: dict[Place, list[torch.Tensor]] = defaultdict(list)
         """For each watched token, its attention to the image in each layer that it went through."""
         self.layer = 0
         self.calls = 0
 
     def begin(
-        self, batch: Sequence[Branch], watched: set[Place], read: Integers, device: torch.device
+        self, batch: Sequence[Branch], watched: set[Place], read: Integers, gates: Any
     ) -> None:
         """Kept branches come first in a batch, and then the others by their first layer.
 
         `read` numbers the batch's tokens whose output from the last layer is needed.
         """
-        kept = [branch for branch in batch if branch.kept]
-        first = int(kept[0].rows[kept[0].start]) if kept else 0
-        self._new_rows = slice(first, first + sum(branch.size for branch in kept))
+        device, self._gates = self._model.device, gates
+        kept = [branch.rows[branch.start :] for branch in batch if branch.kept]
+        self._new_rows = torch.from_numpy(np.concatenate([np.arange(0), *kept])).to(device)
         self._blocks = [
-            _Block(pieces, offset, self._depth, self.capacity, watched, device)
-            for offset, pieces in _cut(batch, self._block_size)
+            _Block(pieces, offset, self._model, self.capacity, watched)
+            for offset, pieces in _cut(batch, self._block_size, by_image=device.type == "cpu")
         ]
         self._read = [
             torch.from_numpy(read[(read >= own.start) & (read < own.stop)] - own.start).to(device)
@@ -57,42 +58,48 @@ class TreeAttention:
         ]
         self._keeps_masks = sum(block.entries for block in self._blocks) <= _MOST_MASK_ENTRIES
 
-    def __call__(self, module: Any, *tensors: Any, **options: Any) -> tuple[torch.Tensor, None]:
+    def __call__(self, _: Any, *tensors: Any, **options: Any) -> tuple[torch.Tensor, None]:
         query, *fresh = tensors[:3]
         self.calls += 1
         if self.layer not in self._kept:
-            keys, values = (t.new_empty((*t.shape[:2], self.capacity, t.shape[3])) for t in fresh)
-            self._kept[self.layer] = keys, values
-        kept, count = self._kept[self.layer], self._new_rows.stop - self._new_rows.start
-        for store, new in zip(kept, fresh, strict=True):
-            store[:, :, self._new_rows] = new[:, :, :count]
-        options.pop("attention_mask", None)
-        window = options.get("sliding_window")
+            # Rows that are yet to be written may lie among those that a block attends to in vain.
+            empty = (t.new_zeros((*t.shape[:2], self.capacity, t.shape[3])) for t in fresh)
+            self._kept[self.layer] = tuple(empty)
+        kept, rows = self._kept[self.layer], self._new_rows.to(query.device)
+        for store, new in zip(kept, fresh, strict=True) if len(rows) else ():
+            store.index_copy_(2, rows, new[:, :, : len(rows)])
+        window, family = options.get("sliding_window"), self._model.family
         output = query.new_zeros((1, query.shape[2], query.shape[1], fresh[1].shape[3]))
         for block, read in zip(self._blocks, self._read, strict=True):
             if block.layer > self.layer:
                 break
             key, value = (block.gathered(*pair) for pair in zip(kept, fresh, strict=True))
-            visible = block.visible(self.layer, window, self._family, self._keeps_masks)
+            visible = block.visible(self.layer, window, family, self._keeps_masks)
             visible, queries = visible.to(query.device), query[:, :, block.queries]
             for place, (index, to_image) in block.watched.items():
-                row = attention_row(queries[0, :, index], key[0], visible[index], options)
+                row = attention_row(queries, key, visible, index, options).detach()
                 whole = row.new_zeros((len(row), len(place[0].prompt.image_tokens) + 1))
                 self.maps[place].append(whole.index_add_(1, to_image.to(row.device), row)[:, :-1])
             chosen = read.to(query.device) if self.layer == self._depth - 1 else slice(None)
             if isinstance(chosen, slice) or len(chosen):
-                tensors = queries[:, :, chosen], key, value, visible[None, None, chosen]
-                output[:, block.queries][:, chosen] = attend(module, *tensors, **options)
+                parts = queries[:, :, chosen], key, value
+                found = attend(*parts, visible[..., chosen, :], options)
+                if self._gates is not None:
+                    blocked = (visible & block.unblocked.to(query.device))[..., chosen, :]
+                    with torch.no_grad():
+                        without = attend(*parts, blocked, options)
+                    found = gated(found, without, self._gates[self.layer])
+                output[:, block.queries][:, chosen] = found
         return output, None
 
 
 Piece = tuple[Branch, Integers]
 
 
-def _cut(batch: Sequence[Branch], size: int) -> Iterator[tuple[int, list[Piece]]]:
+def _cut(batch: Sequence[Branch], size: int, by_image: bool) -> Iterator[tuple[int, list[Piece]]]:
     """Blocks of about `size` queries with one first layer, each with its offset in the batch."""
     offset = 0
-    for _, branches in groupby(batch, lambda branch: branch.layer):
+    for _, branches in groupby(batch, lambda b: (b.layer, by_image and b.owner(0))):
         pieces: list[Piece] = []
         filled = 0
         for branch in branches:
@@ -114,17 +121,18 @@ class _Block:
         self,
         pieces: Sequence[Piece],
         offset: int,
-        depth: int,
+        model: VisionLanguageModel,
         capacity: int,
         watched: set[Place],
-        device: torch.device,
     ) -> None:
         def placed(array: Any) -> torch.Tensor:
-            return torch.from_numpy(np.asarray(array)).to(device)
+            return torch.from_numpy(np.asarray(array)).to(model.device)
 
+        depth, every_head = len(model.decoder.layers), np.arange(model.heads)
         positions = np.concatenate([part for _, part in pieces])
         owners = np.repeat(np.arange(len(pieces)), [len(part) for _, part in pieces])
-        reaches = [_reaches(branch, part) for branch, part in pieces]
+        ends = [_two_way_ends(branch, part) for branch, part in pieces]
+        reaches = [np.maximum(end, part) for end, (_, part) in zip(ends, pieces, strict=True)]
         seen = [_seen(b, reach.max() + 1) for (b, _), reach in zip(pieces, reaches, strict=True)]
         every = np.concatenate(seen, axis=1)
         kept = np.unique(every[0, every[0] < capacity])
@@ -139,8 +147,11 @@ class _Block:
         rules = []
         for index, ((branch, _), (own, _)) in enumerate(zip(pieces, seen, strict=True)):
             owned[index, np.searchsorted(rows, own)] = True
-            for layers, readers, hidden in _rules(branch, positions, rows, key_positions, depth):
-                rules.append((layers, readers & (owners == index), hidden))
+            for layers, heads, readers, hidden in _rules(
+                branch, positions, rows, key_positions, depth
+            ):
+                in_heads = np.isin(every_head, every_head if heads is None else heads)
+                rules.append((layers, in_heads, readers & (owners == index), hidden))
 
         self.layer, self.entries = pieces[0][0].layer, len(positions) * len(rows)
         self.queries = slice(offset, offset + len(positions))
@@ -148,11 +159,14 @@ class _Block:
         self._fresh_rows = placed(rows[rows >= capacity] - capacity)
         self._positions, self._key_positions = placed(positions), placed(key_positions)
         self._reaches = placed(np.concatenate(reaches))
-        self._in_two_way = placed(np.concatenate([_in_two_way(*piece) for piece in pieces]))
+        self._in_two_way = placed(np.concatenate(ends) >= 0)
         self._owners, self._owned = placed(owners), placed(owned)
         self._rule_layers = np.array([rule[0] for rule in rules]).reshape(len(rules), depth)
+        self._names_heads = np.array([not rule[1].all() for rule in rules], bool)
         self._rules = [placed(np.array(part, np.float32)) for part in zip(*rules, strict=True)]
         self._masks: dict[int | None, tuple[bytes, torch.Tensor]] = {}
+        if (one := pieces[0][0].attributed) and one.attribute:
+            self.unblocked = placed(~np.outer(*_blocked(one.attribute, positions, key_positions)))
         self.watched: dict[Place, tuple[int, torch.Tensor]] = {}
         for index, place in enumerate((b, int(p)) for b, part in pieces for p in part):
             if place in watched:
@@ -170,7 +184,7 @@ class _Block:
         return torch.cat([found, fresh.index_select(2, self._fresh_rows.to(fresh.device))], dim=2)
 
     def visible(self, layer: int, window: int | None, family: Family, keep: bool) -> torch.Tensor:
-        """Queries × keys."""
+        """Queries × keys, for each head where they differ."""
         in_force = self._rule_layers[:, layer].tobytes()
         if window in self._masks and self._masks[window][0] == in_force:
             return self._masks[window][1]
@@ -181,21 +195,27 @@ class _Block:
             near = self._key_positions > self._positions[:, None] - window
             visible &= near | self._in_two_way[:, None] if family.two_way_beyond_windows else near
         if self._rule_layers[:, layer].any():
-            layers, readers, hidden = self._rules
-            visible &= (readers * layers[:, layer, None]).T @ hidden == 0
+            layers, heads, readers, hidden = self._rules
+            readers = (readers * layers[:, layer, None]).T
+            if self._rule_layers[self._names_heads, layer].any():
+                readers, keep = readers * heads.T[:, None], False
+            visible = visible & (readers @ hidden == 0)
         if keep:
             self._masks[window] = in_force, visible
         return visible
 
 
-def _in_two_way(branch: Branch, positions: Integers) -> Bools:
-    two_way = branch.prompt.two_way
-    return (positions >= two_way.start) & (positions < two_way.stop)
+def _two_way_ends(branch: Branch, positions: Integers) -> Integers:
+    """For each of these, the last position of its two-way stretch, or else -1."""
+    ends = np.full(len(positions), -1)
+    for stretch in branch.prompt.two_way:
+        ends[(positions >= stretch.start) & (positions < stretch.stop)] = stretch.stop - 1
+    return ends
 
 
-def _reaches(branch: Branch, positions: Integers) -> Integers:
-    """The last position that each of these can see."""
-    return np.where(_in_two_way(branch, positions), branch.prompt.two_way.stop - 1, positions)
+def _blocked(edit: Knockout, positions: Integers, key_positions: Integers) -> tuple[Bools, Bools]:
+    readers = positions if edit.destination is None else edit.destination
+    return np.isin(positions, readers), np.isin(key_positions, edit.source)
 
 
 def _seen(branch: Branch, count: int) -> Integers:
@@ -210,18 +230,14 @@ def _seen(branch: Branch, count: int) -> Integers:
 
 def _rules(
     branch: Branch, positions: Integers, rows: Integers, key_positions: Integers, depth: int
-) -> Iterator[tuple[Bools, Bools, Bools]]:
-    """In these layers, these queries do not see these keys."""
+) -> Iterator[tuple[Bools, Sequence[int] | None, Bools, Bools]]:
+    """In these layers and heads, these queries do not see these keys."""
     numbers, everyone = np.arange(1, depth + 1), np.ones(len(positions), dtype=bool)
     patches = [edit for edit in branch.edits if isinstance(edit, Patch)]
     for edit in branch.edits:
         if isinstance(edit, Knockout):
-            readers = everyone if edit.destination is None else np.isin(positions, edit.destination)
-            yield (
-                np.isin(numbers, edit.layers or numbers),
-                readers,
-                np.isin(key_positions, edit.source),
-            )
+            in_layers = np.isin(numbers, edit.layers or numbers)
+            yield in_layers, edit.heads, *_blocked(edit, positions, key_positions)
     # In each layer a position has one row, its own or a donor's, and the others are hidden.
     by_patches: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for layer in range(branch.layer + 1, depth + 1) if patches else ():
@@ -232,4 +248,4 @@ def _rules(
         for patch in (patches[index] for index in indices):
             tokens = [token for token in patch.tokens if token < branch.length]
             chosen[tokens] = branch.donors[patch.donor].rows[tokens]
-        yield np.isin(numbers, layers), everyone, ~np.isin(rows, chosen)
+        yield np.isin(numbers, layers), None, everyone, ~np.isin(rows, chosen)

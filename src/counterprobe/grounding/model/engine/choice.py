@@ -30,7 +30,7 @@ def choose_engine(
     """By the `plain` engine's readings of these passes. `None` if memory ran out before it knew."""
     fast = FastEngine(model, batch_size)
     try:
-        agreement = compare(fast.read(passes), plain, model.dtype)
+        agreement = compare(fast.read(passes), plain, model.precision)
         fault = agreement.fault
     except NoAttention as error:
         fault = str(error)

@@ -9,11 +9,9 @@ import torch
 from torch.nn.functional import pad
 
 from counterprobe.arrays import Integers
-from counterprobe.grounding.model.engine.passes import (
-    Arguments,
-    token_features,
-)
-from counterprobe.grounding.model.vision_language import Prompt, VisionLanguageModel
+from counterprobe.grounding.model.engine.passes import Arguments, token_features
+from counterprobe.grounding.model.prompt import Prompt
+from counterprobe.grounding.model.vision_language import VisionLanguageModel
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from counterprobe.arrays import Floats
 from counterprobe.grounding.method.measures import cosine_distance
 from counterprobe.grounding.model.engine.passes import Arguments, Pass, token_features
 from counterprobe.grounding.model.engine.plain import PlainEngine
-from counterprobe.grounding.model.vision_language import Prompt, VisionLanguageModel
+from counterprobe.grounding.model.prompt import Prompt
+from counterprobe.grounding.model.vision_language import VisionLanguageModel
 from counterprobe.stats import random_stream
 
 _DRAWS = 2
@@ -38,6 +39,7 @@ def _nudge(
     steps = rng.integers(-1, 2, given.shape, dtype=np.int16)
     # As under a mask, the token that is read keeps its own embedding.
     steps[:, -1] = 0
-    bits = given.view(torch.int16) + torch.from_numpy(steps).to(given.device)
-    nudged = torch.where(given == 0, given, bits.view(given.dtype))
+    rounded = given.to(getattr(torch, model.precision))
+    bits = rounded.view(torch.int16) + torch.from_numpy(steps).to(given.device)
+    nudged = torch.where(rounded == 0, given, given - rounded + bits.view(rounded.dtype))
     return args, arguments | {"input_ids": None, "inputs_embeds": nudged}

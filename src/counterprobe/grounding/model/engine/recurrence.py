@@ -24,6 +24,15 @@ class TreeRecurrence:
     def __init__(self, recur: Recur, capacity: int) -> None:
         self._recur, self._capacity = recur, capacity
         self._kept: dict[Any, torch.Tensor] = {}
+        self._carried: dict[Any, State] = {}
+        self._going: torch.Tensor | None = None
+
+    def carry(self, going: Integers) -> None:
+        """The next batch has one more token of each of these sequences of the last one.
+
+        While generating, states are kept after all. The first such batch is planned by `begin`.
+        """
+        self._going = self._placed(going)
 
     def begin(self, batch: Sequence[Branch], device: torch.device) -> None:
         """Plan the steps along the branches' prefixes, and group branches of like length."""
@@ -50,13 +59,20 @@ class TreeRecurrence:
             kind = branch.layer, state is None, branch.size.bit_length()
             groups[kind].append((state, offsets[index], branch.size))
         self._steps = [(lowest[i], *step[1:]) for i, step in enumerate(self._steps)]
-        self._groups: list[Any] = [(kind[0], *self._padded(own)) for kind, own in groups.items()]
+        self._groups: list[Any] = [
+            (kind[0], *self._padded(sorted(own, key=lambda member: member[1])))
+            for kind, own in groups.items()
+        ]
 
     def __call__(self, module: Any, layer: int, hidden: torch.Tensor) -> torch.Tensor:
+        if module in self._carried and self._going is not None:
+            last = tuple(part[self._going.to(part.device)] for part in self._carried[module])
+            found, self._carried[module] = self._recur(module, hidden.transpose(0, 1), last)
+            return found.transpose(0, 1)
         if module not in self._kept:
             self._kept[module] = hidden.new_empty((self._capacity, hidden.shape[2]))
         fresh, here = hidden[0], hidden.device
-        self._kept[module][self._new_rows.to(here)] = fresh[: len(self._new_rows)]
+        self._kept[module][self._new_rows.to(here)] = fresh[: len(self._new_rows)].detach()
         inputs = torch.cat([self._kept[module], fresh])
         states: dict[int | None, Any] = {None: None}
         for number, (lowest, before, rows) in enumerate(self._steps):
@@ -68,8 +84,10 @@ class TreeRecurrence:
                 parts = None if starts[0] is None else zip(*map(states.get, starts), strict=True)
                 state = tuple(torch.cat(part) for part in parts) if parts else None
                 tokens, real = tokens.to(here), real.to(here)
-                found = self._recur(module, fresh[tokens], state)[0].to(here)
-                output[tokens.flatten()[real]] = found.flatten(0, 1)[real]
+                found, after = self._recur(module, fresh[tokens], state)
+                output[tokens.flatten()[real]] = found.to(here).flatten(0, 1)[real]
+                if self._going is not None:
+                    self._carried[module] = after
         return output[None]
 
     def _padded(self, members: Sequence[tuple[int | None, int, int]]) -> tuple[Any, ...]:

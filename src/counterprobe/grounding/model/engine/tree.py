@@ -7,7 +7,7 @@ belong to its parent. Layers are counted from 0 here.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,9 @@ import numpy as np
 
 from counterprobe.arrays import Integers
 from counterprobe.grounding.method.edits import Ablate, Knockout, Patch
-from counterprobe.grounding.model.engine.passes import Pass, TokenIds
+from counterprobe.grounding.model.engine.passes import Pass, TokenEdit, TokenIds
+from counterprobe.grounding.model.prompt import Prompt
 from counterprobe.grounding.model.remembering import same
-from counterprobe.grounding.model.vision_language import Prompt
 
 
 @dataclass(eq=False)
@@ -28,11 +28,13 @@ class Branch:
     parent: "Branch | None"
     clean: "Branch | None" = None
     """For an edited branch, the same tokens with no edit."""
-    edits: Sequence[Ablate | Knockout | Patch] = ()
+    edits: Sequence[TokenEdit] = ()
     donors: dict[Any, "Branch"] = field(default_factory=dict)
     layer: int = 0
     kept: bool = True
     """Whether later batches may need its keys and values."""
+    attributed: Pass | None = None
+    """The pass whose score is differentiated through it."""
     rows: Integers = field(init=False)
 
     @property
@@ -65,7 +67,7 @@ class Tree:
         self._of_prompt: dict[Prompt, tuple[Integers, list[Branch]]] = {}
         self._edited: dict[Any, list[Branch]] = defaultdict(list)
 
-    def groups(self, continued: Set[Branch]) -> list[list[Branch]]:
+    def groups(self, continued: Container[Branch]) -> list[list[Branch]]:
         """Every branch in the order of computing. Each list must stay in one batch.
 
         A branch is kept only if another grows from it, or it is to be `continued` later.
@@ -77,8 +79,9 @@ class Tree:
             branch.kept = branch in needed or branch in continued
         # Neighbours on one image share their keys, which makes attention cheaper.
         rank = {branch: index for index, branch in enumerate(self._lasting)}
-        alone = ([b] for b in sorted(self._lasting, key=lambda b: (not b.kept, rank[b.owner(0)])))
-        return [*alone, *sorted(edited, key=lambda family: family[0].layer)]
+        order = sorted(self._lasting, key=lambda b: (not b.kept, bool(b.donors), rank[b.owner(0)]))
+        edited.sort(key=lambda family: (bool(family[0].attributed), family[0].layer))
+        return [*([branch] for branch in order), *edited]
 
     def sequence(self, one: Pass, tail: TokenIds, *, as_donor_of: int | None = None) -> Branch:
         """A branch that begins with the pass's prompt and `tail`, under its edits.
@@ -87,16 +90,17 @@ class Tree:
         """
         prompt_ids, relatives = self._relatives(one.prompt)
         ids = np.concatenate([prompt_ids, np.array(tail, dtype=prompt_ids.dtype)])
-        two_way, kept = one.prompt.two_way, as_donor_of is not None
+        kept = as_donor_of is not None or bool(one.generate)
         if as_donor_of is not None:
             # The mean that fills an image token is that of all of them.
             means = any(isinstance(edit, Ablate) and edit.fill == "mean" for edit in one.edits)
             last = one.prompt.image_tokens.max(initial=as_donor_of) if means else as_donor_of
-            ids = ids[: max(last + 1, two_way.stop)]
+            ids = ids[: one.prompt.stretch(last).stop]
         clean = self._grown(Branch(one.prompt, ids, 0, None), relatives)
-        if not one.edits:
+        if not (one.edits or one.attribute):
             return clean
-        layer = 0 if kept else min(self._first_layer(one.edits), self._last_start)
+        attributed = one if one.attribute else None
+        layer = 0 if kept or attributed else min(self._first_layer(one.edits), self._last_start)
         start = self._first_token(one, layer, len(ids), len(prompt_ids))
         if start >= len(ids):
             return clean
@@ -107,8 +111,10 @@ class Tree:
             donor: self.sequence(one.donors[donor], tail, as_donor_of=last)
             for donor, last in last_taken.items()
         }
-        branch = Branch(one.prompt, ids, start, clean, clean, one.edits, donors, layer, kept)
-        return self._grown(branch, self._edited[one.prompt, one.edits, kept])
+        branch = Branch(
+            one.prompt, ids, start, clean, clean, one.edits, donors, layer, kept, attributed
+        )
+        return self._grown(branch, self._edited[one.prompt, one.edits, kept, attributed])
 
     def _grown(self, branch: Branch, relatives: list[Branch]) -> Branch:
         """Let the branch start where it parts from its closest relative."""
@@ -117,8 +123,7 @@ class Tree:
             shared = int(np.append(branch.ids[:common] != other.ids[:common], True).argmax())
             if shared == branch.length:
                 return other
-            if shared in branch.prompt.two_way:
-                shared = branch.prompt.two_way.start
+            shared = branch.prompt.stretch(shared).start
             if shared > branch.start:
                 branch.start, branch.parent = shared, other
         relatives.append(branch)
@@ -141,23 +146,22 @@ class Tree:
             self._of_prompt[prompt] = prompt.inputs["input_ids"][0].cpu().numpy(), relatives
         return self._of_prompt[prompt]
 
-    def _first_layer(self, edits: Sequence[Ablate | Knockout | Patch]) -> int:
+    def _first_layer(self, edits: Sequence[TokenEdit]) -> int:
         return min(min(getattr(edit, "layers", None) or [1]) for edit in edits) - 1
 
     def _first_token(self, one: Pass, layer: int, length: int, prompt_length: int) -> int:
-        two_way, first = one.prompt.two_way, length
+        first = one.last if one.attribute else length
         replaced: set[int] = set()
-        for edit in one.edits:
+        for edit in filter(None, (*one.edits, one.attribute)):
             named = edit.source if isinstance(edit, Knockout) else edit.tokens
-            reached = min(named, default=length // 2)
-            reached = two_way.start if reached in two_way else reached
+            reached = one.prompt.stretch(min(named, default=length // 2)).start
             if isinstance(edit, Knockout) and edit.destination is not None:
                 reached = min((d for d in edit.destination if d >= reached), default=length)
             elif isinstance(edit, Patch) and len(edit.layers or ()) in (0, self._depth - layer):
                 replaced.update(edit.tokens)
             first = min(first, reached)
         # A change anywhere in a two-way stretch reaches back to its first token.
-        first = two_way.start if first in two_way else first
+        first = one.prompt.stretch(first).start
         # Nothing reads a token whose keys and values come from a donor all the way up.
         while first in replaced and first < prompt_length - 1:
             first += 1
@@ -165,7 +169,12 @@ class Tree:
 
 
 def batches(groups: Sequence[Sequence[Branch]], budget: int) -> Iterator[list[Branch]]:
-    """Consecutive groups of about equal total size, within `budget` unless one exceeds it."""
+    """Consecutive groups of about equal total size, within `budget` unless one exceeds it.
+
+    A group that is differentiated goes alone, so that memory holds only its own activations.
+    """
+    alone = [list(group) for group in groups if group[0].attributed]
+    groups = groups[: len(groups) - len(alone)]
     sizes = [sum(branch.size for branch in group) for group in groups]
     even = sum(sizes) / -(-sum(sizes) // budget)
     batch: list[Branch] = []
@@ -176,4 +185,4 @@ def batches(groups: Sequence[Sequence[Branch]], budget: int) -> Iterator[list[Br
             batch, total = [], 0
         batch += group
         total += size
-    yield batch
+    yield from (batch, *alone)

@@ -1,25 +1,27 @@
 """Any transformers image-text model, which is enough for the words probe."""
 
 import datetime
-import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from jinja2 import TemplateError
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-from transformers.utils import cached_file
+from transformers.video_utils import VideoMetadata
 
 from counterprobe.arrays import Floats, Integers
 from counterprobe.errors import InputError
+from counterprobe.grounding.method.edits import Clip
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.settings import ModelSettings
-from counterprobe.models.hub import ModelSource
+from counterprobe.models.hub import ModelSource, allows_hub_kernels
 from counterprobe.models.loading import add_adapter, ignoring_adapters
 
 Inputs = dict[str, Any]
@@ -30,7 +32,6 @@ MARK = "\ue000"
 
 # Each image processor has its own name for cutting an image into tiles.
 _TILING_SWITCHES = ("do_image_splitting", "do_pan_and_scan", "crop_to_patches")
-_IMAGE_MARKS = re.compile(r"(<image>|<\|vision_start\|>|<\|vision_end\|>)\n?")
 # Some templates write today's date, which would change a resumed run.
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _FIXED_DATE = datetime.datetime(2025, 1, 1)
@@ -47,10 +48,10 @@ class View:
     column_edges: Floats
 
     @classmethod
-    def of(cls, grid: Grid) -> "View":
+    def of(cls, grid: Grid, first: int = 0) -> "View":
         left, top, right, bottom = grid.view
         return cls(
-            np.arange(grid.rows * grid.columns).reshape(grid.rows, grid.columns),
+            first + np.arange(grid.rows * grid.columns).reshape(grid.rows, grid.columns),
             np.linspace(top, bottom, grid.rows + 1),
             np.linspace(left, right, grid.columns + 1),
         )
@@ -60,8 +61,10 @@ class Family:
     title: ClassVar[str] = "other"
     model_types: ClassVar[tuple[str, ...]] = ()
     own_settings: ClassVar[tuple[str, ...]] = ()
-    """Which of `min_pixels`, `max_pixels` and `tiling` it honours, whatever its processor."""
-    attends_both_ways_in_image: ClassVar[bool] = False
+    """Which of `min_pixels` and `max_pixels` it honours."""
+    plays_video: ClassVar[bool] = False
+    """Whether a clip goes to its video processor, if it has one, and not as several images."""
+    attends_both_ways_in_image = False
     two_way_in_windows_only: ClassVar[bool] = False
     """Whether layers without a sliding window stay causal in the two-way stretch."""
     two_way_beyond_windows: ClassVar[bool] = False
@@ -80,7 +83,7 @@ class Family:
 
     @property
     def knows_geometry(self) -> bool:
-        return type(self).grid is not Family.grid and not self.settings.tiling
+        return type(self).grid is not Family.grid
 
     @property
     def pads(self) -> bool:
@@ -104,11 +107,6 @@ class Family:
                 "image-text model, so no probe works on it. Choose a vision-language model such "
                 "as HuggingFaceTB/SmolVLM-500M-Instruct, or upgrade transformers."
             )
-        if "grid" in needs and self.settings.tiling and not self.knows_geometry:
-            raise InputError(
-                "With --tiling, counterprobe does not know which of this model's image tokens "
-                "show a box, so only --probe words, image and pixels work. Leave out --tiling."
-            )
         if "grid" in needs and not self.knows_geometry:
             raise InputError(
                 f"{name} is a {kind!r} model, and counterprobe does not know where its image "
@@ -131,21 +129,18 @@ class Family:
         return self.source.adapter
 
     def require_honoured(self) -> None:
-        """Refuse, or warn of, a setting that this processor would pass over."""
-        name, template = self.source.name, self.settings.template
-        switches = (hasattr(self.processor.image_processor, s) for s in _TILING_SWITCHES)
-        if self.settings.tiling and "tiling" not in self.own_settings and not any(switches):
-            # The result is right, and a script may pass the flag to a row of models.
-            logging.getLogger("counterprobe").warning(
-                f"--tiling has no effect on {name}, which cannot tile."
-            )
+        """Refuse a setting that this processor would pass over."""
         mark = getattr(self.processor, "boi_token", getattr(self.processor, "image_token", None))
-        if mark and template and self.without_image(self.chat("")) == self.chat(""):
+        if mark and self.settings.template and not self.image_markup:
             raise InputError(f"--template needs this model's image token, {mark}. Add it.")
 
     def load_processor(self) -> Any:
         source = self.source
-        if source.base is not None and not _has_processor(source):
+        # Trainers save a whole processor beside an adapter, or only a tokenizer, or nothing.
+        if source.base is not None and not (
+            source.has("tokenizer_config.json")
+            and any(map(source.has, ("processor_config.json", "preprocessor_config.json")))
+        ):
             source = source.base
         return AutoProcessor.from_pretrained(source.name, **source.pinned)
 
@@ -161,6 +156,11 @@ class Family:
     def load_network(self, **placement: Any) -> tuple[Any, Sequence[str]]:
         """The model, and the names of any weights that it lacks."""
         source = self.source.base or self.source
+        stored = source.config.get("quantization_config") or {}
+        if stored.get("quant_method") in ("fp8", "mxfp4") and not allows_hub_kernels():
+            # Their products exist only as kernels on the Hub.
+            placement["config"] = AutoConfig.from_pretrained(source.name, **source.pinned)
+            placement["config"].quantization_config = stored | {"dequantize": True}
         with ignoring_adapters():
             model, report = AutoModelForImageTextToText.from_pretrained(
                 source.name, output_loading_info=True, **source.pinned, **placement
@@ -175,11 +175,50 @@ class Family:
     def clean_question(self, question: str) -> str:
         return question
 
-    def chat(self, text: str, *, image: bool = True) -> str:
-        """The whole prompt, up to where the model's answer begins."""
+    def chat(self, text: str, shown: str | None = None) -> str:
+        """The whole prompt, up to where the answer begins. `shown` replaces its image's markup."""
+        if shown is not None and shown != self.image_markup:
+            if not shown and self._renders_without_image:
+                return self._asked(text, 0)
+            return self.chat(MARK).replace(self.image_markup, shown).replace(MARK, text)
         if template := self.settings.template or self.template():
-            return (template if image else self.without_image(template)).replace("{text}", text)
-        prompt = self._render([_question(text, image)], add_generation_prompt=True)
+            return template.replace("{text}", text)
+        return self._asked(text, 1)
+
+    @cached_property
+    def image_markup(self) -> str:
+        """What a prompt holds for one image: what a second one would add, or else its token."""
+        one = self.chat(MARK)
+        if MARK not in one:
+            raise InputError(self._template_fault("it leaves the question out"))
+        if not (self.settings.template or self.template()):
+            with suppress(InputError):
+                two = self._asked(MARK, 2)
+                same = next((i for i, own in enumerate(one) if own != two[i : i + 1]), 0)
+                added = two[same:][: len(two) - len(one)]
+                if added and one.replace(added, 2 * added) == two:
+                    return added
+        names = (getattr(self.processor, name, None) for name in ("boi_token", "image_token"))
+        token = "|".join(re.escape(str(name)) for name in (*names, "<image>") if name)
+        found = re.search(rf"(<\|vision_start\|>)?({token})(<\|vision_end\|>)?\n?", one)
+        return found[0] if found else ""
+
+    @property
+    def video_markup(self) -> str | None:
+        if not (self.plays_video and getattr(self.processor, "video_processor", None)):
+            return None
+        return self.image_markup.replace(self.processor.image_token, self.processor.video_token)
+
+    @cached_property
+    def _renders_without_image(self) -> bool:
+        if not (self.settings.template or self.template()):
+            with suppress(InputError):
+                prompt = self._asked(MARK, 0)
+                return MARK in prompt and self.image_markup.strip() not in prompt
+        return False
+
+    def _asked(self, text: str, images: int) -> str:
+        prompt = self._render([_question(text, images)], add_generation_prompt=True)
         return prompt + self._before_answer[0]
 
     def answer_gap(self) -> str:
@@ -191,10 +230,12 @@ class Family:
     @cached_property
     def _before_answer(self) -> tuple[str, str]:
         """What the chat template puts between its prompt and an answer: markup, and then a gap."""
-        question = _question("?", image=True)
+        question = _question("?", 1)
         prompt = self._render([question], add_generation_prompt=True)
         answer = {"role": "assistant", "content": [{"type": "text", "text": MARK}]}
-        turn, answered, _ = self._render([question, answer]).partition(MARK)
+        turn = answered = ""
+        with suppress(InputError):
+            turn, answered, _ = self._render([question, answer]).partition(MARK)
         if answered and turn.startswith(prompt):
             between = turn.removeprefix(prompt)
             markup = between.rstrip(" ") if between.strip() else ""
@@ -213,13 +254,17 @@ class Family:
         template = _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
         if "enable_thinking" in template:
             options["enable_thinking"] = False
-        return self.processor.apply_chat_template(turns, chat_template=template, **options)
+        try:
+            return self.processor.apply_chat_template(turns, chat_template=template, **options)
+        # A template that expects other turns may also fail on a type or an index.
+        except (TemplateError, TypeError, LookupError) as error:
+            raise InputError(self._template_fault(str(error)[:200])) from None
 
-    def without_image(self, template: str) -> str:
-        for name in ("boi_token", "image_token"):
-            if mark := getattr(self.processor, name, None):
-                template = template.replace(str(mark), "<image>")
-        return _IMAGE_MARKS.sub("", template)
+    def _template_fault(self, fault: str) -> str:
+        return (
+            f"The chat template of {self.source.name} cannot ask about an image ({fault}). Give "
+            "its prompt with --template, as in 'USER: <image>\\n{text} ASSISTANT:'."
+        )
 
     def template(self) -> str | None:
         """The prompt of a checkpoint that brings no chat template."""
@@ -232,25 +277,42 @@ class Family:
 
     def fewer_tokens(self, tokens: int) -> str:
         """Advice on how to bring an image down to about this many tokens, if a setting can."""
-        return (
-            "Leave out --tiling to use fewer."
-            if self.image_options() and self.settings.tiling
-            else ""
-        )
+        return "--no-tiling may use fewer." if self._untiled and self.settings.tiling else ""
+
+    @property
+    def _untiled(self) -> dict[str, Any]:
+        known = (name for name in _TILING_SWITCHES if hasattr(self.processor.image_processor, name))
+        return dict.fromkeys(known, False)
 
     def image_options(self) -> dict[str, Any]:
-        known = (name for name in _TILING_SWITCHES if hasattr(self.processor.image_processor, name))
-        return dict.fromkeys(known, self.settings.tiling)
+        """Where the settings ask for something else than the processor would do by itself."""
+        return {} if self.settings.tiling else self._untiled
 
-    def inputs(self, image: Image.Image | None, prompt: str) -> Inputs:
+    def video_options(self, frames: int) -> dict[str, Any]:
+        return {}
+
+    def inputs(self, shown: Sequence[Image.Image] | Clip, prompt: str) -> Inputs:
+        given: dict[str, Any]
+        if not isinstance(shown, Clip):
+            given = {"images": [list(shown)], **self.image_options()} if shown else {}
+        elif self.video_markup is None:
+            given = {"images": [list(shown.frames)], **self.image_options() | self._untiled}
+        else:
+            # Each frame lies in the middle of its share of the time.
+            count, seconds = len(shown.frames), shown.seconds
+            middles = list(range(1, 2 * count, 2))
+            timing = VideoMetadata(
+                2 * count, 2 * count / seconds, duration=seconds, frames_indices=middles
+            )
+            given = {"videos": [[list(shown.frames)]], "video_metadata": [timing]}
+            given |= {"do_sample_frames": False} | self.video_options(count)
         # A template that writes the first token itself must not get a second one.
         first = self.processor.tokenizer.bos_token
-        shown = {} if image is None else {"images": [[image]], **self.image_options()}
         inputs = self.processor(
             text=[prompt],
             add_special_tokens=not (first and prompt.startswith(first)),
             return_tensors="pt",
-            **shown,
+            **given,
         )
         # PaliGemma's processor adds targets for training, with which the model computes a loss.
         return {name: value for name, value in inputs.items() if name != "labels"}
@@ -266,15 +328,16 @@ class Family:
         """Where the `tokens` image tokens lie on the image that the processor was given."""
         raise NotImplementedError
 
-    def tiles(self, size: tuple[int, int], first: int) -> View | None:
-        """The tokens from number `first` on, where they show the image again after the grid."""
-        return None
+    def views(self, grid: Grid, size: tuple[int, int], tokens: int) -> list[View]:
+        """The grid's tokens, then any tiles that show the image again. None if they are unknown."""
+        return [View.of(grid)] if grid.rows * grid.columns == tokens else []
 
-    def two_way(self, inputs: Inputs, image_tokens: Integers) -> range:
-        """The positions that all see one another."""
-        if self.attends_both_ways_in_image and len(image_tokens):
-            return range(image_tokens[0], image_tokens[-1] + 1)
-        return range(0)
+    def two_way(self, inputs: Inputs, image_tokens: Integers) -> tuple[range, ...]:
+        """The stretches of positions that all see one another."""
+        if not (self.attends_both_ways_in_image and len(image_tokens)):
+            return ()
+        runs = np.split(image_tokens, np.flatnonzero(np.diff(image_tokens) > 1) + 1)
+        return tuple(range(run[0], run[-1] + 1) for run in runs)
 
     def later_features(self, arguments: Inputs) -> list[torch.Tensor]:
         """From the decoder's arguments, whatever else it adds per token: each tokens × width."""
@@ -303,25 +366,8 @@ class Family:
         return {}
 
 
-def _question(text: str, image: bool) -> dict[str, Any]:
+def _question(text: str, images: int) -> dict[str, Any]:
     return {
         "role": "user",
-        "content": [{"type": "image"}] * image + [{"type": "text", "text": text}],
+        "content": [{"type": "image"}] * images + [{"type": "text", "text": text}],
     }
-
-
-def _has_processor(source: ModelSource) -> bool:
-    """Trainers save a whole processor beside an adapter, or only a tokenizer, or nothing."""
-
-    def has(file: str) -> bool:
-        quiet = {
-            "_raise_exceptions_for_missing_entries": False,
-            "_raise_exceptions_for_connection_errors": False,
-        }
-        return (
-            cached_file(source.name, file, revision=source.pinned.get("revision"), **quiet)
-            is not None
-        )
-
-    images = has("processor_config.json") or has("preprocessor_config.json")
-    return images and has("tokenizer_config.json")

@@ -1,11 +1,13 @@
 """Gemma 3 (and MedGemma), Gemma 4 and PaliGemma, in which some tokens also see later ones."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from PIL import Image
 
 from counterprobe.arrays import Integers
+from counterprobe.grounding.method.edits import Clip
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.model.families.base import Family, Inputs
 from counterprobe.grounding.model.families.square import Square
@@ -26,16 +28,12 @@ class Gemma4(Family):
 
     def fit_processor(self, config: Any) -> None:
         self._text = config.text_config
+        self.attends_both_ways_in_image = self._text.use_bidirectional_attention == "vision"
 
     def grid(self, size: tuple[int, int], inputs: Inputs, tokens: int) -> Grid:
         patches = inputs["image_position_ids"][0].amax(dim=0) + 1
         columns, rows = (patches // self.processor.image_processor.pooling_kernel_size).tolist()
         return Grid.stretched(rows, columns, size)
-
-    def two_way(self, inputs: Inputs, image_tokens: Integers) -> range:
-        if self._text.use_bidirectional_attention == "vision" and len(image_tokens):
-            return range(image_tokens[0], image_tokens[-1] + 1)
-        return range(0)
 
     def later_features(self, arguments: Inputs) -> list[torch.Tensor]:
         if (per_layer := arguments.get("per_layer_inputs")) is None:
@@ -74,13 +72,13 @@ class PaliGemma(Square):
     def template(self) -> str:
         return "<image>answer en {text}"
 
-    def chat(self, text: str, *, image: bool = True) -> str:
+    def chat(self, text: str, shown: str | None = None) -> str:
         # The processor ends every prompt with a line break.
-        return super().chat(text, image=image).removesuffix("\n") + "\n"
+        return super().chat(text, shown).removesuffix("\n") + "\n"
 
-    def inputs(self, image: Image.Image | None, prompt: str) -> Inputs:
-        if image is not None:
-            return super().inputs(image, prompt.removesuffix("\n"))
+    def inputs(self, shown: Sequence[Image.Image] | Clip, prompt: str) -> Inputs:
+        if shown:
+            return super().inputs(shown, prompt.removesuffix("\n"))
         tokenizer = self.processor.tokenizer
         ids = tokenizer.encode(tokenizer.bos_token + prompt, add_special_tokens=False)
         zeros = torch.zeros((1, len(ids)), dtype=torch.long)
@@ -90,5 +88,5 @@ class PaliGemma(Square):
             "token_type_ids": zeros,
         }
 
-    def two_way(self, inputs: Inputs, image_tokens: Integers) -> range:
-        return range(inputs["input_ids"].shape[1])
+    def two_way(self, inputs: Inputs, image_tokens: Integers) -> tuple[range, ...]:
+        return (range(inputs["input_ids"].shape[1]),)

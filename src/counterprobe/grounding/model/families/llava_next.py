@@ -14,11 +14,6 @@ from counterprobe.grounding.model.families.base import Family, Inputs, View
 class LlavaNext(Family):
     title: ClassVar[str] = "LLaVA-NeXT"
     model_types: ClassVar[tuple[str, ...]] = ("llava_next",)
-    own_settings = ("tiling",)
-
-    @property
-    def knows_geometry(self) -> bool:
-        return True
 
     def fit_processor(self, config: Any) -> None:
         self._config = config
@@ -30,7 +25,7 @@ class LlavaNext(Family):
         seen = self._cells * self._patch / self._side
         return Grid(self._cells, self._cells, (0, 0, size[0] * seen, size[1] * seen))
 
-    def tiles(self, size: tuple[int, int], first: int) -> View:
+    def views(self, grid: Grid, size: tuple[int, int], tokens: int) -> list[View]:
         """The image is scaled into a canvas of tiles, and tokens that show only padding go."""
         shape = size[::-1]
         canvas = select_best_resolution(shape, self._config.image_grid_pinpoints)
@@ -46,8 +41,9 @@ class LlavaNext(Family):
             pooled = np.interp(np.linspace(before[0], before[-1], count + 1), before, pixels)
             edges.append(pooled * shape[axis] / scaled[axis])
         # Each row ends in a token that stands for a line break, and shows nothing.
-        tokens = first + np.arange(rows * (columns + 1)).reshape(rows, -1)[:, :-1]
-        return View(tokens, *edges)
+        numbers = self._cells**2 + np.arange(rows * (columns + 1)).reshape(rows, -1)
+        tiles = View(numbers[:, :-1], *edges)
+        return [View.of(grid), tiles] if numbers[-1, -1] == tokens - 1 else []
 
     def _pooled(self, rows: int, columns: int) -> tuple[int, int]:
         return rows, columns
@@ -56,6 +52,7 @@ class LlavaNext(Family):
 class LlavaOneVision(LlavaNext):
     title = "LLaVA-OneVision"
     model_types = ("llava_onevision",)
+    plays_video = True
 
     def _pooled(self, rows: int, columns: int) -> tuple[int, int]:
         """Tiles that hold too many tokens are scaled down."""

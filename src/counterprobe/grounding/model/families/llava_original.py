@@ -10,6 +10,7 @@ import transformers
 from PIL import Image
 
 from counterprobe.errors import InputError
+from counterprobe.grounding.method.edits import Clip
 from counterprobe.grounding.model.families.base import Inputs
 from counterprobe.grounding.model.families.llava import Llava
 from counterprobe.grounding.model.families.llava_weights import OriginalCheckpoint
@@ -97,26 +98,26 @@ class OriginalLlava(Llava):
     def template(self) -> str:
         return self.prompt
 
-    def inputs(self, image: Image.Image | None, prompt: str) -> Inputs:
-        tokenizer, shown, cells = self.processor.tokenizer, {}, 0
-        if image is not None:
-            shown = dict(self.processor.image_processor(image, return_tensors="pt"))
-            cells = (shown["pixel_values"].shape[-1] // self.processor.patch_size) ** 2
-        before, _, after = prompt.partition(_IMAGE)
-        ids = [
-            *([tokenizer.bos_token_id] if self.starts_with_bos else []),
-            *tokenizer.encode(before, add_special_tokens=False),
-            *[self._placeholder] * cells,
-            *tokenizer.encode(after, add_special_tokens=False),
-        ]
+    def inputs(self, shown: Sequence[Image.Image] | Clip, prompt: str) -> Inputs:
+        tokenizer, pixels, cells = self.processor.tokenizer, {}, 0
+        if images := list(shown.frames if isinstance(shown, Clip) else shown):
+            pixels = dict(self.processor.image_processor(images, return_tensors="pt"))
+            cells = (pixels["pixel_values"].shape[-1] // self.processor.patch_size) ** 2
+        ids = [tokenizer.bos_token_id] if self.starts_with_bos else []
+        for index, piece in enumerate(prompt.split(_IMAGE)):
+            ids += [self._placeholder] * cells * bool(index)
+            ids += tokenizer.encode(piece, add_special_tokens=False)
         input_ids = torch.tensor([ids])
-        everything = torch.ones_like(input_ids)
-        return {"input_ids": input_ids, "attention_mask": everything} | shown
+        return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)} | pixels
 
     def text_tokens(self, prompt: str) -> tuple[list[int], list[tuple[int, int]]]:
-        cut = prompt.index(_IMAGE) + len(_IMAGE) if _IMAGE in prompt else 0
-        ids, offsets = super().text_tokens(prompt[cut:])
-        return ids, [(start + cut, end + cut) for start, end in offsets]
+        ids, offsets, cut = [], [], 0
+        for piece in prompt.split(_IMAGE):
+            own, characters = super().text_tokens(piece)
+            ids += own
+            offsets += [(start + cut, end + cut) for start, end in characters]
+            cut += len(piece) + len(_IMAGE)
+        return ids, offsets
 
 
 class LlavaMed(OriginalLlava):

@@ -13,6 +13,7 @@ class Qwen25(Family):
     title = "Qwen2.5-VL"
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl", "qwen2_vl")
     own_settings = ("min_pixels", "max_pixels")
+    plays_video = True
 
     def require_honoured(self) -> None:
         super().require_honoured()
@@ -42,6 +43,13 @@ class Qwen25(Family):
         most = self.settings.max_pixels or size["longest_edge"]
         fewest = min(self.settings.min_pixels or size["shortest_edge"], most)
         return {"size": {"shortest_edge": fewest, "longest_edge": most}}
+
+    def video_options(self, frames: int) -> dict[str, Any]:
+        if not (self.settings.min_pixels or self.settings.max_pixels):
+            return {}
+        # After Qwen2.5-VL, the bounds are those of all the frames together.
+        times = 1 if type(self) is Qwen25 else frames
+        return {"size": {edge: n * times for edge, n in self.image_options()["size"].items()}}
 
     def grid(self, size: tuple[int, int], inputs: Inputs, tokens: int) -> Grid:
         _, rows, columns = inputs["image_grid_thw"][0].tolist()
