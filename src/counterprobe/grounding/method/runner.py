@@ -70,7 +70,7 @@ class Request:
     unedited: Message | None = None
     """The question's own message, where this one differs."""
     generate: int = 0
-    """Answer greedily and with no edit, in at most this many tokens besides the lead-in's."""
+    """Answer greedily, under the edits, in at most this many tokens besides the lead-in's."""
 
 
 @dataclass

@@ -52,8 +52,9 @@ class LocalRunner:
             yield
 
     def prompt_text(self, message: Message) -> str:
-        lead_in = message.lead_in and self.model.answer_gap + message.lead_in
-        return self.layout(message).text + lead_in
+        family = self.model.family
+        text = "\n".join(filter(None, [family.clean_question(message.question), message.after]))
+        return family.chat(text) + (message.lead_in and self.model.answer_gap + message.lead_in)
 
     def layout(self, message: Message) -> Prompt:
         return self._wording(message).prompt
@@ -133,9 +134,11 @@ class LocalRunner:
         message, signals = request.message, request.signals
         unedited = request.unedited or message
         wording = self._wording(replace(message, shown=unedited.shown))
+        shown = [message.shown] if message.shown != unedited.shown else []
+        variant = Variant(*shown, *request.edits)
         if request.generate:
-            prompt = self.layout(message)
-            return Pass(prompt, generate=len(wording.lead_in) + request.generate)
+            most = len(wording.lead_in) + request.generate
+            return prompts.pass_of(variant, replace(wording, lead_in=()), generate=most)
         if request.edits and prompt_length(wording.prompt) != prompt_length(self.layout(unedited)):
             raise Unusable(
                 "text_length_differs",
@@ -147,9 +150,8 @@ class LocalRunner:
         # With no expected answer, the token that the model itself gives is scored.
         logits = "logits" in signals or ("answer" in signals and not candidates)
         is_margin = len(candidates) > spelt.right and max(map(len, candidates)) == 1
-        shown = [message.shown] if message.shown != unedited.shown else []
         return prompts.pass_of(
-            Variant(*shown, *request.edits),
+            variant,
             wording,
             candidates=candidates,
             # A margin between single tokens needs no other logit.
