@@ -32,7 +32,7 @@ def read_recordings(
     names = [file.as_posix() for file in files]
     if labels is None and (chosen or layout):
         raise InputError("--column and --layout describe a table. Name it, or leave them out.")
-    block = Block({"file": np.array(names)}, str(folder), "folder")
+    block = Block({"file": np.array(names)}, str(folder), layout="")
     faults: list[Fault | None] = [None] * len(files)
     if labels:
         block, faults = read_table(labels, "file", chosen, layout, ())

@@ -97,6 +97,7 @@ class Dataset:
     notes: Sequence[str] = ()
     """How the reader took whatever could be read in two ways."""
     layout: str = "arrays"
+    """Empty for recordings without a table."""
     clustered_by: Sequence[str] = ()
     """The columns that the clusters come from."""
 
@@ -106,6 +107,8 @@ class Dataset:
     @property
     def reading(self) -> str:
         """How the file was read, in a sentence."""
+        if not self.layout:
+            return "Read as a folder of recordings."
         count = len({sample.cluster or n for n, sample in enumerate(self.samples)})
         by = f", in {count:,} clusters by {' and '.join(self.clustered_by)}"
         return f"Read in the layout {self.layout}{by if self.clustered_by else ''}."
