@@ -97,6 +97,15 @@ def between_commas(texts: Sequence[str]) -> list[str]:
     return [name for name in names if name]
 
 
+def named_columns(pairs: Mapping[str, str] | Sequence[str] | None) -> dict[str, str]:
+    """A `parse` for `--column FIELD=NAME`."""
+    if pairs is None or isinstance(pairs, Mapping):
+        return dict(pairs or {})
+    if wrong := [pair for pair in pairs if not all(pair.partition("="))]:
+        raise InputError(f"--column takes FIELD=NAME, as in id=name, not {wrong[0]!r}.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
 @dataclass(frozen=True)
 class Settings:
     """Frozen settings that are checked and converted as their annotations say.

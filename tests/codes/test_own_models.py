@@ -25,7 +25,7 @@ from counterprobe.report import Plot
 from counterprobe.report.style import plot_style
 from tests.codes import generated
 
-QUICK = Training((2,) * 4, hidden=16, steps=20, batch_rows=64)
+QUICK = Training((2,) * 4, hidden=16, steps=20, batch_rows=64, starts=1)
 SMALL = {"k": 2, "shuffles": 5, "training": QUICK}
 
 

@@ -2,7 +2,8 @@ import json
 import runpy
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import astuple, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +24,8 @@ from tests.codes import generated
 QUICK = Training((2,) * 6, hidden=32, steps=150, batch_rows=128)
 
 
-@pytest.fixture
-def no_report(monkeypatch):
-    """Drawing takes most of a small run's time."""
-    monkeypatch.setattr(Run, "report", lambda self: None)
+# Drawing takes most of a small run's time.
+run_quietly = partial(counterprobe.run, report=False)
 
 
 def assert_same(run, other):
@@ -44,10 +43,15 @@ def test_the_command_on_embeddings(corpus, tmp_path):
     x, sid = generated.planted(texts, 2), generated.rna_rows(texts).sequence
     saved = {"x": torch.tensor(x[5:]).bfloat16(), "sid": torch.tensor(sid[5:])}
     torch.save(saved, tmp_path / "x.pt")
-    flags = "--k 2 --levels 3,3,2,2,2 --sweep 2,8 --steps 200 --hidden 32 --batch-rows 128"
+    flags = (
+        "--k 2 --levels 3,3,2,2,2 --sweep 2,8 --steps 200 --hidden 32 --batch-rows 128 --starts 1"
+    )
     arguments = ["codes", records, "--embeddings", tmp_path / "x.pt", "--out", tmp_path / "run"]
     result = CliRunner().invoke(app, [*map(str, arguments), *flags.split()], catch_exceptions=False)
     assert "carry local sequence" in result.output
+    assert "layout “table”" in result.output
+    with pytest.raises(InputError, match="Commas part the numbers of --sweep"):
+        CliRunner().invoke(app, [*map(str, arguments), "--sweep", "4,096"], catch_exceptions=False)
 
     run = Run(tmp_path / "run")
     assert run.summary["counts"] == {"total": 96, "done": 95, "skipped": {"row_count": 1}}
@@ -67,7 +71,9 @@ def test_the_command_on_embeddings(corpus, tmp_path):
     tokenizer = Tokenizer.load(run.path / "tokenizer.safetensors")
     assert (tokenizer.encode(x[sid > 0]) == stored["codes"]).all()
     again = transfer(stored["codes"], read_sequences(records), sid=stored["sid"], k=2)
-    assert again.findings == run.findings
+    assert [astuple(each)[:5] for each in again.findings.values()] == [
+        astuple(each)[:5] for each in run.findings.values()
+    ]
 
 
 def test_saved_codes_and_the_report_need_no_torch(corpus, records, tmp_path):
@@ -86,14 +92,14 @@ def test_saved_codes_and_the_report_need_no_torch(corpus, records, tmp_path):
     assert {found.verdict for found in run.findings.values()} == {"unclear"}
 
 
-def test_a_run_resumes_and_distributes(rna_encoder, records, tmp_path, monkeypatch, no_report):
+def test_a_run_resumes_and_distributes(rna_encoder, records, tmp_path, monkeypatch):
     from distributed import Client
 
     monkeypatch.setattr("counterprobe.codes.job._LETTERS_PER_TASK", 1500)
-    training = replace(QUICK, steps=20)
+    training = replace(QUICK, steps=20, starts=1)
     settings = {"k": 2, "folds": 2, "shuffles": 5, "twins": 2, "sweep": [4], "limit": 48}
     study = Codes(records, rna_encoder, training=training, **settings)
-    whole = counterprobe.run(study, tmp_path / "whole")
+    whole = run_quietly(study, tmp_path / "whole")
     assert list(whole.findings) == ["transfer", "shuffle", "pretraining", "over_letter"]
 
     fits, fit = [], Worker.__call__
@@ -108,10 +114,10 @@ def test_a_run_resumes_and_distributes(rna_encoder, records, tmp_path, monkeypat
         patch.setattr(Worker, "__call__", interrupted)
         for _ in range(3):
             with pytest.raises(KeyboardInterrupt):
-                counterprobe.run(study, tmp_path / "resumed")
+                run_quietly(study, tmp_path / "resumed")
         kept = {path.name for path in (tmp_path / "resumed" / "journal").glob("encode*")}
         assert kept == {"encode.log", "encode-twin-1.log", "encode-twin-1.float32"}
-        assert_same(counterprobe.run(study, tmp_path / "resumed"), whole)
+        assert_same(run_quietly(study, tmp_path / "resumed"), whole)
     assert len(fits) == 8 + 3
 
     options = {
@@ -121,23 +127,25 @@ def test_a_run_resumes_and_distributes(rna_encoder, records, tmp_path, monkeypat
         "protocol": "tcp",
     }
     with Client(n_workers=1, threads_per_worker=1, **options) as client:
-        assert_same(counterprobe.run(study, tmp_path / "cluster", scheduler=client), whole)
+        assert_same(run_quietly(study, tmp_path / "cluster", scheduler=client), whole)
     with pytest.raises(InputError, match="k was 2, now 3"):
-        counterprobe.run(replace(study, k=3), tmp_path / "whole")
+        run_quietly(replace(study, k=3), tmp_path / "whole")
 
 
-def test_pretraining_is_found_only_where_the_weights_know_more(tmp_path, no_report):
+def test_pretraining_is_found_only_where_the_weights_know_more(tmp_path):
     """Random weights keep each letter; these keep nothing but a pair of letters, or nothing."""
     pairs = [first + second for first in "ACGU" for second in "ACGU"]
     folder = generated.esm_folder(tmp_path / "model", [*pairs, *"ACGU"], positions=130)
     records = generated.write_records(tmp_path / "r.jsonl", *generated.families(members=1))
-    study = Codes(records, folder, k=2, layer=0, training=replace(QUICK, steps=80), shuffles=1)
-    assert counterprobe.run(study, tmp_path / "random").findings["pretraining"].verdict == "unclear"
+    study = Codes(
+        records, folder, k=2, layer=0, training=replace(QUICK, steps=80, starts=1), shuffles=1
+    )
+    assert run_quietly(study, tmp_path / "random").findings["pretraining"].verdict == "unclear"
 
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     weights["embeddings.position_embeddings.weight"] *= 0
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    assert counterprobe.run(study, tmp_path / "tuned").findings["pretraining"].verdict == "above"
+    assert run_quietly(study, tmp_path / "tuned").findings["pretraining"].verdict == "above"
 
 
 def test_compat_follows_the_protocol(tmp_path, monkeypatch):

@@ -203,6 +203,8 @@ def _nested(settings: Any, typed: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _whole_numbers(flag: str, text: str) -> tuple[int, ...]:
+    if re.search(r"\d,0\d", text):
+        raise InputError(f"Commas part the numbers of {flag}. Write {text!r} as in 1024,4096.")
     try:
         return tuple(int(word) for word in re.split(r"[\s,;x×]+", text.strip(" ,[]()")))
     except ValueError:

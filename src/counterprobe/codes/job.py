@@ -20,7 +20,7 @@ from counterprobe.codes.data.sequences import Label, Sequences, labels_of, read
 from counterprobe.codes.method.knowledge import facts_of
 from counterprobe.codes.method.scoring import Design, design_of, require_scorable
 from counterprobe.codes.method.splits import TooFewGroupsError
-from counterprobe.codes.settings import MOST_LETTERS, Codes, levels_for, pairs
+from counterprobe.codes.settings import MOST_LETTERS, Codes, levels_for
 from counterprobe.codes.tables import FOLDS, SWEEP, Candidate, codebook_candidates, untrained_stage
 from counterprobe.codes.worker import Fit, GivenCodes, GivenEmbeddings, RawEmbeddings, Worker
 from counterprobe.errors import InputError
@@ -81,7 +81,7 @@ def prepare(settings: Codes) -> Job:
 
 
 def _read(settings: Codes, limit: int | None) -> Sequences:
-    given, columns = settings.sequences, pairs(settings.columns)
+    given, columns = settings.sequences, settings.columns
     return read(given, settings.alphabet, settings.labels, settings.layout, columns, limit)
 
 

@@ -17,6 +17,7 @@ from counterprobe.options import (
     Settings,
     Study,
     between_commas,
+    named_columns,
     require_within,
 )
 
@@ -86,14 +87,6 @@ Columns = Annotated[
         "--column",
     ),
 ]
-
-
-def pairs(columns: Columns) -> dict[str, str]:
-    if columns is None or isinstance(columns, Mapping):
-        return dict(columns or {})
-    if wrong := [pair for pair in columns if not all(pair.partition("="))]:
-        raise InputError(f"--column takes FIELD=NAME, as in sequence=seq, not {wrong[0]!r}.")
-    return dict(pair.split("=", 1) for pair in columns)
 
 
 def _typed_layers(texts: Sequence[str]) -> list[int] | str:
@@ -297,7 +290,7 @@ class Codes(Study):
         if isinstance(self.training, Mapping):
             object.__setattr__(self, "training", Training(**self.training))
         super().__post_init__()
-        object.__setattr__(self, "columns", pairs(self.columns) or None)
+        object.__setattr__(self, "columns", named_columns(self.columns) or None)
         if self.levels is not None:
             object.__setattr__(self, "training", replace(self.training, levels=tuple(self.levels)))
             object.__setattr__(self, "levels", None)

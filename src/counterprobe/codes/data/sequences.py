@@ -33,10 +33,10 @@ from counterprobe.codes.data.labels import (
     pairing,
 )
 from counterprobe.codes.data.layouts import GAPS
-from counterprobe.codes.settings import MOST_LABEL_CLASSES, AlphabetName, Columns, Layout, pairs
+from counterprobe.codes.settings import MOST_LABEL_CLASSES, AlphabetName, Columns, Layout
 from counterprobe.errors import InputError
 from counterprobe.inputs.records import Record, field_name, reach
-from counterprobe.options import checked
+from counterprobe.options import checked, named_columns
 from counterprobe.runs import Skip
 
 _NO_GAPS = str.maketrans("", "", GAPS)
@@ -138,7 +138,7 @@ def read_sequences(
         layout: the file's layout, in place of the one that its first lines show.
         columns: the column to read each field from, such as `{"family": "meta.clan"}`.
     """
-    return read(path, alphabet, labels, layout, pairs(columns))
+    return read(path, alphabet, labels, layout, columns)
 
 
 def read(
@@ -146,23 +146,19 @@ def read(
     alphabet: str,
     labels: Sequence[str] = (),
     layout: str | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Columns = None,
     limit: int | None = None,
 ) -> Sequences:
     """The first `limit` records of a file, of a list or table, or of what was read before."""
     named = {field_name(name): field_name(name) for name in labels}
-    chosen = {field_name(key): field_name(name) for key, name in (columns or {}).items()}
+    chosen = {field_name(key): field_name(name) for key, name in named_columns(columns).items()}
     if unknown := [key for key in chosen if key not in (*_FIELDS, *named)]:
         raise InputError(
             f"--column has no field {unknown[0]!r}. Name {', '.join(_FIELDS)}, or a --label."
         )
     if isinstance(given, Sequences):
-        unread = chosen or set(named) - {*given.label_names, "structure"}
-        if (
-            unread
-            or alphabet not in ("auto", given.alphabet.name)
-            or layout not in (None, given.layout)
-        ):
+        unread = chosen or layout or set(named) - {*given.label_names, "structure"}
+        if unread or alphabet not in ("auto", given.alphabet.name):
             raise InputError(
                 f"{given.source} was read with another alphabet, layout, columns or labels. Give "
                 "these to read_sequences."
@@ -320,9 +316,8 @@ def _group_column(source: str, records: Sequence[Record], labels: Sequence[str])
     cells = {name: value for record in records for name, value in record.fields.items()}
     found = [n for n in cells if _GROUP_COLUMN.fullmatch(n) and n not in labels]
     found = ["family"] if "family" in cells else [n for n in found if np.isscalar(cells[n])]
-    ways = {
-        tuple(pd.factorize(np.array([str(r.fields.get(n)) for r in records]))[0]) for n in found
-    }
+    columns = (np.array([str(record.fields.get(name)) for record in records]) for name in found)
+    ways = {pd.factorize(column)[0].tobytes() for column in columns}
     if len(ways) > 1:
         raise InputError(
             f"{source}: the columns {', '.join(found)} group the records in different ways. Say "

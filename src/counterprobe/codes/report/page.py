@@ -7,12 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from counterprobe.codes.method.knowledge import letters_known
 from counterprobe.codes.method.splits import plural
 from counterprobe.codes.report import figures
 from counterprobe.codes.report.logos import logos_figure
 from counterprobe.codes.report.opening import kmer_of, opening, readings, subtitle
-from counterprobe.codes.results.comparisons import LABEL, accuracies, letter_accuracies
+from counterprobe.codes.results.comparisons import LABEL, accuracies
 from counterprobe.codes.results.findings import CONTROLS
 from counterprobe.codes.tables import QUANTISERS, candidates_in
 from counterprobe.report import (
@@ -53,12 +52,10 @@ _HEADINGS = {
     "pnmi": "PNMI",
     "probe_bits": "linear probe",
     "share_kept": "kept by the codes",
+    "training_class": "class in training",
 }
-_IN_BITS = dict.fromkeys(
-    ("value", "control", "bits", "control_bits", "probe_bits", "effect"), "bits"
-)
-_IN_PER_CENT = dict.fromkeys(("value", "control", "accuracy", "control_accuracy"), "%")
-_IN_PER_CENT |= {"effect": "points"}
+_SCORES = ("value", "control", "bits", "control_bits", "probe_bits")
+_SHARES = ("coverage", "purity", "share", "share_kept", "accuracy", "control_accuracy")
 
 
 def describe(run: StoredRun) -> Page:
@@ -81,9 +78,8 @@ def describe(run: StoredRun) -> Page:
 
 
 def _numbers(rows: pd.DataFrame, caption: str, *, bits: bool, **headings: str) -> Table:
-    units = (_IN_BITS if bits else _IN_PER_CENT) | dict.fromkeys(
-        ("coverage", "purity", "share_kept"), "%"
-    )
+    units = dict.fromkeys(_SCORES, "bits" if bits else "%") | dict.fromkeys(_SHARES, "%")
+    units["effect"] = "bits" if bits else "points"
     return Table(rows, caption, headings=_HEADINGS | headings, units=units)
 
 
@@ -189,11 +185,11 @@ def _labels(run: StoredRun) -> Section:
         return Section("Labels", [])
     blocks: list[Block] = []
     pairs = (
-        run.table("label_codes") if "label_codes" in run.tables else pd.DataFrame(columns=["label"])
+        run.table("label_codes").groupby("label", sort=False) if "label_codes" in run.tables else ()
     )
     # Each label has its own best set of codes.
     best = run.table("labels").set_index("label").get("codes")
-    for name, own in pairs.groupby("label", sort=False):
+    for name, own in pairs:
         shares = figures.class_shares(own.drop(columns="label"))
         blocks.append(
             Plot(
@@ -204,14 +200,7 @@ def _labels(run: StoredRun) -> Section:
                 f"{shares['class'].nunique()} commonest classes are shown. Codes are sorted by "
                 "their class in training, so a meaning that carries over forms a dark diagonal."
                 + ("" if best is None else f" The codes are those of {best[name]}."),
-                [
-                    Table(
-                        shares,
-                        "Held-out rows by code and class",
-                        headings={"training_class": "class in training"},
-                        units={"share": "%"},
-                    )
-                ],
+                [_numbers(shares, "Held-out rows by code and class", bits=False)],
             )
         )
     caption = "What a code tells about each label, against the control that its finding names."
@@ -246,50 +235,34 @@ def _purity(purity: pd.DataFrame) -> Table:
 
 
 def _letters(run: StoredRun) -> Section:
-    metrics, k, offsets = run.metrics, run.metrics["k"], run.table("offsets")
-    if "letter_hits" in run.tables:
-        target, drawn = accuracies(run.table("groups"), run.table("controls"))
-        by_letters = (
-            letter_accuracies(run.table("letter_hits")).mean().rename("accuracy").reset_index()
-        )
-        real, control, weighing = target.mean(), drawn["transfer"].mean(), ""
-    else:
-        by_letters, real = run.table("ladder"), metrics["accuracy"]
-        control = metrics["transfer_control_accuracy"]
-        weighing = (
-            " These accuracies are pooled over rows, so they differ a little from the findings'."
-        )
-    known = letters_known(by_letters["accuracy"].to_numpy(), real)
-    lines = [
-        (f"store {counted(n, 'letter')}", share) for n, share in by_letters.itertuples(index=False)
-    ]
+    metrics, k, offsets, ladder = (
+        run.metrics,
+        run.metrics["k"],
+        *map(run.table, ("offsets", "ladder")),
+    )
+    real, control = metrics["accuracy"], metrics["transfer_control_accuracy"]
+    lines = [(f"store {counted(n, 'letter')}", own) for n, own in ladder.itertuples(index=False)]
     lines += [("real", real), (CONTROLS["transfer"], control)]
-    return Section(
-        "Which letters the codes know",
+    by_offset = Plot(
+        "offsets",
+        figures.offsets_figure(offsets, k, metrics.get("direction") == "backward"),
+        "First, what a code tells of the letter at each offset. Second, the same less the "
+        "control. Bars are 95 % intervals of that difference, and hold for all offsets at once. "
+        f"At offset 0 the control is the same by construction.{_of_best(run)}",
+        [_numbers(offsets, "Bits at each offset", bits=True)],
+    )
+    by_letters = Plot(
+        "ladder",
+        figures.letters_figure(ladder, real, control, k),
+        f"The codes are as accurate as codes that store about {metrics['letters_known']:.1f} of "
+        f"the {counted(k, 'letter')} exactly. These accuracies are pooled over rows.",
         [
-            Plot(
-                "offsets",
-                figures.offsets_figure(offsets, k, metrics.get("direction") == "backward"),
-                "First, what a code tells of the letter at each offset. Second, the same less the "
-                "control. Bars are 95 % intervals of that difference, and hold for all offsets at "
-                f"once. At offset 0 the control is the same by construction.{_of_best(run)}",
-                [_numbers(offsets, "Bits at each offset", bits=True)],
-            ),
-            Plot(
-                "ladder",
-                figures.letters_figure(by_letters, real, control, k),
-                f"The codes are as accurate as codes that store about {known:.1f} of the "
-                f"{counted(k, 'letter')} exactly.{weighing}",
-                [
-                    Table(
-                        pd.DataFrame(lines, columns=["codes", "accuracy"]),
-                        "Accuracy of each kind of code",
-                        units={"accuracy": "%"},
-                    )
-                ],
-            ),
+            _numbers(
+                pd.DataFrame(lines, columns=["codes", "share"]), "Each kind of code", bits=False
+            )
         ],
     )
+    return Section("Which letters the codes know", [by_offset, by_letters])
 
 
 def _sweep(run: StoredRun) -> Section:
@@ -424,10 +397,8 @@ def _method(run: StoredRun) -> Iterator[str]:
 
 
 def _quantisers(settings: dict[str, Any], facts: dict[str, Any], vocabulary: int) -> Iterator[str]:
-    training, kinds = (
-        settings["training"],
-        {each.quantiser or "fsq" for each in candidates_in(facts)},
-    )
+    training = settings["training"]
+    kinds = {each.quantiser or "fsq" for each in candidates_in(facts)}
     ways = {
         "fsq": f"by finite scalar quantisation (FSQ; Mentzer et al. 2023) with levels "
         f"{', '.join(map(str, training['levels']))}, in an autoencoder fitted for "

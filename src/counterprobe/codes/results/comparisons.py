@@ -179,8 +179,8 @@ def _about_kmers(
     shared = set.intersection(*map(set, drawn))
     controls = {name: np.stack([each[name] for each in drawn], axis=-1) for name in shared}
     if "letter_hits" in columns[0]:
-        letter = [letter_accuracies(frames["letter_hits"])[[1]] for frames in columns]
-        controls["over_letter"] = np.stack(letter, axis=-1)
+        sums = (f["letter_hits"].query("letters == 1").groupby("group").sum() for f in columns)
+        controls["over_letter"] = np.stack([own["hits"] / own["rows"] for own in sums], -1)[:, None]
     by_chance = ALPHABETS[facts["alphabet"]].size ** (1 - facts["k"])
     margin = min(_OF_THE_LETTERS_ACCURACY * by_chance, _WIDEST_MARGIN) if is_bounded else None
     found = {
@@ -212,12 +212,6 @@ def accuracies(groups: pd.DataFrame, controls: pd.DataFrame) -> tuple[Floats, di
         for name, found in controls.groupby("control")
     }
     return totals["hits"].to_numpy() / rows, drawn
-
-
-def letter_accuracies(hits: pd.DataFrame) -> pd.DataFrame:
-    """Groups × letters stored: the accuracy of codes that store exactly so many."""
-    totals = hits.groupby(["group", "letters"])[["hits", "rows"]].sum()
-    return (totals["hits"] / totals["rows"]).unstack("letters")
 
 
 def label_bits(candidates: Sequence[Frames], frame: str, label: str) -> tuple[pd.Index, Floats]:
