@@ -1,6 +1,6 @@
 """How often the autoencoder recovers a planted 6-mer, by the number of starts.
 
-    python benchmarks/planted_codes.py RECORDS.jsonl [--starts 1] [--fits 6]
+    python benchmarks/planted_codes.py RECORDS.jsonl [--starts N] [--fits 6]
 
 Each fit gets the one-hots of the next six letters under a new random projection to 64 columns.
 """
@@ -18,7 +18,7 @@ from counterprobe.stats import random_stream
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("records")
-    parser.add_argument("--starts", type=int, default=1)
+    parser.add_argument("--starts", type=int)
     parser.add_argument("--fits", type=int, default=6)
     arguments = parser.parse_args()
     entries = read_sequences(arguments.records).entries[::6]

@@ -11,6 +11,7 @@ from vector_quantize_pytorch import FSQ
 
 from counterprobe import InputError
 from counterprobe.codes import Tokenizer, Training, fit_tokenizer, held_out, transfer
+from counterprobe.codes.model import quantisers
 from counterprobe.codes.model.quantisers import quantise
 from counterprobe.codes.settings import levels_for
 from tests.codes import generated
@@ -133,11 +134,20 @@ def test_kmeans_gives_few_distinct_rows_a_code_each(corpus):
     assert fit_tokenizer(x, quantiser="kmeans").vocabulary == 16
 
 
-def test_a_fit_in_which_some_rows_collide_starts_again_and_warns_if_all_do():
-    x, training = np.eye(8)[np.arange(400) % 8], Training((2,) * 3, 32, 100, 64, 0.01)
+def test_a_fit_in_which_some_rows_collide_looks_stuck():
+    x = np.eye(10)[np.arange(1000) % 10]
     with pytest.warns(UserWarning, match="Even the best FSQ fit"):
-        stuck = fit_tokenizer(x, replace(training, starts=1), seed=1)
-    assert len(set(stuck.encode(x))) < len(set(fit_tokenizer(x, training, seed=1).encode(x)))
+        fit_tokenizer(x, Training((2, 2, 2), hidden=32, steps=200, batch_rows=64, starts=1))
+
+
+def test_a_stuck_fit_starts_again_until_one_is_not(monkeypatch):
+    x = np.random.default_rng(0).normal(size=(200, 5))
+    once, thrice = (fit_tokenizer(x, replace(SMALL, starts=n), seed=1).encode(x) for n in (1, 3))
+    assert (fit_tokenizer(x, SMALL, seed=1).encode(x) == once).all()
+    stuck = [False, False, True, True]
+    monkeypatch.setattr(quantisers, "inspect_fit", lambda *_: (0.1, stuck.pop()))
+    assert (fit_tokenizer(x, SMALL, seed=1).encode(x) == thrice).all()
+    assert not stuck
 
 
 @pytest.mark.filterwarnings("error")
