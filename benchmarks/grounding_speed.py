@@ -23,6 +23,7 @@ from counterprobe.grounding import Grounding
 from counterprobe.grounding.model.engine import fast
 from counterprobe.grounding.model.engine.decoder_input import decoder_input
 from counterprobe.grounding.model.engine.kernels import quick_products
+from counterprobe.grounding.model.engine.passes import Pass
 from counterprobe.grounding.model.engine.plain import PlainEngine
 from counterprobe.grounding.model.remembering import same
 
@@ -80,18 +81,17 @@ def worker_and_tasks(study):
 
 def run_task(worker, task):
     """Everything that a run computes. Returns its variants, and its tokens × layers."""
-    passes, work, depth = [], Counter(), len(worker.model.decoder.layers)
+    passes, work, depth = [], Counter(), len(worker.runner.layers)
     read, run = fast.FastEngine.read, fast._Walk._run
 
     def reading(engine, asked):
-        # A variant's states and its answer are asked for apart, but one pass gives both.
         variants = {(one.prompt, one.edits): one for one in asked if one.candidates}
         passes.extend(variants.values())
         return read(engine, asked)
 
-    def running(walk, batch):
+    def running(walk, batch, *given):
         work["token layers"] += sum(branch.size * (depth - branch.layer) for branch in batch)
-        return run(walk, batch)
+        return run(walk, batch, *given)
 
     with (
         mock.patch.object(fast.FastEngine, "read", reading),
@@ -141,16 +141,23 @@ def baselines(model, passes, count):
                 plain.read([one])
 
 
+def evaluation(model, passes, questions):
+    """A `generate` call for each question, as an evaluation harness makes it."""
+    with timed("evaluation", questions):
+        PlainEngine(model).read([Pass(passes[0].prompt, generate=16)])
+
+
 @torch.inference_mode()
 def main(arguments, scratch):
     chosen = random_llava(scratch) if arguments.model == "llava" else {"model": arguments.model}
     options = {"images": arguments.images, "donors_by": arguments.donors_by} | chosen
+    options |= {"tiling": not arguments.no_tiling, "limit": arguments.limit}
     worker, tasks = worker_and_tasks(
         Grounding(arguments.questions, probes=arguments.probe, **options)
     )
-    model, seen, counts = worker.model, [], Counter()
+    model, seen, counts = worker.runner.model, [], Counter()
     with timed("start"):
-        list(worker([]))
+        list(worker(replace(tasks[0], scenes=())))
     for remembered in model._image_work:
         remembered.clear()
     taken = tasks[:: -(-len(tasks) // (arguments.tasks or len(tasks)))]
@@ -160,6 +167,7 @@ def main(arguments, scratch):
             floor(model, list(new_images(passes, seen)), tokens)
             kept = [list(remembered) for remembered in model._image_work]
             baselines(model, passes, arguments.passes)
+            evaluation(model, passes, questions)
             for remembered, before in zip(model._image_work, kept, strict=True):
                 remembered[:] = before
             counts.update(questions=questions, variants=len(passes), tokens=round(tokens))
@@ -179,6 +187,7 @@ def main(arguments, scratch):
         "floor with the engine's own matrix kernels": quick,
         "passes that reuse the encoding": seconds["reusing"] + seconds["encoding"],
         "one pass per variant": seconds["one pass per variant"],
+        "one ordinary evaluation, with no control": seconds["evaluation"],
     }
     for name, took in rows.items():
         print(f"  {name:<48}{took:>8.1f} s{took / ours:>7.2f} × fast")
@@ -194,6 +203,8 @@ if __name__ == "__main__":
     parser.add_argument("--probe", default="words")
     parser.add_argument("--donors-by")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-500M-Instruct")
+    parser.add_argument("--no-tiling", action="store_true")
+    parser.add_argument("--limit", type=int)
     parser.add_argument("--tasks", type=int, help="take only so many tasks, evenly spaced")
     parser.add_argument("--passes", type=int, default=2, help="ordinary passes to time per task")
     with tempfile.TemporaryDirectory() as folder:

@@ -17,6 +17,7 @@ from counterprobe.grounding.model.families.square import SmolVLM
 from counterprobe.grounding.model.vision_language import VisionLanguageModel
 from counterprobe.grounding.settings import ModelSettings
 from counterprobe.models import devices, hub
+from counterprobe.runs.work import in_this_process
 
 COMMIT = "0123456789abcdef" * 2 + "01234567"
 
@@ -139,3 +140,10 @@ def test_running_out_of_memory_while_weights_are_converted_is_recognised(tiny, m
         monkeypatch.setattr(operation, "convert", fails)
     with pytest.raises(RunError, match="does not fit"):
         opened(folder)
+
+
+def test_cudnn_keeps_all_of_float32_in_any_studys_tasks():
+    def worker(_):
+        yield torch.backends.cudnn.allow_tf32
+
+    assert list(in_this_process(lambda: worker, [0])) == [False] and torch.backends.cudnn.allow_tf32

@@ -61,12 +61,12 @@ def memory_of(device: torch.device) -> float:
 
 
 @contextmanager
-def own_precision(device: torch.device) -> Iterator[None]:
+def own_precision() -> Iterator[None]:
     """Autocast and TF32 keep three digits of float32. cuDNN uses TF32 unless it is told not to."""
     backends: Any = torch.backends
     with ExitStack() as stack:
-        if torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
         # torch has newer switches too, and refuses to read the older ones once those are set.
         newer = []
         try:

@@ -14,7 +14,7 @@ from typing import Any
 
 from counterprobe.errors import InputError, RunError, say
 from counterprobe.runs.results import Result
-from counterprobe.runs.work import Executor, Worker, in_this_process
+from counterprobe.runs.work import Executor, Worker, full_precision, in_this_process
 
 # Enough to keep a worker busy while the driver stores its last result.
 _TASKS_PER_WORKER = 3
@@ -254,7 +254,8 @@ def _do_task(token: str, start: Callable[[], Worker], payload: _Sealed) -> list[
             _started.clear()
             _use_the_threads_given()
             _started[token] = start()
-        return list(_started[token](payload.open()))
+        with full_precision():
+            return list(_started[token](payload.open()))
 
 
 def _use_the_threads_given() -> None:

@@ -1,7 +1,9 @@
 """Doing a study's tasks: each once, stored as it finishes, with a progress bar."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -68,7 +70,17 @@ class Job:
 def in_this_process(start: Callable[[], Worker], payloads: Sequence[Any]) -> Iterator[Result]:
     worker = start()
     for payload in payloads:
-        yield from worker(payload)
+        with full_precision():
+            yield from worker(payload)
+
+
+def full_precision() -> AbstractContextManager[None]:
+    """Around every task of every study. A worker that has no use for torch never imports it."""
+    if "torch" not in sys.modules:
+        return nullcontext()
+    from counterprobe.models.devices import own_precision
+
+    return own_precision()
 
 
 class Work:

@@ -151,7 +151,7 @@ def precision_of(network: Any, ids: torch.Tensor) -> str:
     device, embed = device_of(network), network.get_input_embeddings()
     # The tokens may be those of another model's processor, which is refused later.
     four_times = (ids % len(embed.weight)).to(device).repeat(4, 1)
-    with torch.inference_mode(), borrowing(network), own_precision(device), without_hub_kernels():
+    with torch.inference_mode(), borrowing(network), own_precision(), without_hub_kernels():
         embed.register_forward_hook(along_a_line)
         output = network.base_model(input_ids=four_times, use_cache=False)
     states = output.last_hidden_state.float().cpu()

@@ -91,7 +91,7 @@ def running(model: VisionLanguageModel, *, differentiated: bool) -> Iterator[Non
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(not differentiated))
         stack.enter_context(torch.no_grad())
-        stack.enter_context(own_precision(model.device))
+        stack.enter_context(own_precision())
         stack.enter_context(without_hub_kernels())
         for weight in model.network.parameters() if differentiated else ():
             stack.callback(weight.requires_grad_, weight.requires_grad)
