@@ -176,7 +176,7 @@ def test_users_text_stays_text_everywhere(tmp_path, browser_page):
 
 def test_the_list_sorts_filters_and_opens_a_card(tmp_path, browser_page, monkeypatch):
     monkeypatch.setattr(gallery, "MOST_CARDS", 8)
-    data = save(tmp_path / "d.npz", 12, classification_labels=np.arange(12) % 2)
+    data = save(tmp_path / "d.npz", 12, labels=np.arange(12) % 2, raw_text=["a"] * 11 + ["a zebra"])
     run = counterprobe.run(Evidence(data, additive, controls=2), tmp_path / "run")
     rows, page, requests = run.table("predictions"), browser_page, []
     page.on("request", lambda request: requests.append(request.url))
@@ -192,6 +192,9 @@ def test_the_list_sorts_filters_and_opens_a_card(tmp_path, browser_page, monkeyp
     assert shown() == rows.sort_values("intensity")["sample"].tolist()
     page.click("#samples th:has-text('intensity')")
     assert shown() == rows.sort_values("intensity", ascending=False)["sample"].tolist()
+    page.fill("[name=search]", "Zebra")
+    assert shown() == [11]
+    page.fill("[name=search]", "")
     page.check("[name=unsure]")
     assert set(shown()) == set(rows.nsmallest(3, "confidence")["sample"])
     page.uncheck("[name=unsure]")

@@ -155,6 +155,7 @@ def test_bad_input_is_named(tmp_path, encoders):
         (texts | {"labels": ["x", "y"]}, model, {}, "0 POSITIVE and 1 NEGATIVE"),
         (texts | {"labels": [1, 3]}, model, {}, "has the labels 1 and 3"),
         ({"text": ["a " * 20]}, model, {}, "22 tokens, past the model's limit of 12"),
+        ({"text": ["a " * 10**6]}, model, {}, "characters, past the limit of 204,800"),
         ({"text": np.ones((2, 3, 4))}, model, {}, "has no text for the classifier"),
         (table(tmp_path, "id,words\n1,a\n"), model, {}, "column 'text'"),
     ]:

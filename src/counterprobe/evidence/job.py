@@ -62,9 +62,12 @@ def prepare(study: Evidence) -> Job:
         checkpoint = load_checkpoint(study.predictor)
         _require_agreement(study, checkpoint)
     names = list(checkpoint.dimensions) if checkpoint else study.modalities
-    files = [] if isinstance(study.data, Mapping) else data_files(Path(study.data).expanduser())
+    given = study.data
+    files = [] if hub or isinstance(given, Mapping) else data_files(Path(given).expanduser())
     written = [file.stat().st_mtime_ns for file in files if file.exists()]
     whole = hub.data if hub else _read(study, names)
+    if study.bins is None and not checkpoint:
+        _require_few_rows(whole, in_split(whole, study.split)[: study.limit])
     inputs["data"] = hub.data_digest if hub else data_digest(study.data)
     if written != [file.stat().st_mtime_ns for file in files]:
         raise RunError(f"{whole.path} changed while it was read. Repeat the command.")
@@ -77,8 +80,6 @@ def prepare(study: Evidence) -> Job:
     if checkpoint:
         checkpoint.require_fit(data)
         data = _in_classes_of(checkpoint, data)
-    if study.bins is None and not checkpoint:
-        _require_few_rows(data)
     if all(sample.is_empty for sample in data.samples):
         raise RunError(f"{data.path}: no sample has an observed row. Check the lengths.")
 
@@ -145,7 +146,7 @@ def prepare(study: Evidence) -> Job:
         skips=skips,
         recorded=recorded,
         reads=[
-            *(() if hub else files),
+            *files,
             *_files_of(study.predictor),
             *_files_of(study.untrained),
             *([Path(source.name)] if source and source.local else ()),
@@ -338,8 +339,8 @@ def _require_agreement(study: Evidence, checkpoint: Checkpoint) -> None:
         )
 
 
-def _require_few_rows(data: Dataset) -> None:
-    for sample in data.samples:
+def _require_few_rows(data: Dataset, samples: Sequence[Sample]) -> None:
+    for sample in samples:
         for name, stream in sample.streams.items():
             if len(stream.rows) > MOST_BINS:
                 raise InputError(

@@ -21,6 +21,10 @@ class Undecodable(InputError):
     """This one recording cannot be used, and the others can go on."""
 
 
+class TooLong(Undecodable):
+    """It lasts longer than its reader allows."""
+
+
 @contextmanager
 def decoding(path: Path) -> Iterator[Any]:
     """The open recording. Whatever fails while it is decoded becomes `Undecodable`."""
@@ -71,7 +75,7 @@ def _mixed(path: Path, rate: int, channels: slice, longest: float) -> tuple[Floa
                 pieces.append(np.zeros(round(gap * rate), np.float32))
                 end += gap
             if (end := end + frame.samples / frame.sample_rate) > longest:
-                raise Undecodable(f"{path.name} is past the limit of {longest:,.0f} s. Cut it up.")
+                raise TooLong(f"{path.name} is past the limit of {longest:,.0f} s. Cut it up.")
             add(frame)
         add(None)
     if not pieces:

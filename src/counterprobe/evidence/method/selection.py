@@ -20,10 +20,9 @@ def in_split(data: Dataset, split: str | None, learnt: str = "train") -> list[Sa
     elif split == "all":
         wanted = names
     else:
-        offered = some(sorted(names - {""}))
-        remedy = (
-            f"Its splits are: {offered}" if offered else "Add the key split, or leave out --split"
-        )
+        remedy = "Add the key split, or leave out --split"
+        if offered := sorted(names - {""}):
+            remedy = f"Its splits are: {some(offered)}"
         raise InputError(f"{data.path} has no split {split!r}. {remedy}.")
     return [sample for sample in data.samples if sample.split in wanted]
 

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from counterprobe.evidence.model.checkpoint import DESCRIPTION
 from counterprobe.evidence.model.predictor import split_reference
 from counterprobe.evidence.model.pretrained import load_model, load_processor, most_tokens, quietly
 from counterprobe.evidence.settings import MOST_BINS, Evidence
-from counterprobe.inputs.audio import read_sound
+from counterprobe.inputs.audio import TooLong, read_sound
 from counterprobe.inputs.digests import content_digest, object_digest
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import ModelSource, locate_model
@@ -40,6 +40,7 @@ _SLICE_SECONDS = 0.1
 _MOST_SLICES = 50
 # For a model that states no limit. Attention's memory grows with the square of the length.
 _LONGEST_SOUND = 120
+_MOST_CHARACTERS = 100 * MOST_BINS
 _TOKENS_AT_ONCE = 4096
 _SECONDS_AT_ONCE = 30
 
@@ -234,17 +235,22 @@ class TextClassifier(_Classifier):
     def take(self, texts: Mapping[int, str], bins: int | None) -> dict[int, _Content]:
         contents: dict[str, _Content] = {}
         for text in dict.fromkeys(texts.values()):
-            with quietly():
-                tokens, words = len(self._tokenizer(text).input_ids), len(word_ranges(text))
-            self._inputs.append(text)
-            contents[text] = _Content(text, len(self._inputs), range(words))
-            if tokens > self._limit or words > MOST_BINS:
-                excess = f"{tokens:,} tokens, past the model's limit of {self._limit:,}"
-                if tokens <= self._limit:
-                    excess = f"{words:,} words, past the limit of {MOST_BINS:,}"
+            if excess := self._excess(text):
                 detail = f"The text has {excess}. Shorten it, or split it into several."
                 contents[text] = _Content(text, fault=("too_long", detail))
+            else:
+                self._inputs.append(text)
+                contents[text] = _Content(text, len(self._inputs), range(len(word_ranges(text))))
         return {index: contents[text] for index, text in texts.items()}
+
+    def _excess(self, text: str) -> str:
+        if len(text) > _MOST_CHARACTERS:
+            return f"{len(text):,} characters, past the limit of {_MOST_CHARACTERS:,}"
+        with quietly():
+            tokens, words = len(self._tokenizer(text).input_ids), len(word_ranges(text))
+        if tokens > self._limit:
+            return f"{tokens:,} tokens, past the model's limit of {self._limit:,}"
+        return f"{words:,} words, past the limit of {MOST_BINS:,}" * (words > MOST_BINS)
 
     def _outputs(self, inputs: Sequence[Any], masks: Bools) -> Tensor:
         shown = [without_words(text, mask) for text, mask in zip(inputs, masks, strict=True)]
@@ -277,7 +283,7 @@ class SoundClassifier(_Classifier):
         self._limit = getattr(extractor, "chunk_length", _LONGEST_SOUND)
         if source.config.get("model_type") == "audio-spectrogram-transformer":
             self._limit = extractor.max_length / 100 + 0.025
-        self._sound = lru_cache(16)(lambda path: read_sound(path, extractor.sampling_rate))
+        self._sound = lru_cache(16)(partial(read_sound, rate=self._rate, longest=self._limit))
 
     def take(self, paths: Mapping[int, Path], bins: int | None) -> dict[int, _Content]:
         digests, contents = {index: content_digest(path) for index, path in paths.items()}, {}
@@ -290,10 +296,8 @@ class SoundClassifier(_Classifier):
         try:
             seconds = len(self._sound(path)) / self._rate
         except InputError as error:
-            return _Content(fault=("undecodable", str(error)))
-        if seconds > self._limit:
-            detail = f"It lasts {seconds:.1f} s, past the limit of {self._limit:.1f} s. Cut it."
-            return _Content(fault=("too_long", detail))
+            reason = "too_long" if isinstance(error, TooLong) else "undecodable"
+            return _Content(fault=(reason, str(error)))
         if seconds < _SLICE_SECONDS:
             return _Content(fault=("too_short", f"It lasts less than {_SLICE_SECONDS} s."))
         slices = bins or min(math.ceil(seconds / _SLICE_SECONDS - 0.5), _MOST_SLICES)

@@ -124,6 +124,7 @@ def _sample_list(
         "predictions",
         filters=filters,
         choices=[name for name in ("dominant", "group") if name in rows],
+        searched=predictions.transcript,
         cards=cards,
         note=note,
     )
