@@ -194,7 +194,7 @@ def test_meld_opens_as_published_and_says_which_labels_it_took(tmp_path):
     assert "give --column label=sentiment" in str(done)
     assert read_dataset(done.path).class_names == ("anger", "fear", "joy")
     other = read_dataset(done.path, columns={"label": "Sentiment"})
-    assert [(s.label, s.cluster) for s in other.samples] == [(1, "Ann"), (0, "Ann"), (0, "Bo")]
+    assert [(s.label, s.cluster) for s in other.samples] == [(1, "0"), (0, "0"), (0, "1")]
     for classes, count in [(["joy", "anger"], 3), (["NEGATIVE", "POSITIVE"], 2)]:
         data, texts = read_raw(tmp_path / "labels.csv", "text", None, classes=classes)
         assert (data.layout, len(data.class_names), texts[2]) == ("meld", count, "a film")

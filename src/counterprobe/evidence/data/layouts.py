@@ -58,7 +58,7 @@ def split_name(name: str) -> str:
 def some(names: Sequence[str]) -> str:
     """The first few names, for a message."""
     more = [f"{len(names) - _SHOWN:,} more"] if len(names) > _SHOWN else []
-    return listed([*names[:_SHOWN], *more])
+    return listed([*names[:_SHOWN], *more] or ["none"])
 
 
 def read_blocks(
