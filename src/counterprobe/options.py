@@ -250,6 +250,8 @@ _WORDS = {
 
 def _converted(kind: Any, value: Any) -> Any:
     for member in alternatives(kind):
+        if type(value) is member and member is not float:
+            return value
         # A loaded model or an array must not be taken apart because a list is allowed too.
         with suppress(TypeError):
             is_converted = member in (int, float, str) or item_type(member)
@@ -318,11 +320,7 @@ def _choice(choices: Sequence[Any], value: Any) -> Any:
 def _items(value: Any) -> Any:
     if isinstance(value, Mapping | None) or hasattr(value, "columns"):
         raise ValueError
-    if (
-        isinstance(value, _SCALARS)
-        or not isinstance(value, Iterable)
-        or getattr(value, "shape", None) == ()
-    ):
+    if isinstance(one := _plain(value), _SCALARS) or not isinstance(one, Iterable):
         return [value]
     # A set's order changes from one process to the next. A dictionary's keys keep theirs.
     return sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)

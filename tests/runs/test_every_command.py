@@ -138,9 +138,10 @@ def names_written(folder):
 
 
 def one_of_each_kind(names, rng):
-    """Names that differ only in their numbers are written by the same code."""
+    """The same code writes names that differ only in their numbers, and all tables or figures."""
     shuffled = rng.permutation(sorted(map(str, names)))
-    return sorted({re.sub(r"\d+", "", name): Path(name) for name in shuffled}.values())
+    kind = re.compile(r"\d+|(?<=tables/)[\w-]+|(?<=figures/)[\w-]+")
+    return sorted({kind.sub("", name): Path(name) for name in shuffled}.values())
 
 
 def plant_and_repeat(command, line, folder, names, rng):
@@ -209,7 +210,7 @@ def test_foreign_files_survive_in_an_unfinished_run(line, command, drawing, tmp_
     command("report {out} --csv", folder)
     names = one_of_each_kind(contents(folder), rng)
     copies = [name for name in names if name.match("tables/*.csv")]
-    plant_and_repeat(command, "report {out} --csv", folder, copies[:3], rng)
+    plant_and_repeat(command, "report {out} --csv", folder, copies, rng)
     plant_and_repeat(command, line, folder, names, rng)
 
 

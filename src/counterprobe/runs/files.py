@@ -8,6 +8,7 @@ file that the ledger knows.
 
 import json
 import os
+import stat
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -71,9 +72,12 @@ class _Ledger:
     def owns(self, path: Path, *, quickly: bool = False) -> bool:
         """`quickly` trusts an unchanged size and time, and lets a copy pass that may be cut."""
         versions = self.of(path)
-        if not versions or path.is_symlink() or not path.is_file():
+        try:
+            status, last = path.lstat(), versions[-1]
+        except (OSError, IndexError):
             return False
-        status, last = path.stat(), versions[-1]
+        if not stat.S_ISREG(status.st_mode):
+            return False
         alike = [version for version in versions if version.size == status.st_size]
         if quickly and any(version.modified == status.st_mtime_ns for version in alike):
             return True

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ class StoredRun:
         """A stored text as a report may show it."""
         return public(text, self._paths)
 
-    @property
+    @cached_property
     def report_folder(self) -> Path:
         """The run folder, or `report/` in it where no ledger tells whether a report was edited."""
         unknown = {REPORT, CAPTIONS} - (known := listed(self.path, WRITER))
