@@ -36,7 +36,7 @@ def test_a_planted_difference_is_found_where_it_is_and_nowhere_else():
 def test_samples_are_paired_by_identity_and_not_by_place():
     first = run(range(20), [1] * 4, 1)
     outcome = compare_scores({"a": first, "b": run(range(19, -1, -1), [1.5] * 4, 2)}, 0).outcome
-    assert 1.3 < outcome.findings["words:b"].low < outcome.findings["words:b"].high < 1.7
+    assert 1.2 < outcome.findings["words:b"].low < outcome.findings["words:b"].high < 1.8
 
 
 def test_curves_of_other_lengths_meet_at_equal_relative_depth():
@@ -85,7 +85,7 @@ def test_runs_on_other_scales_get_no_figure_for_their_difference():
     found = outcome.findings["words:b"]
     assert found.verdict == "unclear"
     assert np.isnan(found.effect)
-    assert found.text.endswith("are not tested (units differ).")
+    assert found.text.endswith("This is untested: units differ.")
 
 
 def test_overlaps_with_nothing_in_common_are_refused():
@@ -115,3 +115,15 @@ def test_rounding_is_no_difference(shift, verdict):
     other = replace(words, effects=words.effects + shift)
     found = compare_scores({"a": {"words": words}, "b": {"words": other}}, 0).outcome.findings
     assert found["words:b"].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("count", "right", "verdict"), [(12, 1, "above"), (12, 0, "unclear"), (90, 0, "negligible")]
+)
+def test_constant_accuracies_are_judged(count, right, verdict):
+    words = run(range(count), [1], 1)["words"]
+    never = replace(words, columns=["all"], unit="%", margin=None, effects=0 * words.effects)
+    runs = {"a": {"right": never}, "b": {"right": replace(never, effects=never.effects + right)}}
+    found = compare_scores(runs, 0).outcome.findings["right_all:b"]
+    assert found.verdict == verdict
+    assert ("more questions would probably settle it" in found.text) == (verdict == "unclear")

@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 
 from counterprobe.arrays import Floats
-from counterprobe.comparisons.scores import Matched
+from counterprobe.comparisons.scores import Matched, Scores
 from counterprobe.stats import Contrast, contrast
-from counterprobe.stats.contrasts import columns_of
 from counterprobe.stats.student import no_surer_than, spread, unpaired
+from counterprobe.stats.verdicts import columns_of
 
 FIGURES = ["effect", "low", "high"]
+_UNTESTED = ["verdict", "untested", "more"]
 _ROUNDING = 1e-5
 
 
@@ -47,20 +48,23 @@ def difference(run: Matched, first: Matched, noisy: pd.DataFrame, seed: int) -> 
     result = _test(run, first, *weights, seed=seed)
     rows = pd.DataFrame(places | columns_of(result))
     rows = rows.assign(
-        paired=run.data_set == first.data_set, untested=[r or "" for r in result.reason]
+        paired=run.data_set == first.data_set,
+        untested=[r or "" for r in result.reason],
+        more=pd.array(result.more, "Int64"),
     )
     if "depth" in places:
         rows[FIGURES] = np.exp(rows[FIGURES])
         at_floor = noisy["at_noise_floor"].to_numpy(float) @ np.concatenate(weights) > 0
-        rows.loc[at_floor, ["p", "verdict", "untested"]] = (
-            1.0,
-            "unclear",
-            "a run is at its noise floor",
-        )
+        rows.loc[at_floor, "p"] = 1.0
+        rows.loc[at_floor, _UNTESTED] = "unclear", "a run is at its noise floor", None
     if run.scores.scales.isdisjoint(first.scores.scales):
         rows[[*FIGURES, "p"]] = np.nan, -np.inf, np.inf, 1.0
-        rows[["verdict", "untested"]] = "unclear", run.scores.other_scale
+        rows.loc[:, _UNTESTED] = "unclear", run.scores.other_scale, None
     return rows
+
+
+def margin_of(scores: Scores) -> float | None:
+    return scores.margin or (0.05 if scores.unit in ("%", "points") else None)
 
 
 def _test(run: Matched, first: Matched, ours: Floats, theirs: Floats, *, seed: int) -> Contrast:
@@ -68,16 +72,27 @@ def _test(run: Matched, first: Matched, ours: Floats, theirs: Floats, *, seed: i
         run.in_order(run.scores.effects) @ ours,
         first.in_order(first.scores.effects) @ theirs,
     )
+    margin, largest = margin_of(first.scores), first.scores.largest
     if run.data_set != first.data_set:
-        result = unpaired(values, run.clusters, others, first.clusters)
+        result = unpaired(
+            values, run.clusters, others, first.clusters, margin=margin, largest=largest
+        )
     else:
         clusters = first.clusters.to_numpy()
         gap = np.abs(values - others).max()
         # Other batches sum in another order, and that can shift every sample the same way.
         same = gap <= _ROUNDING * np.abs(others).max()
         held = others if same else values
-        result = contrast(held, others[:, None], clusters=clusters, scale="linear", seed=seed)
-        if same:
+        result = contrast(
+            held,
+            others[:, None],
+            clusters=clusters,
+            scale="linear",
+            seed=seed,
+            margin=margin,
+            largest=largest,
+        )
+        if same and margin is None:
             reason = f"the two runs give the very same values{', up to rounding' if gap else ''}"
             result = replace(result, reason=(reason,) * values.shape[1])
     if run.scores.luck is None or first.scores.luck is None:

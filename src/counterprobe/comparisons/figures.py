@@ -103,7 +103,7 @@ def _against(first: str) -> str:
 
 
 def _mark(axes: Axes, x: Any, y: Any, verdicts: pd.Series, look: Any, size: float) -> None:
-    unclear = verdicts == "unclear"
+    unclear = verdicts.isin(["unclear", "negligible"])
     axes.plot(x[~unclear], y[~unclear], linestyle="", ms=size, **look)
     axes.plot(x[unclear], y[unclear], linestyle="", ms=size, mfc="white", mew=0.8, **look)
 
@@ -121,7 +121,12 @@ def _legend(
     ]
     if controlled:
         entries.append(("controls", {"color": CONTROL, "linestyle": "--"}))
-    entries.append(("unclear", {"color": NEUTRAL, "marker": "o", "mfc": "white", "linestyle": ""}))
+    entries.append(
+        (
+            "unclear or negligible",
+            {"color": NEUTRAL, "marker": "o", "mfc": "white", "linestyle": ""},
+        )
+    )
     handles = [Line2D([], [], ms=4, **look) for _, look in entries]
     figure.legend(
         handles,

@@ -10,14 +10,19 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from counterprobe.comparisons.differences import difference, own_effects
+from counterprobe.comparisons.differences import difference, margin_of, own_effects
 from counterprobe.comparisons.scores import Matched, Scores, match
 from counterprobe.errors import InputError
-from counterprobe.report import amount, counted, interval, listed, ranges
+from counterprobe.report import counted, listed, percent, ranges, stated
 from counterprobe.runs import Finding, Outcome, Skip
 
 _LEFT_OUT = "not_in_every_run"
-_SIZES = {"above": "larger", "below": "smaller", "unclear": "not shown to be larger or smaller"}
+_SIZES = {
+    "above": "larger",
+    "below": "smaller",
+    "negligible": "hardly larger or smaller",
+    "unclear": "not shown to be larger or smaller",
+}
 _ABOUT = ("title", "axis", "unit", "asked", "meaning")
 _COLUMNS = ["measure", "run", "column", "depth", "layer"]
 
@@ -40,7 +45,8 @@ def compare_scores(runs: Mapping[str, Mapping[str, Scores]], seed: int) -> Compa
     for measure in dict.fromkeys(name for scores in runs.values() for name in scores):
         having = {name: scores[measure] for name, scores in runs.items() if measure in scores}
         if lacking := [name for name in runs if name not in having]:
-            warnings.append(f"There is no {measure} result to compare in {listed(lacking)}.")
+            title = next(iter(having.values())).title
+            warnings.append(f"“{title}” was not measured in {listed(lacking)}.")
         if first not in having or len(having) < 2:
             continue
         matched = match(having)
@@ -132,50 +138,47 @@ def _findings_of(
 ) -> dict[str, Finding]:
     """One finding for a curve over depth, or one for each named column."""
     scores, count = runs[first].scores, len(runs[first].common)
-    basis = f"paired on {counted(count, scores.noun)}"
+    basis = f"They are paired on {counted(count, scores.noun)}."
     if runs[name].data_set != runs[first].data_set:
-        basis = (
-            f"not paired: {counted(len(runs[name].common), scores.noun)} against {count:,} others"
-        )
+        own = counted(len(runs[name].common), scores.noun)
+        basis = f"They are not paired: {own} against {count:,} others."
+    shared = {"target": name, "control": first, "noun": scores.cluster or scores.noun}
+
+    def finding(row: pd.Series, title: str, size: str, **fields: Any) -> Finding:
+        fields |= row[["verdict", "effect", "low", "high", "p"]].to_dict() | shared
+        more = None if pd.isna(row["more"]) else int(row["more"])
+        found = Finding(**fields, untested=row["untested"] or None, more=more)
+        claim = f"{title}: against {first}, in {name} it is {size}."
+        return stated(found, {found.verdict: claim}, basis)
+
+    margin, unit = margin_of(scores), difference_unit(scores.unit)
     if scores.columns is None:
-        return {f"{measure}:{name}": _over_depth(rows, scores.title, name, first, basis)}
-    findings, unit = {}, difference_unit(scores.unit)
-    for row in rows.itertuples():
-        claim = f"{column_title(scores.title, row.column)}:"
-        text = (
-            f"{claim} {name} and {first} are not tested ({row.untested})."
-            if row.untested
-            else f"{claim} it is {_SIZES[row.verdict]} in {name} than in {first} (difference "
-            f"{amount(row.effect, unit)}, 95 % interval {interval(row.low, row.high, unit)}; "
-            f"{basis})."
-        )
-        findings[finding_name(measure, row.column, name)] = _finding(row, text)
+        row, size = _over_depth(rows)
+        where = f"the layer at {percent(row['depth'])} of depth"
+        about = {"unit": "×", "margin": margin and float(np.expm1(margin)), "where": where}
+        return {f"{measure}:{name}": finding(row, scores.title, size, **about)}
+    findings = {}
+    for _, row in rows.iterrows():
+        title, size = column_title(scores.title, row["column"]), _SIZES[row["verdict"]]
+        key = finding_name(measure, row["column"], name)
+        findings[key] = finding(row, title, size, unit=unit, margin=margin)
     return findings
 
 
-def _over_depth(rows: pd.DataFrame, title: str, name: str, first: str, basis: str) -> Finding:
-    """It quotes the largest difference that has a verdict or, without one, the smallest p."""
-    size = np.abs(np.log(rows["effect"])).where(rows["verdict"] != "unclear", 0)
-    row = next(rows.assign(order=-size).sort_values(["untested", "order", "p"]).itertuples())
-    if row.untested:
-        return _finding(row, f"{title}: {name} and {first} are not tested ({row.untested}).")
+def _over_depth(rows: pd.DataFrame) -> tuple[pd.Series, str]:
+    """The largest clear difference or, without one, the least settled; and all in words."""
+    clear, small = rows["verdict"].isin(["above", "below"]), rows["verdict"] == "negligible"
+    size = np.abs(np.log(rows["effect"])).where(clear, 0)
+    size = size.where(~small, np.maximum(rows["high"], 1 / rows["low"]))
+    keys = ["untested", "small", "order", "p"]
+    row = rows.assign(small=small, order=-size).sort_values(keys).iloc[0]
 
     def depth(index: int) -> str:
         return f"{100 * rows['depth'][index]:.0f}"
 
-    sides = [
+    sides = " and ".join(
         f"{_SIZES[side]} at {ranges(rows.index[rows['verdict'] == side], depth)} %"
         for side in ("above", "below")
         if (rows["verdict"] == side).any()
-    ]
-    claim = f"{' and '.join(sides)} of depth" if sides else "not shown to differ at any depth"
-    return _finding(
-        row,
-        f"{title}: against {first}, the effect in {name} is {claim}. The "
-        f"{'largest clear difference' if sides else 'closest'} is {amount(row.effect, '×')} at "
-        f"{depth(row.Index)} % (95 % interval {interval(row.low, row.high, '×')}; {basis}).",
     )
-
-
-def _finding(row: Any, text: str) -> Finding:
-    return Finding(row.verdict, row.effect, row.low, row.high, row.p, text)
+    return row, f"{sides} of depth" if sides else f"{_SIZES[row['verdict']]} at any depth"

@@ -23,7 +23,7 @@ from counterprobe.report import (
     percent,
 )
 from counterprobe.runs import StoredRun
-from counterprobe.stats.contrasts import ALPHA
+from counterprobe.stats.verdicts import ALPHA
 
 _LEADING_FINDINGS = 3
 _METHOD = (
@@ -117,12 +117,13 @@ def _opening(
     quoted: Mapping[str, Any],
 ) -> Opening:
     tested = [row for row in quoted.values() if not row.untested]
-    clear = [row for row in tested if row.verdict != "unclear"]
+    clear = [row for row in tested if row.verdict in ("above", "below")]
     # A p holds within one run's measure. Among many of those, chance alone gives a clear one.
     families = len({(row.measure, row.run) for row in tested})
     firm = [row for row in clear if row.p * families <= ALPHA]
     row = (firm or clear or tested or list(quoted.values()))[0]
     about = measures[row.measure]
+    is_same = all(row.verdict == "negligible" for row in quoted.values())
     if not tested:
         answer = f"No test is possible: {row.untested}."
     elif clear:
@@ -131,10 +132,12 @@ def _opening(
             f"{'Yes' if firm else 'Perhaps'}, in {len(clear)} of {counted(len(tested), 'test')}"
             f"{doubt}. {_subject(row, about)}: {_size(row, about)}."
         )
+    elif is_same:
+        answer = f"No. The difference is negligible in each of {counted(len(tested), 'test')}."
     else:
         answer = (
-            f"No clear difference in {counted(len(tested), 'test')}, which does not prove that "
-            f"there is none. {_subject(row, about)}: {_size(row, about)}."
+            f"A difference is not shown in {counted(len(tested), 'test')}, which does not prove "
+            f"that there is none. {_subject(row, about)}: {_size(row, about)}."
         )
     sizes = effects[effects["measure"] == row.measure].groupby("run", sort=False)["samples"].first()
     same = "the same samples" if all(r.paired for r in quoted.values()) else "their own samples"
@@ -145,7 +148,7 @@ def _opening(
         did=f"We tested whether each run's results differ from those of {names[0]} by more than "
         f"chance. One of them is “{about['title']}”. {about['meaning']}",
         answer=answer,
-        news="neutral" if firm else "unsettled",
+        news="neutral" if firm or is_same else "unsettled",
     )
 
 
@@ -197,6 +200,7 @@ def _numbers(rows: pd.DataFrame, caption: str, effect: str, unit: str) -> Table:
         "at_noise_floor": "too small to measure",
         "effect": effect,
         "column": "measure",
+        "more": "more that would settle it",
         "untested": "why there is no test",
     }
     units = {"effect": unit, "depth": "%"}

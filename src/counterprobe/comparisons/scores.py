@@ -26,6 +26,11 @@ class Scores:
     """What is measured, in a plain sentence."""
     noun: str
     """What a sample is, such as `question`."""
+    cluster: str = ""
+    """What an independent cluster of them is, if not one sample: `image`."""
+    margin: float | None = None
+    largest: float = 1.0
+    """As in `contrast`, for a difference of `effects`. Shares have five points by default."""
     samples: pd.DataFrame
     """The run's own `sample` number and its `cluster`, indexed by `identities`."""
     effects: Floats

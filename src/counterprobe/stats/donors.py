@@ -96,7 +96,7 @@ def donor_contrast(
     reaches = effects - lows, highs - effects
     found = judged(effects, *reaches, ps, (reason,), data, margin, largest, alpha)
     # A bound just beside zero does not survive the subtraction.
-    low, high = (low if low > 0 else found.low[0]), (high if high < 0 else found.high[0])
+    low, high = _widened(low, found.low[0]), -_widened(-high, -found.high[0])
     return replace(found, low=np.array([low]), high=np.array([high]), samples=len(values))
 
 

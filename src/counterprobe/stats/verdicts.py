@@ -56,7 +56,8 @@ def judged(
     """The verdicts of a test whose interval reaches `below` and `above` each effect.
 
     With a margin, the interval also allows for rare effects of size `largest` that these clusters
-    happen to lack. An end that shows the effect's sign stays, so the interval still agrees with p.
+    happen to lack. At an end that shows the effect's sign they count as no effect, so that the
+    interval still agrees with p.
     """
     tested = np.array([reason is None for reason in reasons])
     below, above = np.where(tested, below, np.inf), np.where(tested, above, np.inf)
@@ -67,8 +68,9 @@ def judged(
             # A kind of cluster is missing from all columns at once, so they share one tail.
             tail = alpha / 2
             down, up = (data.bounded_reach(side, largest, tail) for side in (-1, 1))
-            below = np.where((p <= alpha) & (effect > 0), below, np.maximum(below, down))
-            above = np.where((p <= alpha) & (effect < 0), above, np.maximum(above, up))
+            diluted = size * data.unseen_share(tail)
+            below = np.maximum(below, np.where((p <= alpha) & (effect > 0), diluted, down))
+            above = np.maximum(above, np.where((p <= alpha) & (effect < 0), diluted, up))
             # What is unseen shrinks with the count, and the rest with its root.
             unseen, room = -largest * np.log1p(-data.unseen_share(tail)), margin - size
             seen = _LIKELY * np.maximum(np.where(effect > 0, above, below) - unseen, 0)

@@ -29,6 +29,7 @@ def scores(run: StoredRun) -> dict[str, Scores]:
     answered_as = pd.Series(identities(with_answer), samples.index)
     shared = {
         "noun": "question",
+        "cluster": "image",
         "asked": f"The model was asked {counted(len(samples), 'question')} about images, such as "
         f"“{samples['question'].iloc[0]}”",
     }
@@ -38,9 +39,10 @@ def scores(run: StoredRun) -> dict[str, Scores]:
         return rows.set_axis(pd.Index(answered_as[chosen]))
 
     on_answers, by_layer, accuracies = {}, {}, {}
+    of_shares = shared | {"margin": run.settings["margin"]}
     if len(right := answers.right_by_variant(None, samples)) and "clean_answers" in run.tables:
         accuracies["accuracy"] = _accuracy(
-            right, keyed(right.index), {"clean": "unmasked"}, seed, shared
+            right, keyed(right.index), {"clean": "unmasked"}, seed, of_shares
         )
     for series in (s for probe in stored_probes(run) for s in stored_series(run, probe, samples)):
         name = series.finding or f"{series.probe.name} {series.path}"
@@ -53,7 +55,7 @@ def scores(run: StoredRun) -> dict[str, Scores]:
             names = {"target": "own image", "control": "donors", "no_image": "no image"}
             if len(right):
                 own = keyed(right.index)
-                accuracies[f"{name}_accuracy"] = _accuracy(right, own, names, seed, shared)
+                accuracies[f"{name}_accuracy"] = _accuracy(right, own, names, seed, of_shares)
     return on_answers | by_layer | accuracies
 
 
@@ -64,6 +66,7 @@ def curve_scores(series: Series, known_as: pd.Series, seed: int, shared: Any) ->
         axis=f"{probe.noun} ÷ controls",
         meaning=f"The effect of {probe.target} in each layer, over that of {probe.control}.",
         samples=series.units[["sample", "cluster"]].set_axis(known_as[series.units["sample"]]),
+        margin=np.log1p(series.readout.margin or 0),
         effects=logs[:, 0] - np.nanmean(logs[:, 1:], axis=1, dtype=float),
         test=lambda chosen: effects(series.of_units(chosen), seed)[LAYER_COLUMNS],
         **shared,
@@ -103,6 +106,8 @@ def _series_scores(series: Series, known_as: pd.Series, seed: int, shared: Any) 
         unit=series.readout.unit,
         meaning=f"How much more {what} depends on {target} than on what it is held against.",
         samples=samples,
+        margin=series.readout.margin,
+        largest=series.readout.largest,
         effects=own[whole],
         test=test,
         columns=[name or "effect" for name in column_names(series.columns)],
