@@ -1,6 +1,6 @@
 """False positives, coverage and power of the three tests, on generated data.
 
-python benchmarks/contrast_false_positives.py [--draws 400] [--only nulls skew margin]
+python benchmarks/contrast_false_positives.py [--draws 400] [--only nulls skew margin more]
 """
 
 import argparse
@@ -93,8 +93,20 @@ def margin(draws):
         print(line, flush=True)
 
 
+def more(draws):
+    print("share of unclear studies of 24 clusters that are settled with `more`")
+    for helps, harms in ((0.2, 0.1), (0.02, 0.02)):
+        rng, settled = np.random.default_rng(0), []
+        shares = [helps, 1 - helps - harms, harms]
+        for gains in rng.choice([1.0, 0, -1], (draws // 4, 6000, 1), p=shares):
+            if extra := paired(gains[:24], rng, 0, margin=0.05).more[0]:
+                found = paired(gains[: 24 + extra], rng, 0, margin=0.05)
+                settled.append(found.verdict != ("unclear",))
+        print(f"{helps:.0%} helped and {harms:.0%} harmed: {np.mean(settled):.1%}")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (nulls, skew, margin)}
+    parts = {part.__name__: part for part in (nulls, skew, margin, more)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=400)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

@@ -34,7 +34,9 @@ class Audit:
         samples = pd.DataFrame({"sample": range(images), "kind": "yes_no", "group": None})
         samples = samples.assign(
             **dict.fromkeys(["image", "cluster", "question"], samples["sample"].astype(str)),
-            **{"label": "", "generated": "", "on_candidates": np.nan},
+            label="",
+            generated="",
+            on_candidates=np.nan,
             answer=np.where(truth.diagonal(), "yes", "no"),
             correct=table["correct"][::5].to_numpy(),
         )
