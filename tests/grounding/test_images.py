@@ -237,11 +237,43 @@ def test_similar_drawings_are_not_copies(kind):
     assert all(scene.cluster == scene.digest[:16] for scene in result.scenes)
 
 
-def test_a_mirrored_and_brightened_copy_counts_as_its_original():
-    image = picture((160, 120))
-    altered = ImageEnhance.Brightness(ImageOps.mirror(image)).enhance(0.8)
-    clusters, result = clustered(encoded(image), encoded(altered))
-    assert clusters == [0, 0] and "2 count as 1" in result.warnings[0]
+def cropped(image):
+    return image.crop((8, 2, image.width - 3, image.height - 5))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_retouched_copies_count_as_their_original(kind):
+    changes = [
+        Image.Image.copy,
+        ImageOps.grayscale,
+        ImageOps.mirror,
+        lambda image: image.rotate(90, expand=True),
+        lambda image: ImageEnhance.Brightness(image).enhance(1.25),
+        cropped,
+        lambda image: ImageEnhance.Contrast(ImageOps.flip(cropped(image))).enhance(0.7),
+    ]
+    copies = [change(picture((160, 120), seed)) for seed in range(3) for change in changes]
+    clusters, result = clustered(*(encoded(image, kind) for image in copies))
+    assert clusters == [0] * 7 + [7] * 7 + [14] * 7
+    assert "21 count as 3" in result.warnings[0]
+
+
+def chart(heights, title="Sales in 2020"):
+    image = Image.new("RGB", (320, 240), "white")
+    draw = ImageDraw.Draw(image)
+    draw.line([(30, 10), (30, 220), (310, 220)], "black")
+    draw.text((120, 2), title, "black")
+    for place, height in enumerate(heights):
+        draw.rectangle((45 + 52 * place, 220 - height, 80 + 52 * place, 220), "steelblue")
+    return image
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_charts_that_differ_in_one_bar_or_digit_are_not_copies(kind):
+    bars = [50, 120, 80, 160, 30]
+    charts = [chart(bars), chart(bars, "Sales in 2021"), chart([52, *bars[1:]]), chart(bars[:4])]
+    charts += [chart(bars[::-1]), ImageOps.mirror(chart(bars))]
+    assert clustered(*(encoded(image, kind) for image in charts))[0] == [0, 1, 2, 3, 4, 0]
 
 
 def test_roboflows_augmented_copies_are_known_by_name(tmp_path):

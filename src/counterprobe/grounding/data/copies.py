@@ -13,13 +13,17 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from counterprobe.arrays import Array, Float32s
-from counterprobe.grounding.data.images import Header, ImageFile, load_image
+from counterprobe.grounding.data.images import Header, ImageFile, Size, load_image
 
 _SIDE = 32
 _DETAIL_SIDE = 384
 _NEIGHBOURS = 6
 _PAIRS_AT_ONCE = 512
 _MOST_CROPPED = 0.13
+# The sides at which thumbnails are overlaid, and the share of variance that may stay unexplained.
+_STAGES = ((8, 0.15), (8, 0.05), (16, 0.05), (24, 0.03))
+_MOST_ERROR = 22
+"""In grey levels, at any place, after a blur that evens out the noise of compression."""
 # Simple drawings match by chance once they may be recoloured, mirrored or shifted. So that takes
 # a picture with structure in this share of its thumbnail.
 _BUSY_TO_RETOUCH, _BUSY_TO_CROP = 0.2, 0.45
@@ -158,10 +162,6 @@ class _Search:
         yield from (_Match(*pairs[n].tolist(), turn, edges[n]) for n in left)
 
 
-# The side at which thumbnails are compared, and the share of variance that may stay unexplained.
-_STAGES = ((8, 0.1), (8, 0.04), (16, 0.04), (24, 0.03))
-
-
 def _turned(greys: Array, turn: int) -> Array:
     return (greys.mT if turn & 4 else greys)[
         ..., :: -1 if turn & 2 else 1, :: -1 if turn & 1 else 1
@@ -211,60 +211,57 @@ def _is_copy(a: Image.Image, b: Image.Image, match: _Match, busy: float, lossles
     if lossless and a.size == b.size and busy < _BUSY_TO_RETOUCH:
         return a.tobytes() == b.tobytes()
     size = min(a.width, b.width, _DETAIL_SIDE), min(a.height, b.height, _DETAIL_SIDE)
-    a, b = (
-        x.reduce(max(1, min(x.size) // (2 * _DETAIL_SIDE)))
-        if min(x.size) >= 8 * _DETAIL_SIDE
-        else x
-        for x in (a, b)
-    )
+    a, b = (image.reduce(max(1, min(image.size) // (2 * _DETAIL_SIDE))) for image in (a, b))
     edges = match.edges
-    if busy >= _BUSY_TO_CROP:
-        for side in (48, 128):
-            greys = (
-                _view(x.convert("L"), e, (side, side), 1) for x, e in ((a, edges), (b, -edges))
-            )
-            edges = edges + _alignment(*(grey[None] for grey in greys), np.ones(1, bool))[0][0]
-            edges = edges.clip(-2 * _MOST_CROPPED, 2 * _MOST_CROPPED)
-    first, second = _view(a, edges, size, 1.5), _view(b, -edges, size, 1.5)
-    retouched = busy >= _BUSY_TO_RETOUCH
-    return _explains(first, second, retouched) or (retouched and _explains(second, first, True))
+    for side in (48, 128) if busy >= _BUSY_TO_CROP else ():
+        views = (_overlap(x.convert("L"), e, (side, side)) for x, e in ((a, edges), (b, -edges)))
+        step, _ = _alignment(*(_blurred(view, 1)[None] for view in views), np.ones(1, bool))
+        edges = (edges + step[0]).clip(-2 * _MOST_CROPPED, 2 * _MOST_CROPPED)
+    first, second = _overlap(a, edges, size), _overlap(b, -edges, size)
+    if _look_the_same(first, second):
+        return True
+    # Either may be the one that has lost its colours or its highlights.
+    ways = ((first, second), (second, first)) if busy >= _BUSY_TO_RETOUCH else ()
+    return any(_look_the_same(_retouched(source, copy), copy) for source, copy in ways)
 
 
-def _view(image: Image.Image, edges: Array, size: tuple[int, int], blur: float) -> Float32s:
+def _overlap(image: Image.Image, edges: Array, size: Size) -> Image.Image:
     top, bottom, left, right = _window(edges).tolist()
     box = left * image.width, top * image.height, right * image.width, bottom * image.height
-    small = image.resize(size, Image.Resampling.BICUBIC, box)
-    return np.asarray(small.filter(ImageFilter.GaussianBlur(blur)), np.float32)
+    return image.resize(size, Image.Resampling.BICUBIC, box)
 
 
-def _explains(source: Float32s, copy: Float32s, retouched: bool) -> bool:
-    """Whether the copy follows from the source, under one smooth curve for all its channels."""
-    made = source
-    if retouched:
-        shade, grey = source / 128 - 1, (source @ _BRIGHTNESS)[..., None] / 128 - 1
-        powers = [
-            np.ones_like(shade),
-            shade,
-            shade * shade,
-            shade * shade * shade,
-            grey,
-            grey * grey,
-        ]
-        terms = np.stack(np.broadcast_arrays(*powers), -1)
-        # Brightening cuts off at white, which no smooth curve follows.
-        free = np.flatnonzero(((copy > 3) & (copy < 252)).ravel())
-        free = free[:: len(free) // 5000 + 1]
-        fit = np.linalg.lstsq(terms.reshape(-1, 6)[free], copy.ravel()[free], 1e-4)[0]
-        made = (terms @ fit).clip(0, 255)
-    error = np.abs((made - copy) @ _BRIGHTNESS)
-    # In a faint picture, a small difference can be all that there is to see.
-    allowed = min(_MOST_ERROR, 1 + min(np.ptp(x @ _BRIGHTNESS) for x in (source, copy)) / 8)
-    # JPEG stores colour more coarsely than brightness.
-    return bool(
-        error.max() <= allowed
-        and error.mean() <= allowed / 8
-        and np.abs(made - copy).max() <= 3 * allowed
+def _blurred(image: Image.Image, radius: float) -> Float32s:
+    return np.asarray(image.filter(ImageFilter.GaussianBlur(radius)), np.float32)
+
+
+def _retouched(source: Image.Image, copy: Image.Image) -> Image.Image:
+    """The source under the smooth curve, one for all channels, that brings it nearest the copy."""
+    levels = np.arange(256, dtype=np.float32) / 255
+    curves = np.stack([levels**power for power in (0, 0.5, 1, 2, 3)], 1)
+    shade, grey = np.asarray(source), np.asarray(source.convert("L"))[..., None]
+    some = slice(None, None, max(source.size) // 128 + 1)
+    terms = np.concatenate(
+        np.broadcast_arrays(curves[shade[some, some]], curves[grey[some, some]]), 3
     )
+    rows, wanted = terms.reshape(-1, 10), np.asarray(copy, np.float32)[some, some].ravel()
+    # A picture of few colours leaves most of the curve open, and there it should stay straight.
+    bends = np.diag([0.0, 0.3, 0.01, 0.3, 0.3] * 2)
+    made = wanted
+    for _ in range(3):
+        # Brightening cuts off at white, so there any higher value fits.
+        free = (np.minimum(wanted, made) < 250) & (np.maximum(wanted, made) > 5)
+        fit = np.linalg.lstsq(np.r_[rows[free], bends], np.r_[wanted[free], np.zeros(10)])[0]
+        made = rows @ fit
+    values = (curves @ fit[:5])[shade] + (curves @ fit[5:])[grey]
+    return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
 
 
-_MOST_ERROR = 22
+def _look_the_same(a: Image.Image, b: Image.Image) -> bool:
+    first, second = _blurred(a, 1.5), _blurred(b, 1.5)
+    error = np.abs((first - second) @ _BRIGHTNESS)
+    # In a faint picture, a small difference can be all that there is to see.
+    allowed = min(_MOST_ERROR, 1 + min(np.ptp(x @ _BRIGHTNESS) for x in (first, second)) / 8)
+    # JPEG stores colour more coarsely than brightness.
+    in_colour = np.abs(first - second).max() / 3
+    return bool(max(error.max(), 8 * error.mean(), in_colour) <= allowed)
