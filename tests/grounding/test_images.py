@@ -272,8 +272,8 @@ def chart(heights, title="Sales in 2020"):
 def test_charts_that_differ_in_one_bar_or_digit_are_not_copies(kind):
     bars = [50, 120, 80, 160, 30]
     charts = [chart(bars), chart(bars, "Sales in 2021"), chart([52, *bars[1:]]), chart(bars[:4])]
-    charts += [chart(bars[::-1]), ImageOps.mirror(chart(bars))]
-    assert clustered(*(encoded(image, kind) for image in charts))[0] == [0, 1, 2, 3, 4, 0]
+    charts += [chart(bars[::-1]), ImageOps.mirror(chart(bars)), chart(bars).convert("L")]
+    assert clustered(*(encoded(image, kind) for image in charts))[0] == [0, 1, 2, 3, 4, 0, 0]
 
 
 def test_roboflows_augmented_copies_are_known_by_name(tmp_path):

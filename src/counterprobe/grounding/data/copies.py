@@ -247,10 +247,10 @@ def _retouched(source: Image.Image, copy: Image.Image) -> Image.Image:
     rows, wanted = terms.reshape(-1, 10), np.asarray(copy, np.float32)[some, some].ravel()
     # A picture of few colours leaves most of the curve open, and there it should stay straight.
     bends = np.diag([0.0, 0.3, 0.01, 0.3, 0.3] * 2)
-    made = wanted
+    made, free = wanted, np.zeros(len(wanted), bool)
     for _ in range(3):
         # Brightening cuts off at white, so there any higher value fits.
-        free = (np.minimum(wanted, made) < 250) & (np.maximum(wanted, made) > 5)
+        free |= (np.minimum(wanted, made) < 250) & (np.maximum(wanted, made) > 5)
         fit = np.linalg.lstsq(np.r_[rows[free], bends], np.r_[wanted[free], np.zeros(10)])[0]
         made = rows @ fit
     values = (curves @ fit[:5])[shade] + (curves @ fit[5:])[grey]
