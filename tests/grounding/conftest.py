@@ -4,6 +4,7 @@ from contextlib import contextmanager
 import pytest
 
 import counterprobe
+from counterprobe.grounding import Grounding
 from counterprobe.grounding.model.vision_language import VisionLanguageModel
 from counterprobe.grounding.settings import ModelSettings
 from counterprobe.models.hub import locate_model
@@ -54,3 +55,14 @@ def interrupt(monkeypatch):
             yield
 
     return stopping
+
+
+@pytest.fixture
+def play(go, monkeypatch):
+    """Run a study on one of `tests.grounding.toy`'s models."""
+
+    def play(toy, questions, name="run", **settings):
+        monkeypatch.setattr("counterprobe.grounding.job.model_of", lambda _: toy)
+        return go(Grounding(questions, "toy", previews=1, **settings), name)
+
+    return play

@@ -1,0 +1,154 @@
+"""All that lies above the runner, on models that have no tokens."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import counterprobe.grounding
+from counterprobe import InputError
+from counterprobe.grounding import Ablate, Grounding, Question, ReplaceText, Trial, Variant
+from counterprobe.grounding.method import probes
+from counterprobe.grounding.method.answers import Expected, instruction_for
+from counterprobe.grounding.settings import INSTRUCTIONS, SHORT_ANSWER
+from tests.grounding.toy import Toy, about_boxes, red_cells, scene
+
+BOX = [8, 8, 16, 16]
+
+
+def sees_red(image, text):
+    return "Maybe." if image is None else "Yes." if red_cells(image).any() else "no"
+
+
+def half_red(images):
+    return [
+        Question(scene(n, BOX, red=n % 2 == 0), "Is there red?", ["yes", "no"][n % 2])
+        for n in range(images)
+    ]
+
+
+def own(trials):
+    return type("Own", (), {"name": "own", "readouts": "answer", "trials": lambda _, s, r: trials(s)})
+
+
+def test_a_model_that_only_writes_is_audited_on_its_right_answers(play):
+    run = play(Toy(sees_red), half_red(40))
+    rows = run.table("answer_scores").set_index("variant")
+    assert rows["score"].isna().all()
+    assert rows.loc["target", "correct"].all()
+    assert rows.loc["no_image", "correct"].isna().all()
+    assert run.findings["image_accuracy"].verdict == "above"
+    assert "image" not in run.findings
+    assert run.recorded["prompt"] == f"Is there red?\n{SHORT_ANSWER}"
+
+
+@pytest.mark.parametrize("images", [1, 2, 3])
+def test_the_default_probe_takes_a_benchmark_with_few_images(play, images):
+    run = play(Toy(sees_red), half_red(images))
+    assert run.summary["counts"]["done"] == images
+    assert run.metrics["accuracy"] == 1
+    if images > 1:
+        assert run.table("answer_scores")["draw"].max() == images - 2
+
+
+def test_crossed_paints_where_no_token_can_be_masked(play):
+    def score(image, text):
+        return red_cells(image).sum() * ("cat" in text) + image.getpixel((0, 0))[0] / 999
+
+    cats = about_boxes([BOX] * 12)
+    dogs = [Question(q.images, "A dog?", "yes", label="dog", boxes=[40, 8, 16, 16]) for q in cats]
+    found = play(Toy(score), cats + dogs, probes="crossed").findings["crossed"]
+    assert found.effect == pytest.approx(4 / 2)
+
+
+@pytest.mark.parametrize(
+    ("probe", "message"),
+    [
+        ("words", r"inside \(Ablate, states\).*These work: image, pixels, crossed,"),
+        ("attention", r"inside \(attention\)"),
+        ("flow", r"inside \(Knockout, Patch\)"),
+        (own(lambda s: [Trial(Variant(Ablate([1])), Variant())]), "a toy does not offer"),
+        (own(lambda s: s.label_tokens), "a toy does not offer"),
+    ],
+)
+def test_a_probe_that_needs_the_inside_is_refused_before_any_request(play, probe, message):
+    with pytest.raises(InputError, match=message):
+        play(toy := Toy(sees_red), about_boxes([BOX] * 4), probes=[probe])
+    assert not toy.asked
+
+
+def test_the_right_letter_follows_its_choice(play):
+    def swapped(sample):
+        assert (sample.answer, sample.choices) == ("A", ("red", "blue"))
+        other = ReplaceText("Which is not?", answer="B")
+        yield Trial(Variant(), [Variant(ReplaceText(choices=sample.choices[::-1])), Variant(other)])
+
+    def reads(image, text):
+        return "B" if "B. red" in text or "not" in text else "A"
+
+    questions = [Question(scene(0), "Which?", "A", choices=["red", "blue"])]
+    for name, answers, right in (("reads", reads, True), ("first", lambda *_: "A", False)):
+        rows = play(Toy(answers), questions, name, probes=[own(swapped)]).table("answer_scores")
+        assert rows["correct"].tolist() == [True, True, right, right]
+    lost = own(lambda s: [Trial(Variant(), Variant(ReplaceText(choices=["green", "blue"])))])
+    with pytest.raises(InputError, match="right choice is not among the new ones"):
+        play(Toy(reads), questions, probes=[lost])
+
+
+@pytest.mark.parametrize(
+    ("expected", "text", "right"),
+    [
+        (Expected("yes_no", "no"), "NO, there is none", True),
+        (Expected("yes_no", "no"), "Yes", False),
+        (Expected("yes_no", "no"), "No one can tell", None),
+        (Expected("choice", "A", 3, ("C",)), "(C) a cow", True),
+        (Expected("choice", "A", 3), "A cow", None),
+        (Expected("open", "sofa", others=("Couch",)), "couch.", True),
+        (Expected("open", "sofa"), "bed", False),
+    ],
+)
+def test_a_written_answer_is_matched_and_never_guessed(expected, text, right):
+    assert expected.judge(text) is right
+
+
+@pytest.mark.parametrize(
+    ("text", "has_own"),
+    [
+        (f"Is there a cat?\n{SHORT_ANSWER}", True),
+        ("Is there a cat? Please answer yes or no.", True),
+        (f"Is there a cat? {INSTRUCTIONS['localization']}", True),
+        ("What is it (reply in one word)?", True),
+        ("Hint: Please answer the question and provide the correct option letter. Which?", True),
+        ("Give a very brief answer: what is it?", True),
+        ("Does the sign say yes or no?", False),
+        ("What answer is written on the board, in a word cloud?", False),
+        ("Give the number of cats.", False),
+    ],
+)
+def test_a_question_gets_an_instruction_unless_it_has_its_own(text, has_own):
+    study, question = Grounding("file", "model"), Question(text=text)
+    assert instruction_for(study, question) == ("" if has_own else SHORT_ANSWER)
+    assert instruction_for(Grounding("file", "model", instruction="Go."), question) == "Go."
+
+
+def test_settings_that_give_other_runs_are_not_equal():
+    plain = Grounding("file", "model", probes="flow")
+    assert (plain.controls, plain.mask, plain.paint, plain.question_type) == (None,) * 4
+    assert plain != Grounding("file", "model", probes="flow", controls=16)
+
+
+def test_built_in_probes_use_only_public_names():
+    public = {"counterprobe": counterprobe, "counterprobe.grounding": counterprobe.grounding}
+    for file in Path(probes.__file__).parent.glob("[a-z]*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("counterprobe"):
+                assert {alias.name for alias in node.names} <= set(public[node.module].__all__)
+            if isinstance(node, ast.Attribute) and node.attr.startswith("_"):
+                assert ast.unparse(node.value) == "self"
+
+
+def test_the_job_and_its_worker_need_no_torch():
+    code = "import sys, counterprobe.grounding.job; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
