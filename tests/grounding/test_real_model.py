@@ -19,6 +19,7 @@ from tests.grounding.test_answers import MIXED, YES_NO, teacher_forced
 from tests.grounding.test_probes import RegionToLabel
 
 MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+AS_VGMED = {"dtype": "float32", "tiling": False, "question_type": "localization"}
 
 
 @pytest.fixture(scope="module")
@@ -26,14 +27,16 @@ def coco(real_data, tmp_path_factory):
     study = Grounding(
         real_data / "coco" / "questions.jsonl",
         MODEL,
-        dtype="float32",
+        probes=["words"],
+        **AS_VGMED,
     )
-    return counterprobe.run(study, tmp_path_factory.mktemp("coco"))
+    return counterprobe.run(study, tmp_path_factory.mktemp("coco"), report=False)
 
 
 def test_distances_and_margins_match_the_reference(coco, real_data):
     lines = (real_data / "coco" / "expected.jsonl").read_text().splitlines()
-    divergence, answers = coco.table("divergence"), coco.table("answers").set_index("sample")
+    divergence, answers = coco.table("divergence"), coco.table("answer_scores")
+    answers = answers.pivot_table(index="sample", columns="variant", values="score")
     assert coco.recorded["engine"] == "fast"
     assert len(answers) == len(lines) == 24
     for expected in map(json.loads, lines):
@@ -52,14 +55,14 @@ def test_the_label_is_below_its_controls_early_and_above_them_from_layer_20(coco
     assert verdicts[0] == "below"
     assert "above" not in verdicts[:19]
     assert set(verdicts[19:]) == {"above"}
-    assert "at layers 20–32" in coco.findings["words"].text
+    assert "layers 20–32" in coco.findings["words"].text
     assert [text[:26] for text in coco.summary["warnings"]] == ["No answer column was found"]
 
 
 def test_attention_scores_equal_those_from_full_eager_attention(real_data, tmp_path):
     questions = real_data / "coco" / "questions.jsonl"
-    study = Grounding(questions, MODEL, probes=["attention"], limit=1, dtype="float32")
-    ours = counterprobe.run(study, tmp_path).table("attention")
+    study = Grounding(questions, MODEL, probes=["attention"], limit=1, **AS_VGMED)
+    ours = counterprobe.run(study, tmp_path, report=False).table("attention")
 
     record = json.loads(questions.read_text().splitlines()[0])
     image = Image.open(real_data / "coco" / "images" / record["image"]).convert("RGB")
@@ -107,7 +110,8 @@ def loaded(real_data):
 def test_all_three_kinds_of_answer_equal_teacher_forcing(loaded, go):
     model, processor, record = loaded
     records = [mixed | {"image": record["image"], "label": "cat"} for mixed in MIXED]
-    run = go(Grounding(records, model, processor=processor, controls=1, answer_prefix=""))
+    options = {"probes": ["words"], "controls": 1, "answer_prefix": "", "tiling": False}
+    run = go(Grounding(records, model, processor=processor, **options))
     with remembering(model.model, "get_image_features", [], 1):
         expected = teacher_forced(model, processor, record["image"])
     assert run.recorded["engine"] == "fast"
@@ -117,7 +121,7 @@ def test_all_three_kinds_of_answer_equal_teacher_forcing(loaded, go):
 def test_every_edit_equals_a_plain_pass_with_hooks(loaded, go):
     model, processor, record = loaded
     probes = {"probes": ["flow", RegionToLabel(16)], "window": 16, "controls": 1}
-    run = go(Grounding([record], model, processor=processor, **probes))
+    run = go(Grounding([record], model, processor=processor, tiling=False, **probes))
     cells = json.loads((run.path / "previews" / "000000.json").read_text())["cells"][0]
     ours = run.table("answer_scores").query("variant == 'target' and first_layer == 17")
 
