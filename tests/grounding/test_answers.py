@@ -10,11 +10,11 @@ import transformers
 from PIL import Image
 
 import counterprobe
-from counterprobe.grounding import Grounding
+from counterprobe.grounding import Grounding, Question
 from counterprobe.grounding.method.answers import means_yes, shared_lead_in
 from counterprobe.grounding.results.answers import answer_check
 from counterprobe.grounding.worker import Worker
-from tests.grounding.scenes import write_lines
+from tests.grounding.scenes import picture, write_lines
 
 YES_NO = "\nAnswer the question using a single word or phrase."
 OPEN = "\nAnswer the question using a single word or phrase."
@@ -158,3 +158,14 @@ def test_lead_ins_are_found_from_the_first_records(tiny, tmp_path, records, go, 
         )
     )
     assert seen == [0, 1, 2]
+
+
+def test_any_of_several_right_answers_counts_and_none_counts_twice(tiny, go):
+    answers = [["cat"], ["dog"], ["cat", "dog"], ["cat", "cat and dog"]]
+    questions = [Question(picture((60, 60)), "What is it?", own) for own in answers]
+    questions += [Question(picture((60, 60)), "Which?", list("AC"), choices=list("xyz"))]
+    questions += [Question(picture((60, 60)), "Which?", "B", choices=list("xyz"))]
+    run = go(Grounding(questions, tiny("smolvlm"), answer_prefix=""))
+    cat, dog, either, longer, both, other = run.table("samples")["score"]
+    assert [either, longer, both] == pytest.approx([np.logaddexp(cat, dog), cat, -other], abs=1e-4)
+    assert run.table("samples")["correct"][4:].sum() == 1

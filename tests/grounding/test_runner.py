@@ -30,7 +30,9 @@ def half_red(images):
 
 
 def own(trials):
-    return type("Own", (), {"name": "own", "readouts": "answer", "trials": lambda _, s, r: trials(s)})
+    return type(
+        "Own", (), {"name": "own", "readouts": "answer", "trials": lambda _, s, r: trials(s)}
+    )
 
 
 def test_a_model_that_only_writes_is_audited_on_its_right_answers(play):
@@ -152,3 +154,9 @@ def test_built_in_probes_use_only_public_names():
 def test_the_job_and_its_worker_need_no_torch():
     code = "import sys, counterprobe.grounding.job; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_preview_holds_only_pixels(play, tmp_path):
+    scene(0).save(tmp_path / "a.jpg", comment="patient Doe", icc_profile=b"patient Doe")
+    run = play(Toy(sees_red), [Question(tmp_path / "a.jpg", "Is there red?", "no")])
+    assert b"Doe" not in (run.path / "previews" / "000000.jpg").read_bytes()
