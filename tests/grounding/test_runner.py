@@ -4,6 +4,7 @@ import ast
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,9 +31,7 @@ def half_red(images):
 
 
 def own(trials):
-    return type(
-        "Own", (), {"name": "own", "readouts": "answer", "trials": lambda _, s, r: trials(s)}
-    )
+    return SimpleNamespace(name="own", readouts="answer", trials=lambda sample, _: trials(sample))
 
 
 def test_a_model_that_only_writes_is_audited_on_its_right_answers(play):
