@@ -47,6 +47,10 @@ def print_table(rows: pd.DataFrame, title: str) -> None:
 def show(run: Run) -> None:
     console = plain_console()
     summary, findings = run.summary, run.findings
+    if layout := run.recorded.get("layout"):
+        console.print(f"Layout: {layout}", end="\n\n")
+    if prompt := run.recorded.get("prompt"):
+        console.print(f"One prompt, as it was asked:\n{prompt}", end="\n\n", soft_wrap=True)
     if notice := summary["metrics"].get("notice"):
         console.print(notice, style="bold", end="\n\n")
     if findings:

@@ -41,7 +41,6 @@ CLEAN_ANSWERS = pa.schema(
         "score": pa.float64(),
         "correct": pa.bool_(),
         "on_candidates": pa.float64(),
-        "absent_correct": pa.bool_(),
     }
 )
 

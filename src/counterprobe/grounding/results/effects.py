@@ -15,7 +15,17 @@ from counterprobe.stats import Contrast, contrast
 from counterprobe.stats.donors import donor_contrast
 from counterprobe.stats.verdicts import ALPHA, among, columns_of
 
-LAYER_COLUMNS = ["layer", "effect", "low", "high", "p", "verdict", "at_noise_floor", "samples"]
+LAYER_COLUMNS = [
+    "layer",
+    "effect",
+    "low",
+    "high",
+    "p",
+    "verdict",
+    "at_noise_floor",
+    "samples",
+    "by_position",
+]
 _AT_FLOOR = "the target or the controls move the state no more than rounding can"
 
 
@@ -40,10 +50,26 @@ def effects(series: Series, seed: int, resamples: int = 9999) -> pd.DataFrame:
         table["at_noise_floor"] = series.readout.rounds and _at_noise_floor(series)
         doubted = ["verdict", "untested", "more"]
         table.loc[table["at_noise_floor"], doubted] = "unclear", _AT_FLOOR, None
+    table["by_position"] = False
+    if series.places and series.finding:
+        _hold_against_places(table, series, _tests(series.at_places(), seed, resamples))
     if series.finding is None:
         table["p"] = np.nan
         table.loc[:, ["verdict", "more"]] = None
     return table
+
+
+def _hold_against_places(table: pd.DataFrame, series: Series, tests: list[Contrast]) -> None:
+    """A verdict stands only where the places give the same. The others are `by_position`."""
+    found = pd.concat(pd.DataFrame(columns_of(test)) for test in tests).set_axis(table.index)
+    agrees = (found["effect"] > series.is_ratio) == (table["effect"] > series.is_ratio)
+    table["p"] = np.maximum(table["p"], found["p"].where(agrees).fillna(1))
+    holds = found["verdict"].to_numpy(str) == table["verdict"].to_numpy(str)
+    table["by_position"] = table["verdict"].isin(["above", "below"]) & ~holds
+    table.loc[table["by_position"], "verdict"] = "unclear"
+    if table["by_position"].any():
+        # More images of the same kind need not settle that.
+        table.loc[:, "more"] = None
 
 
 def margin_of(series: Series) -> float | None:

@@ -61,6 +61,11 @@ def finding(
     )
     if series.edits_target and not found.untested:
         detail = detail or turned_wrong(leading.iloc[0])
+    if found.verdict == "unclear" and len(rows := table[table["by_position"]]):
+        detail = (
+            f"It differs from these controls{f' in {where(rows)}' * (len(table) > 1)}, but these "
+            f"data cannot tell that from the effect of its position alone. {detail}"
+        ).strip()
     claim = _claim(series, table, found, largest)
     if series.path is not None and "target" not in series.probe.paths.get(series.path, {}):
         claim = f"Path {series.path}: {claim}"

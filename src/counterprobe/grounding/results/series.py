@@ -36,6 +36,8 @@ class Series:
     edits_target: bool = True
     correct: Floats | None = None
     """Like `scores`: 1 for a right answer and 0 for a wrong one."""
+    places: Mapping[str, Floats] = field(default_factory=dict)
+    """Units × places × columns, for `score` and for `correct`. Empty if the trials have none."""
     donors: NDArray[np.object_] | None = None
     """Units × variants: the cluster whose image was shown, where every control is a donor."""
     baselines: Mapping[str, Floats] = field(default_factory=dict)
@@ -85,6 +87,7 @@ class Series:
             scores=self.scores[chosen][..., kept],
             correct=None if self.correct is None else self.correct[chosen][..., kept],
             donors=None if self.donors is None else self.donors[chosen],
+            places={name: own[chosen][..., kept] for name, own in self.places.items()},
             baselines={name: right[chosen] for name, right in self.baselines.items()},
             kinds={name: kind[chosen] for name, kind in self.kinds.items()},
             means={name: mean[kept] for name, mean in self.means.items()},
@@ -106,7 +109,13 @@ class Series:
     def of_right_answers(self, margin: float) -> "Series":
         """The same comparison, as a share of right answers."""
         assert self.correct is not None
-        return replace(self, readout=ACCURACY, scores=self.correct, margin=margin)
+        places = {"score": self.places["correct"]} if self.places else {}
+        return replace(self, readout=ACCURACY, scores=self.correct, places=places, margin=margin)
+
+    def at_places(self) -> "Series":
+        """The target against its places, which have its position but not its object."""
+        scores = np.concatenate([self.scores[:, :1], self.places["score"]], axis=1)
+        return replace(self, scores=scores, places={}, donors=None)
 
 
 def layer_ranges(layers: Iterable[int]) -> str:

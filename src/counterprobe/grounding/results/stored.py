@@ -28,7 +28,7 @@ def stored_series(run: StoredRun, probe: Description, samples: pd.DataFrame) -> 
     order = {path: index for index, path in enumerate(probe.paths)}
     for readout in map(readout_named, probe.readouts):
         if readout.has_curve and (curve := _curve(run, probe, readout, samples)):
-            yield curve
+            yield _with_places(run, curve)
         if readout.table not in run.tables:
             continue
         rows = pd.concat(_batches(run, readout.table, probe=probe.name, readout=readout.name))
@@ -36,7 +36,7 @@ def stored_series(run: StoredRun, probe: Description, samples: pd.DataFrame) -> 
         for path, own in sorted(paths, key=lambda part: order.get(part[0], 0)):
             series = series_of_rows(own, probe, readout, samples)
             series = replace(series, path=None if pd.isna(path) else path, recorded=run.recorded)
-            if len((whole := series.of_samples(samples.index)).units):
+            if len((whole := _with_places(run, series).of_samples(samples.index)).units):
                 yield whole
 
 
@@ -124,6 +124,28 @@ def _curve(
         means={name: means[name].to_numpy() for name in means},
         recorded=run.recorded,
     )
+
+
+def _with_places(run: StoredRun, series: Series) -> Series:
+    if "place_scores" not in run.tables:
+        return series
+    whose = {"probe": series.probe.name, "readout": series.readout.name}
+    rows = pd.concat(
+        own[own["path"].isna() if series.path is None else own["path"] == series.path]
+        for own in _batches(run, "place_scores", **whose)
+    )
+    types = dict.fromkeys(LABELS, float) | {"at": "string"}
+    units = series.units[["sample"]].assign(trial=series.units.groupby("sample").cumcount())
+    rows = rows.astype(types).merge(series.columns.astype(types).reset_index(names="column"))
+    if (rows := rows.merge(units.reset_index(names="unit"))).empty:
+        return series
+    rows = rows[rows["variant"] == "control"]
+    unit, draw, column = (rows[name].to_numpy(int) for name in ("unit", "draw", "column"))
+    shape = len(units), draw.max(initial=0) + 1, len(series.columns)
+    places = {name: np.full(shape, np.nan, series.scores.dtype) for name in ("score", "correct")}
+    for name, values in places.items():
+        values[unit, draw, column] = rows[name].to_numpy(float, na_value=np.nan)
+    return replace(series, places=places)
 
 
 def _batches(run: StoredRun, table: str, **labels: str) -> Iterator[pd.DataFrame]:

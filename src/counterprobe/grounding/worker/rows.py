@@ -126,10 +126,6 @@ class Rows:
                 cluster=plan.scene.cluster,
                 group=pa.array([plan.assignment.group], pa.string()),
                 id=question.id,
-                expected=question.answer,
-                first_token=self._generated,
-                clean_score=answered["score"] or 0.0,
-                absent_score=np.nan,
             ),
             "clean_answers": pa.Table.from_pylist([answered], CLEAN_ANSWERS),
         }
