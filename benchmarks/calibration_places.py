@@ -12,12 +12,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
-from tests.grounding.series import series_of
 
 from counterprobe.grounding import Question, Unusable
 from counterprobe.grounding.method.places import MOST_PLACES, borrowed_places
 from counterprobe.grounding.method.regions import Grid, matched_cells
 from counterprobe.grounding.results.effects import effects
+from tests.grounding.series import series_of
 
 SIZE, CONTROLS = (512, 512), 16
 GRID = Grid.stretched(8, 8, SIZE)

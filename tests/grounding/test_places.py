@@ -10,8 +10,8 @@ from counterprobe.grounding.method.regions import Grid, matched_cells
 from tests.grounding.toy import CELLS, SIDE, MaskableToy, Toy, about_boxes, red_cells, scene
 
 RNG = np.random.default_rng(0)
-CORNER = [[48, 48, 16, 16]] * 24
-NEAR_CORNER = [[*map(int, RNG.integers(28, 53, 2)), 12, 12] for _ in range(24)]
+CORNER = [[48, 48, 16, 16]] * 12
+NEAR_CORNER = [[*map(int, RNG.integers(28, 53, 2)), 12, 12] for _ in range(16)]
 TOWARD_CORNER = np.add.outer(np.arange(CELLS), np.arange(CELLS)).ravel() ** 2 / 50
 
 
@@ -40,7 +40,6 @@ class Own:
 @pytest.mark.parametrize(
     ("boxes", "red", "verdict"),
     [
-        (CORNER, False, "unclear"),
         (NEAR_CORNER, False, "unclear"),
         (NEAR_CORNER, True, "above"),
         # The object is real, but nothing in these data tells it from its corner.

@@ -12,8 +12,7 @@ from PIL import Image
 from counterprobe.arrays import Floats, Integers
 from counterprobe.grounding.data.boxes import Box
 from counterprobe.grounding.data.labels import Characters
-from counterprobe.grounding.method.edits import GREY, Patch, ReplaceImage, Variant, grey
-from counterprobe.grounding.method.readouts import CLEAN
+from counterprobe.grounding.method.edits import CLEAN, GREY, Patch, ReplaceImage, Variant, grey
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.settings import MOST_CELLS_A_SIDE
 

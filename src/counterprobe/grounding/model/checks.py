@@ -15,8 +15,8 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.edits import Ablate, Knockout, Patch, Variant
 from counterprobe.grounding.method.measures import NOISE_FLOOR, cosine_distance
-from counterprobe.grounding.method.readouts import Reading
 from counterprobe.grounding.method.regions import Grid
+from counterprobe.grounding.method.runner import Reading
 from counterprobe.grounding.model.engine.decoder_input import decoder_input
 from counterprobe.grounding.model.engine.fast import FastEngine
 from counterprobe.grounding.model.engine.passes import TOLERANCE, Pass, compare, to_array

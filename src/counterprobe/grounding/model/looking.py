@@ -11,7 +11,7 @@ from PIL import Image
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError, RunError
 from counterprobe.grounding.method.answers import Expected, means_yes, shared_lead_in
-from counterprobe.grounding.method.edits import Ablate, Knockout, Variant, grey
+from counterprobe.grounding.method.edits import CLEAN, Ablate, Knockout, Variant, grey
 from counterprobe.grounding.method.looking import (
     Measures,
     Pooling,
@@ -20,7 +20,6 @@ from counterprobe.grounding.method.looking import (
     words_of,
 )
 from counterprobe.grounding.method.probes.flow import windows_of
-from counterprobe.grounding.method.readouts import CLEAN
 from counterprobe.grounding.model.answering import Speller
 from counterprobe.grounding.model.engine.choice import choose_engine
 from counterprobe.grounding.model.engine.passes import Engine, Pass, prompt_length

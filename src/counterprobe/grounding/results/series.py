@@ -79,7 +79,8 @@ class Series:
 
     def of_units(self, chosen: Bools) -> "Series":
         """Without the columns that none of them has."""
-        kept = ~np.isnan(self.scores[chosen, 0]).all(axis=0)
+        known = self.scores if self.correct is None else np.fmax(self.scores, self.correct)
+        kept = ~np.isnan(known[chosen, 0]).all(axis=0)
         return replace(
             self,
             units=self.units[chosen].reset_index(drop=True),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from counterprobe.errors import printable
-from counterprobe.grounding.method.readouts import Reading
+from counterprobe.grounding.method.runner import Reading
 from counterprobe.grounding.model.engine.fast import FastEngine
 from counterprobe.grounding.model.engine.passes import Engine, NoAttention, Pass, compare
 from counterprobe.grounding.model.engine.plain import PlainEngine

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from counterprobe.arrays import Integers
-from counterprobe.grounding.method.readouts import Reading
+from counterprobe.grounding.method.runner import Reading
 from counterprobe.grounding.model.engine.attention import Place, TreeAttention
 from counterprobe.grounding.model.engine.decoder_input import DecoderInput, decoder_input
 from counterprobe.grounding.model.engine.kernels import (

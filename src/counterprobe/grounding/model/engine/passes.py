@@ -13,7 +13,7 @@ from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
 from counterprobe.grounding.method.edits import Ablate, Contrast, Knockout, Patch, Variant
 from counterprobe.grounding.method.measures import cosine_distance
-from counterprobe.grounding.method.readouts import Reading
+from counterprobe.grounding.method.runner import Reading
 from counterprobe.grounding.model.prompt import Prompt
 from counterprobe.grounding.model.vision_language import VisionLanguageModel
 

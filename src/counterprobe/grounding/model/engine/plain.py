@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from counterprobe.errors import RunError
 from counterprobe.grounding.method.edits import Ablate, Knockout
-from counterprobe.grounding.method.readouts import Reading
+from counterprobe.grounding.method.runner import Reading
 from counterprobe.grounding.model.engine.kernels import (
     attend,
     attending_with,

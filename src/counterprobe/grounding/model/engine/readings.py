@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from counterprobe.grounding.method.readouts import Reading
+from counterprobe.grounding.method.runner import Reading
 from counterprobe.grounding.model.engine.attention import Place
 from counterprobe.grounding.model.engine.passes import (
     Pass,
