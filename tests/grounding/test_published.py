@@ -101,6 +101,11 @@ def test_a_file_of_zeros_and_ones_is_one_of_yes_and_no(pair, column):
     assert meanings(records) == [("yes_no", "yes"), ("yes_no", "no")]
 
 
+def test_a_stray_answer_does_not_turn_the_others_into_digits():
+    records = [ASKED | {"question": "Rising, or not?", "answer": a} for a in [1] * 19 + [-1]]
+    assert meanings(records) == [("yes_no", "yes")] * 19 + [("open", "-1")]
+
+
 def test_zeros_and_ones_beside_other_answers_are_numbers():
     counts = [ASKED | {"question": "How many cats?", "answer": n} for n in (0, 1)]
     assert meanings(counts) == [("open", "0"), ("open", "1")]

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
     from transformers import PreTrainedModel, ProcessorMixin
 
+    from counterprobe.grounding.data.question import Question
+
 PROBES = ("image", "words", "regions", "attention", "pixels", "crossed", "flow")
 FOR_PROBES = ("avoid_annotations", "paint", "window", "flow_paths")
 """The settings that mean nothing without a probe that takes them."""
@@ -137,10 +139,10 @@ class Grounding(ModelSettings, Study):
     name = "grounding"
 
     questions: Annotated[
-        "str | Path | DataFrame",
+        "str | Path | DataFrame | Sequence[Question] | Sequence[Mapping[str, Any]]",
         Option(
             "A benchmark's file or folder, or annotations in the COCO, Pascal VOC or YOLO layout. "
-            "From Python also a list of dicts, a DataFrame or a Dataset.",
+            "From Python also a list of Questions or dicts, a DataFrame or a Dataset.",
             "QUESTIONS",
             positional=True,
             may_change=True,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from counterprobe.grounding.data.labels import fold
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import parsed
 
@@ -17,9 +18,11 @@ PLAIN_ANSWERS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 _DOUBTFUL = {"y": "yes", "1": "yes", "present": "yes", "n": "no", "0": "no", "absent": "no"}
 CLOSED_ANSWERS = PLAIN_ANSWERS | _DOUBTFUL
 # "No, there is not" is a no. "No fracture" is not, nor is -1 a yes.
-_FIRST_WORD = re.compile(r"([01])(?:\.0*)?$|\W*([a-z]+)\s*(?:[,.!;]|\W*$)")
+_FIRST_WORD = re.compile(r"([01])(?:[.,]0{0,2})?(?:e\+0+)?$|\W*([a-z]+)\s*(?:[,.!;]|\W*$)")
 _OPEN = re.compile(r"\b(what|which|how|where|who|why|when|count|(?<!yes )or(?! not?\b))\b", re.I)
-_CLOSED = re.compile(r"\W*(is|are|was|were|do|does|did|can|could|has|have|will|would)\b", re.I)
+_CLOSED = re.compile(
+    r"(?:^|[,.:] )(is|are|was|were|do|does|did|can|could|has|have|will|would)\b", re.I
+)
 _COUNTING = re.compile(r"\W*(how many|count|what|which)\b", re.I)
 _VOTES_FOR_FULL_MARKS = 3
 
@@ -57,7 +60,8 @@ def text_of(item: Any, otherwise: Any = None) -> Any:
 def is_open(question: str) -> bool:
     """Whether its wording rules out a plain yes."""
     return bool(_OPEN.search(question)) and not (
-        _CLOSED.match(question) and not re.search(r"\b(?<!yes )or\b(?! not?\b)", question, re.I)
+        _CLOSED.match(question.lstrip())
+        and not re.search(r"\b(?<!yes )or\b(?! not?\b)", question, re.I)
     )
 
 
@@ -82,24 +86,27 @@ def right_answers(listed: Sequence[str], *, are_votes: bool) -> tuple[str, ...]:
 
 
 def yes_or_no(answer: str, known: dict[str, str] = CLOSED_ANSWERS) -> str | None:
-    found = _FIRST_WORD.match(answer[:100].casefold())
+    found = _FIRST_WORD.match(fold(answer[:100]))
     return known.get(found[1] or found[2]) if found else None
 
 
 def with_kinds(questions: Sequence["Question"]) -> list["Question"]:
-    """A 0 or a 1 is a no or a yes only if the file has no other answers, and asks for no number."""
+    """A 0 or a 1 is a no or a yes only if the file has no other answers, but for a few strays."""
     free = [q for q in questions if q.answers and not q.choices]
-    counting = sum(bool(_COUNTING.match(q.text)) for q in free) > len(free) / 2
-    known = (
-        CLOSED_ANSWERS if all(yes_or_no(q.answer) for q in free) and not counting else PLAIN_ANSWERS
-    )
+    closed = [q for q in free if yes_or_no(q.answer)]
+    counting = sum(bool(_COUNTING.match(q.text)) for q in closed)
+    if len(closed) == len(free):
+        only_closed = counting <= len(free) / 2
+    else:
+        only_closed = len(closed) >= 0.9 * len(free) and not counting
+    known = CLOSED_ANSWERS if only_closed else PLAIN_ANSWERS
 
     def settled(q: "Question") -> "Question":
         if q.choices or not q.answers:
             return q
         if meaning := yes_or_no(q.answer, known):
             return replace(q, kind="yes_no", answers=meaning)
-        if q.answer.casefold() in _DOUBTFUL and _CLOSED.match(q.text) and not _OPEN.search(q.text):
+        if yes_or_no(q.answer) and _CLOSED.search(q.text) and not _OPEN.search(q.text):
             detail = (
                 f"The answer {q.answer!r} may stand for a yes or a no, but the file has answers of "
                 "other kinds too. Write yes or no."
