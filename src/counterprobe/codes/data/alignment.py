@@ -154,8 +154,8 @@ def with_rows(
 def with_copies_marked(records: Sequences, values: Any = None, rows: Any = None) -> Sequences:
     """Records without letters are copies where their labels agree, row for row.
 
-    That finds a louder or noisier copy too. Simple labels agree by chance, so there the sound or
-    the `values` at their `rows` must agree as well.
+    That finds a louder or noisier copy too. Simple labels agree by chance, and those of most
+    records by design, so there the sound or the `values` at their `rows` must agree as well.
     """
     if records.has_letters:
         return records
@@ -167,7 +167,7 @@ def with_copies_marked(records: Sequences, values: Any = None, rows: Any = None)
         end += entry.rows
         if counts[digest] > 1:
             spans = max(len(list(groupby(own))) for own in entry.labels.values())
-            if spans * math.log2(kinds) >= _TELLING_BITS:
+            if spans * math.log2(kinds) >= _TELLING_BITS and 2 * counts[digest] <= len(entries):
                 entries[index] = replace(entry, content=digest)
             elif values is not None:
                 own = take_rows(values, rows[end - entry.rows : end])

@@ -14,7 +14,7 @@ from counterprobe.codes.method.controls import CLOCK_DRAWS
 from counterprobe.codes.tables import ENDING, Frames, facing
 from counterprobe.stats import Contrast, contrast
 from counterprobe.stats.student import no_surer_than, spread
-from counterprobe.stats.verdicts import ALPHA, among, verdicts_of
+from counterprobe.stats.verdicts import ALPHA, among, growth_to_show, verdicts_of
 
 LABEL = "label_"
 ENOUGH_COVERAGE = 0.5
@@ -141,7 +141,13 @@ def _not_shown(result: Contrast, doubted: Bools) -> Contrast:
     )
     p = np.where(doubted & (result.p <= ALPHA), 1, result.p)
     verdicts = verdicts_of(result.effect, low, high, p, result.margin)
-    return replace(result, low=low, high=high, p=p, verdict=verdicts)
+    # What more groups could then show is that the gain is within the margin.
+    growth = growth_to_show(np.full(len(p), result.margin or 0), np.maximum(-low, high))
+    more = tuple(
+        max(math.ceil((times - 1) * result.clusters), 1) if was != "unclear" == now else own
+        for own, times, was, now in zip(result.more, growth, result.verdict, verdicts, strict=True)
+    )
+    return replace(result, low=low, high=high, p=p, verdict=verdicts, more=more)
 
 
 def comparisons_of(
