@@ -17,7 +17,7 @@ from counterprobe.codes.tables import ENDING, Candidate, Frames, joined
 
 _CODES_SHOWN = 8
 _EXAMPLES = 3
-_LETTERS_AROUND = 8
+_LETTERS_AROUND, _ROWS_AROUND = 8, 200
 
 
 def facts_of(
@@ -68,8 +68,10 @@ def measure(
         parts.append(bits.about_labels(labels, explain=explain))
         parts.append(bits.about_letters() if explain and design.k else {})
     if explain and number == 0:
-        places = _places_of_commonest(design, codes)
-        parts.append({"examples": pd.DataFrame(_examples(design, places, labels))})
+        places = _places_of_commonest(design, codes, labels)
+        parts.append(
+            {"examples": pd.DataFrame(_examples(design, places, labels))} if places else {}
+        )
         parts.append({"logos": logo_counts(design, places)} if design.k else {})
     return joined(parts)
 
@@ -132,9 +134,13 @@ def usage(book: pd.DataFrame) -> dict[str, float]:
     return {"codes_used": len(rows), "perplexity": 2 ** entropy(rows)}
 
 
-def _places_of_commonest(design: Design, codes: Integers) -> dict[int, Integers]:
+def _places_of_commonest(
+    design: Design, codes: Integers, labels: Mapping[str, Label]
+) -> dict[int, Integers]:
     """The rows of the most used codes. Held-out rows only, where a hash shows nothing."""
-    held_out = np.flatnonzero(design.held_out(0))
+    # In speech, the commonest codes of all are those of unlabelled silence.
+    meant = True if design.k else np.any([label.values >= 0 for label in labels.values()], axis=0)
+    held_out = np.flatnonzero(design.held_out(0) & meant)
     used, counts = np.unique(codes[held_out], return_counts=True)
     chosen = used[np.argsort(-counts, kind="stable")[:_CODES_SHOWN]]
     return {code: held_out[codes[held_out] == code] for code in chosen}
@@ -149,7 +155,8 @@ def _examples(
         for row in np.unique(rows[(np.arange(_EXAMPLES) * 2 + 1) * len(rows) // (2 * _EXAMPLES)]):
             record = ends.searchsorted(row, side="right")
             start = ends[record] - design.rows.lengths[record]
-            own, at = slice(start, ends[record]), row - start
+            own = slice(max(start, row - _ROWS_AROUND), min(ends[record], row + _ROWS_AROUND))
+            at = row - own.start
             named = {n: np.array([*one.classes, "–"])[one.values[own]] for n, one in labels.items()}
             if design.k:
                 text = "".join(letters[design.rows.letters[own]])
@@ -162,8 +169,11 @@ def _examples(
                 )
                 context = f"{before} [{first[at]}] {after}".strip()
             classes = ", ".join(f"{name}: {each[at]}" for name, each in named.items())
-            place = {"code": code, "id": design.ids[record], "position": at + 1}
-            yield place | {"context": context, "labels": classes}
+            place = {"code": code, "id": design.ids[record], "position": row - start + 1}
+            yield place | {
+                "context": context,
+                "labels": classes if design.k or len(named) > 1 else "",
+            }
 
 
 def logo_counts(design: Design, places: Mapping[int, Integers]) -> pd.DataFrame:
