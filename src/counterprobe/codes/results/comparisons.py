@@ -27,6 +27,7 @@ _LARGEST = 10
 _EXPLAINED = 1 / 3
 # Rows are matched only nearly, so a pure clock keeps a little of what position explains.
 _SLACK = 0.1
+_SUGGESTIVE = 0.3
 _RANKS = ("below", "negligible", "unclear", "above")
 
 
@@ -126,8 +127,9 @@ class Comparison:
 
 def _best(result: Contrast, preferred: int) -> int:
     """The clearest gain. A column past the `preferred` ones must have a better claim than luck."""
+    has_claim = (result.p <= _SUGGESTIVE) & (result.effect > 0)
     ranks = [
-        (_RANKS.index(verdict), verdict == "above" or column < preferred, result.effect[column])
+        (_RANKS.index(verdict), has_claim[column] or column < preferred, result.effect[column])
         for column, verdict in enumerate(result.verdict)
     ]
     return ranks.index(max(ranks))
