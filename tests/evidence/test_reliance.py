@@ -14,6 +14,7 @@ from counterprobe import InputError
 from counterprobe.evidence import Evidence, explain, occlusion, train
 from counterprobe.evidence.method.reliance import additive_projection, mixtures, rows_of, swaps
 from tests.evidence.cases import additive, noise, save
+from tests.evidence.test_page import page_of
 
 pytestmark = pytest.mark.usefixtures("without_report")
 
@@ -205,6 +206,7 @@ def test_groups_and_the_view_across_samples_find_what_was_planted(tmp_path):
         "1": "great",
     }
     assert shown.query("modality == 'audio'").tenth.tolist() == [7, 7]
+    assert "Each modality's share" in page_of(finished)[1]
     with pytest.raises(InputError, match=r"no sample .* has a field 'kin'.*kind"):
         run(tmp_path, arrays, additive, "typo", by="kin")
 

@@ -57,7 +57,7 @@ class Strip:
 
     @property
     def stance(self) -> str:
-        return ("makes no difference", "speaks for it", "speaks against it")[self.side]
+        return ("makes no difference", "speaks for the prediction", "speaks against it")[self.side]
 
     @property
     def colour(self) -> str:

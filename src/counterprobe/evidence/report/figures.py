@@ -115,7 +115,7 @@ def drivers_figure(rows: pd.DataFrame, key: str, label: str) -> Figure:
         if key == "word":
             lines = -np.arange(len(own))
             axes.hlines(lines, own.low, own.high, color=TARGET)
-            axes.plot(own["mean"], lines, "o", color=TARGET, ms=3)
+            axes.scatter(own["mean"], lines, 9, np.where(own.low.notna(), TARGET, "#BBBBBB"))
             words = [f"{shortened(row.word, 14)} ({row.samples:,})" for row in own.itertuples()]
             axes.set_yticks(lines, words, size=7)
             axes.axvline(0, color=NEUTRAL, lw=0.5)
