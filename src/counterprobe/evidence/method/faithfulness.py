@@ -54,10 +54,14 @@ def runs_of(chosen: Bools) -> Integers:
 def find_segments(drops: Drops, cells: Cells, scores: Floats, rank: Rank) -> list[Segment]:
     """Each modality's segments, strongest first. `drops` returns one number per mask."""
     chosen = top_cells(scores, cells, rank)
-    places = [(name, *run) for name, part in cells.slices.items() for run in runs_of(chosen[part])]
+    places = [
+        (name, start, stop)
+        for name, part in cells.slices.items()
+        for start, stop in runs_of(chosen[part]).tolist()
+    ]
     parts = [cells.slices[name].start + np.arange(start, stop) for name, start, stop in places]
     found = [
-        Segment(name, int(start), int(stop - 1), int(start + np.abs(scores[part]).argmax()), fall)
+        Segment(name, start, stop - 1, start + int(np.abs(scores[part]).argmax()), fall)
         for (name, start, stop), part, fall in zip(
             places, parts, drops(cells.without(parts)).tolist(), strict=True
         )

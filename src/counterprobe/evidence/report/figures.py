@@ -107,8 +107,9 @@ def drivers_figure(rows: pd.DataFrame, key: str, label: str) -> Figure:
     classes, names = list(rows.predicted.unique()), list(rows.modality.unique())
     size = min(1.4 + 2.4 * len(names), 7.6), 0.7 + (1.45 if key == "word" else 1.05) * len(classes)
     figure = Figure(figsize=size)
-    shared = {"sharex": True, "sharey": key == "tenth"}
-    panels = figure.subplots(len(classes), len(names), squeeze=False, **shared)
+    panels = figure.subplots(
+        len(classes), len(names), squeeze=False, sharex=True, sharey=key == "tenth"
+    )
     for (down, across), axes in np.ndenumerate(panels):
         own = rows[(rows.predicted == classes[down]) & (rows.modality == names[across])]
         axes.set_title(f"{shortened(classes[down], 18)}: {shortened(names[across], 12)}", size=8)

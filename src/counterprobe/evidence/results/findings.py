@@ -159,7 +159,7 @@ def span_findings(known_spans: pd.DataFrame, span_bins: pd.DataFrame, tester: Te
         )
         if "untrained" in rates:
             detail += f", and an untrained model's top bin in {amount(rates['untrained'], '%')}"
-        sides = {"target": "its own span", "control": "other samples' spans"}
+        sides: dict[str, Any] = {"target": "its own span", "control": "other samples' spans"}
         found = replace(found, unit="points", good="above", **sides)
         findings[f"known_spans_{name}"] = stated(found, worded(_SPANS, name), f"{detail}.")
         metrics[name] = rates

@@ -80,8 +80,8 @@ class Tester:
         values = wide[column].astype(float).unstack().to_numpy()
         shown = wide.shown.unstack(fill_value="")
         # Many tests need more permutations, or none could reach its share of the error.
-        chances = {"alpha": ALPHA / tests, "resamples": max(9999, 200 * tests)}
-        found = donor_contrast(values, shown, seed=self.seed, **chances, **bounds)
+        bounds |= {"alpha": ALPHA / tests, "resamples": max(9999, 200 * tests)}
+        found = donor_contrast(values, shown, seed=self.seed, **bounds)
         control = np.nanmean(values[:, 1:], axis=1, keepdims=True)
         return Compared(among(found, tests), values[:, :1].mean(axis=0), control.mean(axis=0))
 

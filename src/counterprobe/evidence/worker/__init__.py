@@ -212,7 +212,7 @@ class Worker:
         outputs = response["logits"] if classes else response["intensity"][:, None]
         rounding = rounding_of(outputs, half_precision=self.facts["half_precision"])
         # The floor under a probability's log would pass for an interaction.
-        known = (outputs > LOG_OF_ZERO).all(axis=1) | (not self._caller.gives_probabilities)
+        known = outputs.min(axis=1) > (LOG_OF_ZERO if self._caller.gives_probabilities else -np.inf)
         if classes:
             # A shift of all the logits, as log_softmax makes, is no interaction.
             outputs = outputs - outputs.mean(axis=1, keepdims=True)
