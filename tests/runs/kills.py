@@ -35,7 +35,7 @@ def commands(folder, model):
     return {
         "grounding": [
             *("grounding", folder / "questions.jsonl", "--model", model, "--previews", 4),
-            *("--probe", "regions"),
+            *("--probe", "regions", "--no-tiling"),
         ],
         "codes": [
             *("codes", folder / "rna.jsonl", "--embeddings", folder / "x.npz"),

@@ -24,12 +24,15 @@ def studies(tiny, tmp_path_factory):
     commands(folder, tiny("smolvlm"))
     saved = {"embeddings": folder / "x.npz", "training": Training(steps=40)}
     return {
-        "grounding": Grounding(folder / "questions.jsonl", tiny("smolvlm"), probes=["regions"]),
+        "grounding": Grounding(
+            folder / "questions.jsonl", tiny("smolvlm"), probes=["regions"], tiling=False
+        ),
         "own probe": Grounding(
             folder / "questions.jsonl",
             tiny("smolvlm"),
             probes=["image", RegionToLabel()],
             controls=2,
+            tiling=False,
         ),
         "codes": Codes(folder / "rna.jsonl", **saved, folds=2, k=2),
         "evidence": Evidence(folder / "clips.npz", folder / "checkpoint", split="test"),

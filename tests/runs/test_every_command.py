@@ -41,7 +41,7 @@ VGMED = (
 )
 COMMANDS = {
     "grounding": "grounding grounding/questions.jsonl --model grounding/model --donors 1 "
-    "--out {out}",
+    "--no-tiling --out {out}",
     "look": "look grounding/0.png Cat? --model grounding/model --out {out}",
     "encoder": f"{CODES} {FIT} --encoder codes/encoder --twins 1 --sweep 4",
     "embeddings": f"{CODES} {FIT} --embeddings codes/x.npz",

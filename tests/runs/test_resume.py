@@ -32,7 +32,7 @@ def study(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def undisturbed(study, tmp_path_factory):
-    return counterprobe.run(study, tmp_path_factory.mktemp("undisturbed"))
+    return counterprobe.run(study, tmp_path_factory.mktemp("undisturbed"), report=False)
 
 
 def assert_same_tables(run, expected, **options):
@@ -65,7 +65,7 @@ def test_an_interrupted_run_reports_as_partial_and_resumes_to_the_same_tables(
     scenes = []
     load = Scene.image
     monkeypatch.setattr(Scene, "image", lambda scene: scenes.append(scene.path.stem) or load(scene))
-    resumed = counterprobe.run(study, tmp_path)
+    resumed = counterprobe.run(study, tmp_path, report=False)
     # Image 0 is only for the check of the fast engine, and image 2 was half done.
     assert scenes == list("0234567")
     assert_same_tables(resumed, undisturbed, check_exact=True)
@@ -75,7 +75,9 @@ def test_an_interrupted_run_reports_as_partial_and_resumes_to_the_same_tables(
 
 def test_repeating_a_finished_run_loads_no_model(study, undisturbed, monkeypatch):
     monkeypatch.setattr("counterprobe.grounding.model.runner.VisionLanguageModel", None)
-    again = counterprobe.run(replace(study, device="auto", batch_size=7), undisturbed.path)
+    again = counterprobe.run(
+        replace(study, device="auto", batch_size=7), undisturbed.path, report=False
+    )
     assert again.findings == undisturbed.findings
 
 
@@ -124,6 +126,6 @@ def test_a_run_stops_when_most_samples_fail_unless_told_to_go_on(
 
 def test_two_workers_give_the_same_tables(study, undisturbed, tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    run = counterprobe.run(study, tmp_path, workers=2)
+    run = counterprobe.run(study, tmp_path, workers=2, report=False)
     assert "OMP_NUM_THREADS" not in os.environ
     assert_same_tables(run, undisturbed, rtol=1e-3, atol=1e-9)
