@@ -279,15 +279,14 @@ def _adapter(kind: Any) -> "TypeAdapter[Any]":
         elif member in (int, float, bool):
             first = partial(_number, member)
         elif member not in (str, Path):
-            member = InstanceOf[base]
+            member = InstanceOf[base]  # type: ignore[misc, valid-type]
         return Annotated[member, BeforeValidator(first)]
 
     # What cannot be checked accepts almost anything, and a list accepts its one item.
     members = sorted(alternatives(kind), key=lambda m: (_is_opaque(m), bool(item_type(m))))
-    either = reduce(operator.or_, map(rule, members))
-    return TypeAdapter(
-        Annotated[either, Field(union_mode="left_to_right")] if members[1:] else either
-    )
+    either: Any = reduce(operator.or_, map(rule, members))
+    in_order: Any = Annotated[either, Field(union_mode="left_to_right")]
+    return TypeAdapter(in_order if members[1:] else either)
 
 
 def _plain(value: Any) -> Any:

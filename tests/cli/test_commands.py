@@ -44,6 +44,7 @@ def test_a_study_prints_its_result_and_is_reported_again_without_torch(command, 
     write_scenes(tmp_path)
     folder = tmp_path / "run"
     arguments = ["--model", tiny("llava"), "--images", tmp_path, "--out", folder, "--limit", 9]
+    arguments += ["--probe", "words"]
     status, output, _ = command("grounding", tmp_path / "questions.jsonl", *arguments)
     assert status == 0
     assert "9 of 9 samples done" in output
@@ -73,7 +74,14 @@ def test_a_failure_is_one_message_and_a_status(
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     model = {"smolvlm": tiny("smolvlm"), "bert": tmp_path}.get(model, model)
     found, _, errors = command(
-        "grounding", tmp_path / "q.csv", "--model", model, "--out", tmp_path / "r"
+        "grounding",
+        tmp_path / "q.csv",
+        "--model",
+        model,
+        "--probe",
+        "words",
+        "--out",
+        tmp_path / "r",
     )
     assert (found, len(errors.splitlines())) == (status, 1)
     assert message in errors
