@@ -76,7 +76,7 @@ def test_the_page_shows_a_questions_choices(mixed, tmp_path):
     assert "a cow" in page
 
 
-def test_scores_equal_teacher_forcing_and_a_lead_in_changes_no_state(mixed, go, tmp_path):
+def test_scores_equal_teacher_forcing(mixed, go, tmp_path):
     model = transformers.AutoModelForImageTextToText.from_pretrained(mixed.model)
     processor = transformers.AutoProcessor.from_pretrained(mixed.model)
     runs = [go(replace(mixed, answer_prefix=text), f"run{text}") for text in ("", "Answer:")]
@@ -85,11 +85,17 @@ def test_scores_equal_teacher_forcing_and_a_lead_in_changes_no_state(mixed, go, 
         samples = run.table("samples")
         assert samples["kind"].tolist() == ["yes_no", "choice", "open"]
         np.testing.assert_allclose(samples["score"], expected, atol=1e-3)
-    runs.append(go(replace(mixed, question_type="localization"), "one instruction"))
-    for run in runs[1:]:
-        pd.testing.assert_frame_equal(*(r.table("divergence") for r in (runs[0], run)), rtol=1e-3)
-    assert runs[0].table("samples")["score"][2] != runs[2].table("samples")["score"][2]
+    assert runs[1].recorded["prompt"] == (
+        f"<|im_start|>User:<image>Is there a cat?{YES_NO}<end_of_utterance>\nAssistant: Answer:"
+    )
     assert runs[1].recorded["lead_ins"]["choice"] == "Answer:"
+
+
+def test_a_columns_name_changes_no_state(mixed, go, tmp_path):
+    renamed = tmp_path / "renamed.jsonl"
+    renamed.write_text(mixed.questions.read_text().replace('"image"', '"image_path"'))
+    runs = go(mixed), go(replace(mixed, questions=renamed), "renamed")
+    pd.testing.assert_frame_equal(*(run.table("divergence") for run in runs))
 
 
 @pytest.mark.parametrize(

@@ -15,15 +15,13 @@ from scipy.special import log_softmax
 from counterprobe.arrays import Floats, as_floats
 from counterprobe.grounding.data.question import Question
 from counterprobe.grounding.method.answers import Expected, reworded
-from counterprobe.grounding.method.edits import CLEAN as CLEAN
-from counterprobe.grounding.method.edits import Selection, Trial, Variant
+from counterprobe.grounding.method.edits import CLEAN, Selection, Trial, Variant
 from counterprobe.grounding.method.measures import (
     attention_scores,
     cosine_distance,
     relative_attention,
 )
-from counterprobe.grounding.method.runner import Layout, Signal
-from counterprobe.grounding.method.runner import Reading as Reading
+from counterprobe.grounding.method.runner import Layout, Reading, Signal
 from counterprobe.grounding.tables import (
     ANSWER_SCORES,
     ATTENTION_SCORES,
