@@ -170,9 +170,17 @@ class Sample:
         return target, controls
 
     def matched_regions(
-        self, rng: np.random.Generator, count: int | None = None, *, avoid_annotations: bool = False
+        self,
+        rng: np.random.Generator,
+        count: int | None = None,
+        *,
+        avoid_annotations: bool = False,
+        places: int | None = None,
     ) -> tuple[Selection, list[Selection]]:
-        """The object's image tokens, and up to `count` regions of the same shape elsewhere."""
+        """The object's image tokens, and up to `count` regions of the same shape elsewhere.
+
+        The tokens also bring up to four `places`, by default one for every four controls.
+        """
         boxes, count = self._question.boxes, self._count(count)
         own = self._cells(boxes)
         others = np.zeros_like(own)
@@ -182,7 +190,8 @@ class Sample:
             self._grid, own, self._scene.size, count, rng, others, avoid_others=avoid_annotations
         )
         target, *controls = map(self.region, regions)
-        moved = (np.flatnonzero(self._cells(boxes, move)).tolist() for move in self._places(count))
+        moves = self._moves[:places] if places else self._places(count)
+        moved = (np.flatnonzero(self._cells(boxes, move)).tolist() for move in moves)
         target.shifted, target.places = shifted, [self.region(cells) for cells in moved if cells]
         for control in controls:
             control.on_objects = int(others.flat[list(control.cells)].sum())

@@ -33,7 +33,8 @@ class Attention:
         )
 
     def trials(self, sample: Sample, rng: np.random.Generator) -> Iterator[Trial]:
+        # Here a place costs no pass.
         region, others = sample.matched_regions(
-            rng, self.controls, avoid_annotations=self.avoid_annotations
+            rng, self.controls, avoid_annotations=self.avoid_annotations, places=4
         )
         yield Trial(Variant(watch=region), [Variant(watch=other) for other in others])
