@@ -93,7 +93,7 @@ def read_benchmark(
         layout = _layout_without_records(path, mask_folder, class_file)
     if columns and layout and layout not in LAYOUTS:
         raise InputError(f"{source_name(source)} ({layout}) has no columns. Leave out --column.")
-    warnings = []
+    warnings: list[str] = []
     if layout == "questions":
         questions = given_questions(source, boxes)
     elif path and layout == "images":
@@ -108,7 +108,7 @@ def read_benchmark(
         warnings = [LAYOUTS[layout].warning] if LAYOUTS[layout].warning else []
         if not boxes and could_be_corners(question.boxes for question in questions):
             questions = [
-                replace(q, origin=q.origin._replace(box_doubts=(*q.origin.box_doubts, _CORNERS)))
+                replace(q, origin=replace(q.origin, box_doubts=(*q.origin.box_doubts, _CORNERS)))
                 for q in questions
             ]
         if class_file and not mask_folder and not any(q.boxes.shapes for q in questions):
@@ -235,7 +235,7 @@ def _with_absent(table: Table, questions: Iterable[Question]) -> Iterator[Questi
     for q in questions:
         yield q
         if not q.fault and (text := table.get("absent_question", q.fields)):
-            origin = q.origin._replace(place=f"{q.place}, absent_question")
+            origin = replace(q.origin, place=f"{q.place}, absent_question")
             fields = {name: value for name, value in q.fields.items() if name != "label"}
             yield Question(
                 q.images, str(text), "no", id=q.id, fields=fields, absent=True, origin=origin
@@ -246,7 +246,7 @@ def _with_implied_yes(q: Question, question_type: str | None) -> Question:
     """A question with a label and no answer asks whether the object is there."""
     closed = question_type == "localization" or not (question_type or is_open(q.text))
     implied = closed and q.label and not q.answers and not q.choices
-    return replace(q, kind="yes_no", answers="yes") if implied else q
+    return replace(q, kind="yes_no", answers=("yes",)) if implied else q
 
 
 def _doubts_of_answers(questions: Sequence[Question], question_type: str | None) -> list[str]:

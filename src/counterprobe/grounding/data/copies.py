@@ -144,22 +144,23 @@ class _Search:
                 yield from self._overlaid(pairs[some], turn, busy[some])
 
     def _overlaid(self, pairs: Array, turn: int, busy: Array) -> Iterator[_Match]:
-        a = self._greys[pairs[:, 0]].astype(np.float32)
-        b = _turned(self._greys[pairs[:, 1]], turn).astype(np.float32)
+        ones, others = pairs.T.tolist()
+        a = self._greys[ones].astype(np.float32)
+        b = _turned(self._greys[others], turn).astype(np.float32)
         edges = np.zeros((len(pairs), 4), np.float32)
         # Without retouching, a copy's thumbnail is all but the same.
         same = np.abs(a - b).max((1, 2)) <= 2 + np.ptp(a, (1, 2)) / 12
-        yield from (_Match(*pairs[n].tolist(), turn, edges[n]) for n in np.flatnonzero(same))
+        yield from (_Match(ones[n], others[n], turn, edges[n]) for n in np.flatnonzero(same))
         left = np.flatnonzero(~same & (busy >= _BUSY_TO_RETOUCH))
         for side, most in _STAGES:
-            sampled = (
+            one, other = (
                 _resampled(x[left], _window(e), side)
                 for x, e in ((a, edges[left]), (b, -edges[left]))
             )
-            step, unexplained = _alignment(*sampled, busy[left] >= _BUSY_TO_CROP)
+            step, unexplained = _alignment(one, other, busy[left] >= _BUSY_TO_CROP)
             edges[left] = (edges[left] + step).clip(-_MOST_CROPPED, _MOST_CROPPED)
             left = left[unexplained < most]
-        yield from (_Match(*pairs[n].tolist(), turn, edges[n]) for n in left)
+        yield from (_Match(ones[n], others[n], turn, edges[n]) for n in left)
 
 
 def _turned(greys: Array, turn: int) -> Array:
@@ -215,7 +216,8 @@ def _is_copy(a: Image.Image, b: Image.Image, match: _Match, busy: float, lossles
     edges = match.edges
     for side in (48, 128) if busy >= _BUSY_TO_CROP else ():
         views = (_overlap(x.convert("L"), e, (side, side)) for x, e in ((a, edges), (b, -edges)))
-        step, _ = _alignment(*(_blurred(view, 1)[None] for view in views), np.ones(1, bool))
+        one, other = (_blurred(view, 1)[None] for view in views)
+        step, _ = _alignment(one, other, np.ones(1, bool))
         edges = (edges + step[0]).clip(-2 * _MOST_CROPPED, 2 * _MOST_CROPPED)
     first, second = _overlap(a, edges, size), _overlap(b, -edges, size)
     if _look_the_same(first, second):

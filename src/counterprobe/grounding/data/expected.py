@@ -105,7 +105,7 @@ def with_kinds(questions: Sequence["Question"]) -> list["Question"]:
         if q.choices or not q.answers:
             return q
         if meaning := yes_or_no(q.answer, known):
-            return replace(q, kind="yes_no", answers=meaning)
+            return replace(q, kind="yes_no", answers=(meaning,))
         if yes_or_no(q.answer) and _CLOSED.search(q.text) and not _OPEN.search(q.text):
             detail = (
                 f"The answer {q.answer!r} may stand for a yes or a no, but the file has answers of "

@@ -44,7 +44,10 @@ def _each(change: Callable[[Fields], Fields]) -> Callable[[Table], Iterable[Reco
 def _most(table: Table, holds: Callable[[str, str, Fields], object]) -> bool:
     """Whether this holds for most records, given their label, their question and their fields."""
     rows = [fields for fields in table.rows if "label" in fields]
-    asked = ((as_text(single(f["label"])), str(table.get("question", f)), f) for f in rows)
+    # A question past the limit is skipped later, and must not take long here.
+    asked = (
+        (as_text(single(f["label"]))[:999], str(table.get("question", f))[:9999], f) for f in rows
+    )
     return sum(bool(holds(*each)) for each in asked) > len(rows) / 2
 
 

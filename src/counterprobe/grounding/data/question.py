@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 from PIL import Image
 
@@ -23,7 +23,8 @@ Kind = Literal["yes_no", "choice", "open"]
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Array | Embedded
 
 
-class Origin(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Origin:
     """Where a question's record lies, and what its reader noticed there."""
 
     place: str = ""
@@ -102,7 +103,7 @@ class Question:
         fields: Mapping[str, Any] | None = None,
         absent: bool = False,
         sample: int = 0,
-        origin: Origin = Origin(),  # noqa: B008
+        origin: Origin = Origin(),
         fault: Unusable | None = None,
     ) -> None:
         if kind not in (None, *get_args(Kind)):

@@ -81,7 +81,7 @@ def given_questions(given: Sequence[Question], convention: str | None) -> list[Q
         boxes = replace(q.boxes, written=plain(q.boxes.written))
         q = replace(
             q,
-            answers=[answer for each in q.answers for answer in listed_answers(each)],
+            answers=tuple(answer for each in q.answers for answer in listed_answers(each)),
             boxes=replace(boxes, convention=convention or boxes.convention),
             fields={field_name(name): plain(value) for name, value in q.fields.items()},
             origin=q.origin if q.place else Origin(f"question {index + 1}", index=index),
@@ -92,13 +92,13 @@ def given_questions(given: Sequence[Question], convention: str | None) -> list[Q
             if q.kind == "choice":
                 choices = read_choices({}, list(q.choices))
                 letters = [AnswerStyle().letter(answer, choices) for answer in q.answers]
-                q = replace(q, choices=list(choices.values()), answers=letters)
+                q = replace(q, choices=tuple(choices.values()), answers=tuple(letters))
             elif q.kind == "yes_no" and q.answers:
                 if not (meaning := yes_or_no(q.answer)):
                     raise InputError(
                         f"In {q.place}, {q.answer!r} is no yes or no. Change its kind."
                     )
-                q = replace(q, answers=meaning)
+                q = replace(q, answers=(meaning,))
         except Unusable as fault:
             q = replace(q, images=(), fault=Unusable(*fault.args))
         questions.append(q)
@@ -114,7 +114,8 @@ def _settled(draft: _Draft, style: AnswerStyle, are_votes: bool) -> Question:
         if len(answers) > 1:
             detail = f"The answer {' and '.join(answers)[:80]!r} names several choices."
             raise Unusable("answer_not_in_choices", detail)
-        return replace(question, kind="choice", answers=[style.letter(a, choices) for a in answers])
+        letters = tuple(style.letter(answer, choices) for answer in answers)
+        return replace(question, kind="choice", answers=letters)
     except Unusable as fault:
         return replace(question, kind="choice", fault=question.fault or Unusable(*fault.args))
 
@@ -151,8 +152,8 @@ def _draft(table: Table, record: Record, convention: str) -> _Draft:
         return _Draft(replace(question, fault=Unusable(*fault.args)))
     boxes = _boxes(table, fields, question.image, convention)
     if boxes.is_given:
-        origin = question.origin._replace(
-            stated_size=stated_size(fields), box_doubts=box_doubts(fields)
+        origin = replace(
+            question.origin, stated_size=stated_size(fields), box_doubts=box_doubts(fields)
         )
         question = replace(question, boxes=boxes, origin=origin)
     return _Draft(question, answers, choices)
@@ -167,7 +168,7 @@ def _with_choices(
         # Beside an object's label, a column of that name may hold something else.
         if not table.columns("label") or "choices" in table.chosen:
             raise
-        return replace(question, origin=question.origin._replace(doubts=(_UNREAD_CHOICES,))), {}
+        return replace(question, origin=replace(question.origin, doubts=(_UNREAD_CHOICES,))), {}
     text, inside, closing = choices_in(question.text)
     if choices:
         # They must not be shown twice.
@@ -180,7 +181,7 @@ def _with_choices(
         choices = inside if is_list else {}
     if is_list:
         question = replace(question, text=text, closing=closing)
-    return replace(question, choices=list(choices.values())), choices
+    return replace(question, choices=tuple(choices.values())), choices
 
 
 def _images(table: Table, fields: Fields) -> Iterator[tuple[int, Any]]:
@@ -222,7 +223,7 @@ def _shown(question: Question, images: dict[int, Any]) -> Question:
     if not (text := (_LONE_MARK.sub("", text) if len(images) < 2 else text).strip()):
         raise Unusable("missing_field", "The record has no text in 'question'.")
     changes: dict[str, Any] = {"hint": hint, "closing": closing, "choices": choices}
-    return replace(question, images=list(images.values()), text=text, **changes)
+    return replace(question, images=tuple(images.values()), text=text, **changes)
 
 
 def _boxes(table: Table, fields: Fields, image: str, convention: str) -> Boxes:

@@ -147,7 +147,7 @@ def screen(
             scene.objects.append((question.label, question.boxes))
         usable = tuple(probe for probe, fault in faults.items() if not fault)
         if usable or question.absent:
-            light = replace(question, images=question.image, fields={})
+            light = replace(question, images=(question.image,), fields={})
             scene.samples.append(
                 Assignment(light, usable, group, bool(usable) and kept < previews, donor_group)
             )
