@@ -11,7 +11,7 @@ from PIL import Image
 
 import counterprobe
 from counterprobe.grounding import Grounding, Question
-from counterprobe.grounding.method.answers import means_yes, shared_lead_in
+from counterprobe.grounding.method.answers import shared_lead_in
 from counterprobe.grounding.results.answers import answer_check
 from counterprobe.grounding.worker import Worker
 from tests.grounding.scenes import picture, write_lines
@@ -24,7 +24,7 @@ CHOICE = (
 )
 MIXED = [
     {"question": "Is there a cat?", "answer": "No"},
-    {"question": "Is this cat big?", "choices": ["a dog", "a cat", "a cow"], "answer": 1},
+    {"question": "Is this cat big?", "choices": ["a dog", "a cat", "a cow"], "answer": "B"},
     {"question": "Where is the cat?", "answer": "under the Kitchen table"},
 ]
 MIXED[1]["hint"] = "It purrs."
@@ -115,20 +115,6 @@ def test_a_columns_name_changes_no_state(mixed, go, tmp_path):
 )
 def test_a_lead_in_is_what_most_answers_put_before_the_answer(kind, generated, lead_in):
     assert shared_lead_in(kind, generated) == lead_in
-
-
-def test_only_a_yes_or_a_no_is_one():
-    assert means_yes("0", "Look closely. Is there a cat?") is False
-    assert [means_yes(text) for text in ("Yes", "no.", "No, there is none", "1")] == [1, 0, 0, 1]
-    for answer, question in (
-        ("no fracture", ""),
-        ("1", "How many?"),
-        ("0", "Find x."),
-        ("1.5", ""),
-        ("-1", "Is there edema?"),
-        ("liver", ""),
-    ):
-        assert means_yes(answer, question) is None
 
 
 def checked(expected, said, kind="yes_no"):

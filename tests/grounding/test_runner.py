@@ -104,6 +104,7 @@ def test_the_right_letter_follows_its_choice(play):
         (Expected("yes_no", "no"), "NO, there is none", True),
         (Expected("yes_no", "no"), "Yes", False),
         (Expected("yes_no", "no"), "No one can tell", None),
+        (Expected("yes_no", "no"), "no-entry sign", None),
         (Expected("choice", "A", 3, ("C",)), "(C) a cow", True),
         (Expected("choice", "A", 3), "A cow", None),
         (Expected("open", "sofa", others=("Couch",)), "couch.", True),

@@ -21,14 +21,6 @@ KIND_INSTRUCTIONS: dict[Kind, str] = {
 KIND_NAMES = {"yes_no": "yes-or-no", "choice": "multiple-choice", "open": "open"}
 YES, NO = ("Yes", "yes"), ("No", "no")
 
-_PLAIN = {"yes": True, "true": True, "no": False, "false": False}
-# These also answer "how many?" and "present or absent?".
-_DOUBTFUL = {"y": True, "1": True, "present": True, "n": False, "0": False, "absent": False}
-_CLOSED_QUESTION = re.compile(
-    r"(^|[.:!\n]\s*)\W*(is|are|was|were|do|does|did|can|could|has|have|will|would|should)\b"
-    r"(?!.*\b(or|how|what|which|count)\b)",
-    re.IGNORECASE,
-)
 _BEFORE_THE_ANSWER: dict[Kind, str] = {
     "yes_no": r"(.*?)\b(?i:yes|no)\b\s*(?:[^\w\s]|$)",
     "choice": r"(.*?)\b[A-Z]\b\s*(?:[^\w\s]|$)",
@@ -84,17 +76,10 @@ class Expected:
         right, wrong = self.spellings
         if self.kind == "open":
             return text.strip(" .!\n").casefold() in {a.strip(" .!").casefold() for a in right}
-        found = re.match(r"\W*(\w+)\s*(?:[^\w\s]|$)", text)
+        # "No, there is not" is a no. "No fracture" and "no-entry sign" are not.
+        found = re.match(r"\W*(\w+)[ \t]*(?:[^\w\s-]|\n|$)", text)
         said = found and (found[1].capitalize() if self.kind == "yes_no" else found[1])
         return said in right if said in (*right, *wrong) else None
-
-
-def means_yes(answer: str, question: str = "") -> bool | None:
-    """Whether the answer is a yes or a no. "No, there is not" is one, and "no fracture" is not."""
-    # Nor is -1, with which some label sets mark a doubtful case.
-    found = re.match(r"\W*(?!(?<=[-−.<>])\d)(\w+)\s*(?:[,.!;](?!\d)|\W*$)", answer.casefold())
-    known = _PLAIN | _DOUBTFUL if not question or _CLOSED_QUESTION.search(question) else _PLAIN
-    return known.get(found[1]) if found else None
 
 
 def reworded(question: Question, edit: ReplaceText) -> Question:

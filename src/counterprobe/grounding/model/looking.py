@@ -10,7 +10,7 @@ from PIL import Image
 
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError, RunError
-from counterprobe.grounding.method.answers import Expected, means_yes, shared_lead_in
+from counterprobe.grounding.method.answers import Expected, shared_lead_in
 from counterprobe.grounding.method.edits import CLEAN, Ablate, Knockout, Variant, grey
 from counterprobe.grounding.method.looking import (
     Measures,
@@ -159,9 +159,7 @@ class Viewing:
 
     def _expected(self, answer: str) -> Expected:
         self._model.require_plain_text(answer)
-        yes = means_yes(answer, self.prompt.tokens.question)
-        # "Yes" is not held against "1" or "true", which a model that writes those would not say.
-        if yes is not None and answer.lstrip("\"'*(").lower().startswith(("yes", "no")):
+        if (yes := Expected("yes_no", "yes").judge(answer)) is not None:
             return Expected("yes_no", "yes" if yes else "no")
         return Expected("open", " ".join(answer.split()))
 

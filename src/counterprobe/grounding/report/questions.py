@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 from PIL import Image
 
-from counterprobe.grounding.method.answers import means_yes
+from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.report.previews import Preview, stored_picture, stored_previews, to_jpeg
 from counterprobe.report import (
@@ -50,7 +50,7 @@ def answered(row: pd.Series, preview: Preview | None) -> str:
 def _reads_as(wrote: str, row: pd.Series) -> bool:
     """Whether a reader would take the written answer for the expected one."""
     if row["kind"] == "yes_no":
-        return means_yes(wrote) == (row["answer"] == "yes")
+        return bool(Expected("yes_no", row["answer"]).judge(wrote))
     words, wanted = (re.findall(r"\w+", text.casefold()) for text in (wrote, row["answer"]))
     return words[: len(wanted)] == wanted
 
