@@ -47,7 +47,7 @@ def borrowed_places(scenes: Iterable[Scene]) -> dict[int, list[Move]]:
     groups = defaultdict(list)
     for found in objects:
         groups[found.label if images[found.label] > 1 else None].append(found)
-    moves = {}
+    moves: dict[int, list[Move]] = {}
     for group in groups.values():
         for index, own in enumerate(group):
             others = (other for other in _around(group, index) if other.cluster != own.cluster)
