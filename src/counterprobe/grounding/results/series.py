@@ -115,7 +115,10 @@ class Series:
 
     def at_places(self) -> "Series":
         """The target against its places, which have its position but not its object."""
-        scores = np.concatenate([self.scores[:, :1], self.places["score"]], axis=1)
+        target, places = self.scores[:, :1], self.places["score"]
+        # With no place, nothing tells the target from its position.
+        places = np.where(np.isnan(places).all(axis=1, keepdims=True), target, places)
+        scores = np.concatenate([target, places], axis=1)
         return replace(self, scores=scores, places={}, donors=None)
 
 
