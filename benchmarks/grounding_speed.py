@@ -113,12 +113,24 @@ def new_images(passes, seen):
             yield prompt
 
 
+@contextmanager
+def forgetful(model):
+    """Reuse work within an image, as a run does, but none from before."""
+    with mock.patch.object(model, "_image_work", ([], [], [], [])), model.reusing_image_work():
+        yield
+
+
 def floor(model, images, tokens):
     """Each image encoded once, and the decoder on that many tokens, in ideal batches."""
+    # Grey has few distinct tiles, so it stands only for itself.
+    plain = [p for p in images if p.inputs["pixel_values"].flatten(-2).std(-1).max() < 1e-3]
+    others = [prompt for prompt in images if prompt not in plain]
+    sampled = [(p, len(kind) / len(kind[:2])) for kind in (plain, others) for p in kind[:2]]
+    features = torch.randn(1, 16, model.decoder.config.hidden_size).to(model.device)
     for name, kernels in (("", nullcontext()), ("quick ", quick_products(model))):
         with kernels:
-            for prompt in images[:2]:
-                with timed(f"{name}encoding", len(images) / len(images[:2])):
+            for prompt, times in sampled:
+                with forgetful(model), timed(f"{name}encoding", times):
                     features = decoder_input(model, prompt).features
             # Rows of 16 tokens have next to no attention to compute.
             rows = features[:1, :16].repeat(min(64, -(-round(tokens) // 16)), 1, 1)
@@ -135,7 +147,7 @@ def baselines(model, passes, count):
         one = replace(one, edits=(), donors={}) if one.donors else one
         with timed("one pass per variant", times):
             plain.read([one])
-        with model.reusing_image_work(16):
+        with forgetful(model):
             decoder_input(model, one.prompt)
             with timed("reusing", times):
                 plain.read([one])
@@ -165,11 +177,8 @@ def main(arguments, scratch):
         passes, tokens, questions = run_task(worker, task)
         if passes:
             floor(model, list(new_images(passes, seen)), tokens)
-            kept = [list(remembered) for remembered in model._image_work]
             baselines(model, passes, arguments.passes)
             evaluation(model, passes, questions)
-            for remembered, before in zip(model._image_work, kept, strict=True):
-                remembered[:] = before
             counts.update(questions=questions, variants=len(passes), tokens=round(tokens))
 
     print(f"{chosen['model']}, {torch.get_num_threads()} thread(s), load {os.getloadavg()[1]:.1f}")

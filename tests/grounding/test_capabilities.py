@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from counterprobe import InputError
@@ -295,3 +296,18 @@ def test_a_clip_goes_through_the_models_own_video_processor(load, family, text):
     assert expected.keys() == prompt.inputs.keys()
     for name, value in expected.items():
         np.testing.assert_array_equal(prompt.inputs[name], value)
+
+
+def test_a_tile_or_a_frame_that_comes_again_is_encoded_once(load):
+    model, encoded = load("smolvlm2", tiling=True), []
+    frames = [picture(SIZES[0], seed) for seed in range(3)]
+    shown = Image.new("RGB", (90, 90), "grey"), Clip(frames, 3.0), Clip(frames[::-1], 3.0)
+    passes = [Pass(model.prompt(own, QUESTION, ""), states=True) for own in shown]
+    patches = model.network.model.vision_model.embeddings
+    with (
+        model.reusing_image_work(2),
+        patches.register_forward_hook(lambda _, __, output: encoded.append(len(output))),
+    ):
+        fast = FastEngine(model).read(passes)
+    assert len(passes[0].prompt.image_tokens) == 5 * 36 and sum(encoded) == 1 + 3
+    assert compare(fast, PlainEngine(model).read(passes), model.dtype).fault is None

@@ -99,6 +99,8 @@ def shares_of(views: Sequence[View], tokens: int) -> Any:
         share = overlap / np.diff(own)[:, None]
         return np.where(share > _SLIVER, share, 0)
 
+    if not views:
+        return None
     grid, shares = views[0], sparse.csc_array((tokens, views[0].tokens.size))
     for view in views:
         rows, columns = (

@@ -4,11 +4,13 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from transformers.modeling_outputs import BaseModelOutput
 
 from counterprobe.models.overriding import overriding
 
@@ -39,6 +41,27 @@ def remembering(owner: Any, method: str, calls: list[Any], most: int) -> Iterato
         return copy.copy(calls[-1][1])
 
     with overriding(owner, method, remembered):
+        yield
+
+
+@contextmanager
+def remembering_tiles(encoder: Any, calls: list[Any], images: int) -> Iterator[None]:
+    """SmolVLM encodes each tile alone. Grey's are all alike, and so are a reordered clip's."""
+
+    def encode(**given: Any) -> tuple[torch.Tensor]:
+        return (whole(**given).last_hidden_state,)
+
+    def by_tile(pixel_values: torch.Tensor, patch_attention_mask: torch.Tensor, **_: Any) -> Any:
+        tiles = zip(pixel_values.split(1), patch_attention_mask.split(1), strict=True)
+        with remembering(memory, "encode", calls, images * len(pixel_values)):
+            parts = [memory.encode(pixel_values=p, patch_attention_mask=mask) for p, mask in tiles]
+        return BaseModelOutput(torch.cat([part for (part,) in parts]))
+
+    if encoder is None:
+        yield
+        return
+    whole, memory = encoder.forward, SimpleNamespace(encode=encode)
+    with overriding(encoder, "forward", by_tile):
         yield
 
 

@@ -26,7 +26,7 @@ from counterprobe.grounding.model.network import (
     precision_of,
 )
 from counterprobe.grounding.model.prompt import ImageTokens, Prompt, image_marks, located, shares_of
-from counterprobe.grounding.model.remembering import remembering
+from counterprobe.grounding.model.remembering import remembering, remembering_tiles
 from counterprobe.grounding.settings import ModelSettings
 from counterprobe.models.hub import ModelSource, loading_model
 from counterprobe.models.loading import adapter_kinds, borrowing, lean_loading, unwrapped
@@ -86,7 +86,8 @@ class VisionLanguageModel:
         self.answer_gap = family.answer_gap()
         """The text between the prompt and the first word of the model's answer."""
         self._has_told_cost = False
-        self._image_work: tuple[list[Any], ...] = [], [], []
+        self._image_work: tuple[list[Any], ...] = [], [], [], []
+        self._shares = lru_cache(maxsize=64)(lambda *at: shares_of(family.views(*at), at[-1]))
         self._alone = lru_cache(maxsize=64)(self._shown_alone)
         added = self.tokenizer.added_tokens_decoder.values()
         self._control_tokens = ["<image>", *(token.content for token in added if token.special)]
@@ -174,7 +175,7 @@ class VisionLanguageModel:
     @contextmanager
     def reusing_image_work(self, images: int = 1) -> Iterator[None]:
         """Inside this, the last few `images` are not preprocessed or encoded a second time."""
-        padded, prepared, encoded = self._image_work
+        padded, prepared, encoded, tiles = self._image_work
         processor, network = self.family.processor, self.network.base_model
         with (
             remembering(self, "_padded", padded, images),
@@ -184,6 +185,7 @@ class VisionLanguageModel:
             ),
             remembering(network, "get_image_features", encoded, images),
             remembering(network, "get_video_features", encoded, images),
+            remembering_tiles(self.family.tile_encoder(network), tiles, images),
         ):
             yield
 
@@ -252,12 +254,12 @@ class VisionLanguageModel:
             return ImageTokens(tokens)
         seen = (max(size), max(size)) if self.family.pads else size
         grid = self.family.grid(seen, inputs, len(tokens))
-        if not (views := self.family.views(grid, seen, len(tokens))):
+        if (shares := self._shares(grid, seen, len(tokens))) is None:
             return ImageTokens(tokens)
         left, top, right, bottom = grid.view
         x, y = (seen[0] - size[0]) // 2, (seen[1] - size[1]) // 2
         in_original = replace(grid, view=(left - x, top - y, right - x, bottom - y))
-        return ImageTokens(tokens, in_original, shares_of(views, len(tokens)))
+        return ImageTokens(tokens, in_original, shares)
 
     def _shown_alone(self, size: tuple[int, int]) -> ImageTokens:
         image = self._padded(Image.new("RGB", size))[0]

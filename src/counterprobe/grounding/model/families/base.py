@@ -332,6 +332,10 @@ class Family:
         """The grid's tokens, then any tiles that show the image again. None if they are unknown."""
         return [View.of(grid)] if grid.rows * grid.columns == tokens else []
 
+    def tile_encoder(self, network: Any) -> Any:
+        """The module whose work on each tile can be reused, if there is one."""
+        return None
+
     def two_way(self, inputs: Inputs, image_tokens: Integers) -> tuple[range, ...]:
         """The stretches of positions that all see one another."""
         if not (self.attends_both_ways_in_image and len(image_tokens)):

@@ -50,6 +50,9 @@ class SmolVLM(Square):
         # Its template has a space before anything but an image.
         return (markup := super().video_markup) and f" {markup}"
 
+    def tile_encoder(self, network: Any) -> Any:
+        return network.vision_model
+
     def tiles(self, size: tuple[int, int]) -> tuple[int, int]:
         images = self.processor.image_processor
         _, rows, columns = images.get_number_of_image_patches(size[1], size[0], {})
