@@ -182,7 +182,7 @@ def test_an_empty_edit_that_disturbs_the_model_stops_a_run_and_fails_check(
 
     for module in ("plain", "attention"):
         monkeypatch.setattr(f"counterprobe.grounding.model.engine.{module}.attend", without_sinks)
-    with pytest.raises(RunError, match="An empty Knockout changes"):
+    with pytest.raises(RunError, match="An empty Knockout or Patch changes"):
         counterprobe.run(study("gpt_oss", probes=["flow"], engine=engine), tmp_path / "run")
     failed = [check for check in check_model(tiny("gpt_oss")) if check.outcome == "failed"]
     assert failed[0].name == "an empty mask changes nothing"

@@ -43,7 +43,7 @@ _NO_CELLS = f"Use only the words, image and pixels probes, and {_REPORT}."
 _WHAT_TO_DO = {
     "an empty mask changes nothing": _PRECISION,
     "a mask changes the state": _PRECISION,
-    "fast equals plain": f"Results stay right but take longer, so {_REPORT}.",
+    "fast equals plain": f"That takes longer, so {_REPORT}.",
     "masking every image token hides the image": _NO_CELLS,
     "a painted patch changes the expected tokens": f"Boxes would mask other tokens. {_NO_CELLS}",
 }

@@ -137,8 +137,8 @@ class VisionLanguageModel:
         inputs, image_tokens = self._processed(given, text)
         ids = inputs["input_ids"][0].numpy()
 
-        offsets, start = {}, family.chat(MARK, before).index(MARK)
-        plain = family.text_tokens(text)
+        offsets: dict[int, tuple[int, int]] = {}
+        start, plain = family.chat(MARK, before).index(MARK), family.text_tokens(text)
         for piece, first in zip(pieces, edges[::2], strict=True):
             own = piece[: max(len(question) - first, 0)]
             if own.strip() and text.startswith(own, start):

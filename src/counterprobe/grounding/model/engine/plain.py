@@ -25,6 +25,7 @@ from counterprobe.grounding.model.engine.passes import (
     Arguments,
     NoAttention,
     Pass,
+    TokenEdit,
     TokenIds,
     ablated,
     compare,
@@ -61,7 +62,8 @@ class PlainEngine:
 
     def _verify(self, passes: Sequence[Pass], readings: Sequence[Reading]) -> None:
         """Stop unless an empty edit of each kind that is new to this model is the clean pass."""
-        model, empty = self._model, {}
+        model = self._model
+        empty: dict[str, tuple[Pass, TokenEdit]] = {}
         for one in passes:
             for own in (one, *one.donors.values(), *(one.contrast or ())[1:]):
                 if own.attention or own.attribute:

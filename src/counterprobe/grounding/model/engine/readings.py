@@ -114,8 +114,8 @@ class Readings:
         tokens = {one: self._likeliest[place] for one, place in going.items()}
         for one, place in going.items():
             if one.contrast:
-                logits = self._logits[place], self._logits[going[one.opponent]]
-                token = int(contrasted(*logits, one.contrast[0]).argmax())
+                own, other = self._stacked([place, going[one.opponent]])
+                token = int(contrasted(own, other, one.contrast[0]).argmax())
                 tokens[one] = tokens[one.opponent] = token
         return {one: token for one, token in tokens.items() if token not in self._ends}
 
@@ -135,7 +135,7 @@ class Readings:
         if one.states:
             lower = [self._states[place][:skipped] for place in below]
             reading.states = np.concatenate([*lower, self._states[own][skipped:]])
-            reading.logits = to_array(self._logits[own]) if own in self._logits else None
+            reading.logits = self._logits.get(own)
         if one.attention:
             count = sum(layer <= skipped for layer in self._model.attention_layers)
             rows = [row for place in below for row in maps[place][:count]] + maps[own]
@@ -153,8 +153,10 @@ class Readings:
         return [(branch.owner(p), p) for p in range(one.last, one.last + len(candidate))]
 
     def _answer_logits(self, one: Pass) -> list[torch.Tensor]:
-        places = (self._places(one, candidate) for candidate in one.candidates)
-        return [torch.stack([self._logits[place] for place in own]) for own in places]
+        return [self._stacked(self._places(one, candidate)) for candidate in one.candidates]
+
+    def _stacked(self, places: Sequence[Place]) -> torch.Tensor:
+        return torch.from_numpy(np.stack([self._logits[place] for place in places]))
 
     def _logits_of(self, hidden: torch.Tensor) -> torch.Tensor:
         return self._capped(self._model.network.get_output_embeddings()(hidden).float())
@@ -173,4 +175,4 @@ class Readings:
         for (row, token), log_p in zip(asked, found, strict=True):
             self._log_p[places[row]][token] = log_p
         for row in (row for row, place in enumerate(places) if place in self._logits):
-            self._logits[places[row]] = logits[row].cpu().clone()
+            self._logits[places[row]] = to_array(logits[row]).copy()

@@ -104,6 +104,9 @@ class Tree:
         start = self._first_token(one, layer, len(ids), len(prompt_ids))
         if start >= len(ids):
             return clean
+        if one.generate and start < len(ids) / 2:
+            # With all of its keys in rows of its own, no step has to gather them.
+            start = 0
         last_taken: dict[Any, int] = defaultdict(int)
         for edit in (edit for edit in one.edits if isinstance(edit, Patch)):
             last_taken[edit.donor] = max([last_taken[edit.donor], *edit.tokens])

@@ -299,7 +299,7 @@ class Family:
             given = {"images": [list(shown.frames)], **self.image_options() | self._untiled}
         else:
             # Each frame lies in the middle of its share of the time.
-            count, seconds = len(shown.frames), shown.seconds
+            count, seconds = len(shown.frames), shown.seconds or len(shown.frames)
             middles = list(range(1, 2 * count, 2))
             timing = VideoMetadata(
                 2 * count, 2 * count / seconds, duration=seconds, frames_indices=middles
