@@ -221,7 +221,8 @@ def test_layers_that_bfloat16_gets_wrong_are_flagged_and_the_others_agree(
     layers = {}
     for dtype in ("bfloat16", "float32"):
         settings = study("smolvlm", engine=engine, dtype="auto", processor=processor, limit=4)
-        settings = replace(settings, model=network.to(getattr(torch, dtype)))
+        model = network.to(getattr(torch, dtype))
+        settings = replace(settings, model=model, question_type="localization")
         run = counterprobe.run(settings, tmp_path / dtype, progress=False)
         assert ("noise" in run.recorded) == (dtype == "bfloat16")
         layers[dtype] = run.table("layers")

@@ -3,14 +3,13 @@
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from counterprobe.errors import InputError
+from counterprobe.models.overriding import own_precision as own_precision
 
 _OWN_GROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
@@ -58,32 +57,6 @@ def memory_of(device: torch.device) -> float:
                 with suppress(OSError, ValueError):
                     limits.append(int((_CGROUPS / file).read_text()))
     return min(limits)
-
-
-@contextmanager
-def own_precision() -> Iterator[None]:
-    """Autocast and TF32 keep three digits of float32. cuDNN uses TF32 unless it is told not to."""
-    backends: Any = torch.backends
-    with ExitStack() as stack:
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        # torch has newer switches too, and refuses to read the older ones once those are set.
-        newer = []
-        try:
-            if (precision := torch.get_float32_matmul_precision()) != "highest":
-                stack.callback(torch.set_float32_matmul_precision, precision)
-                torch.set_float32_matmul_precision("highest")
-        except RuntimeError:
-            newer += [backends.cuda.matmul, backends.mkldnn.matmul]
-        try:
-            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            backends.cudnn.allow_tf32 = False
-        except RuntimeError:
-            newer += [backends.cudnn.conv, backends.cudnn.rnn]
-        for operation in newer:
-            stack.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
-            operation.fp32_precision = "ieee"
-        yield
 
 
 def is_out_of_memory(error: BaseException) -> bool:

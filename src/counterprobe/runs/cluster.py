@@ -13,8 +13,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from counterprobe.errors import InputError, RunError, say
+from counterprobe.models.overriding import own_precision
 from counterprobe.runs.results import Result
-from counterprobe.runs.work import Executor, Worker, full_precision, in_this_process
+from counterprobe.runs.work import Executor, Worker, in_this_process
 
 # Enough to keep a worker busy while the driver stores its last result.
 _TASKS_PER_WORKER = 3
@@ -254,7 +255,7 @@ def _do_task(token: str, start: Callable[[], Worker], payload: _Sealed) -> list[
             _started.clear()
             _use_the_threads_given()
             _started[token] = start()
-        with full_precision():
+        with own_precision():
             return list(_started[token](payload.open()))
 
 

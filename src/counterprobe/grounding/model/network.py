@@ -9,7 +9,7 @@ from counterprobe.grounding.method.measures import NOISE_FLOOR
 from counterprobe.grounding.model.families import family_for
 from counterprobe.grounding.model.families.base import Family
 from counterprobe.grounding.settings import ModelSettings
-from counterprobe.models.devices import is_out_of_memory, memory_of, own_precision, resolve_device
+from counterprobe.models.devices import is_out_of_memory, memory_of, resolve_device
 from counterprobe.models.hub import (
     ModelSource,
     loading_model,
@@ -17,6 +17,7 @@ from counterprobe.models.hub import (
     without_hub_kernels,
 )
 from counterprobe.models.loading import borrowing, lean_loading, loaded_source, unwrapped
+from counterprobe.models.overriding import own_precision
 
 # Past these shares of a state's size, its noise is that of the type.
 _ROUGHNESS = {"bfloat16": 1.5e-3, "float16": 1e-4}

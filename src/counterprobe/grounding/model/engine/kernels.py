@@ -16,9 +16,8 @@ from transformers.masking_utils import sdpa_mask
 
 from counterprobe.grounding.model.engine.passes import Arguments
 from counterprobe.grounding.model.vision_language import VisionLanguageModel
-from counterprobe.models.devices import own_precision
 from counterprobe.models.hub import without_hub_kernels
-from counterprobe.models.overriding import overriding
+from counterprobe.models.overriding import overriding, own_precision
 
 # cuDNN builds a plan for each new shape, and nearly every call here has one.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
