@@ -73,6 +73,7 @@ def test_a_failure_is_one_message_and_a_status(
     (tmp_path / "q.csv").write_text(content)
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     model = {"smolvlm": tiny("smolvlm"), "bert": tmp_path}.get(model, model)
+    named = ["--column", "label=label"] * (status == 1)
     found, _, errors = command(
         "grounding",
         tmp_path / "q.csv",
