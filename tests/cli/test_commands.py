@@ -76,6 +76,7 @@ def test_a_failure_is_one_message_and_a_status(
     named = ["--column", "label=label"] * (status == 1)
     found, _, errors = command(
         "grounding",
+        *named,
         tmp_path / "q.csv",
         "--model",
         model,
