@@ -1,5 +1,7 @@
 """The evidence study's tables and cards, under the contest's file names."""
 
+import json
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
@@ -15,9 +17,11 @@ from counterprobe.evidence.report.markdown import as_markdown
 from counterprobe.evidence.report.methods import compare_methods, methods_of
 from counterprobe.evidence.results.wording import CAVEATS
 from counterprobe.evidence.tables import MEASURES, misclassified
+from counterprobe.inputs.digests import as_json
+from counterprobe.privacy import public
 from counterprobe.report.spreadsheet import write_csv
 from counterprobe.report.style import plot_style
-from counterprobe.runs.files import replacing, write_bytes, write_json
+from counterprobe.runs.files import replacing, write_bytes
 
 Runs = Mapping[str, Run]
 """By model."""
@@ -95,15 +99,17 @@ def write_files(
         "versions": mofe.manifest["versions"],
         "files": [path.relative_to(folder).as_posix() for path in files],
     }
-    write_json(folder / MANIFEST, manifest)
+    # Not `write_json`, which would cut the checkpoints' paths that `router-heatmaps` reads.
+    paths = {"checkpoints": manifest.pop("checkpoints")}
+    text = json.dumps(public(as_json(manifest)) | as_json(paths), indent=2, ensure_ascii=False)
+    write_bytes(folder / MANIFEST, text.encode(errors="backslashreplace"))
     return comparison.sentence
 
 
 def _about(checkpoint: Checkpoint, folder: Path) -> dict[str, object]:
-    path, root = checkpoint.path.resolve(), folder.resolve()
     return {
-        # Relative where it can be, so that the folder may be moved.
-        "path": path.relative_to(root) if path.is_relative_to(root) else path,
+        # Relative, so that the folder may be moved.
+        "path": os.path.relpath(checkpoint.path.resolve(), folder.resolve()),
         "dimensions": checkpoint.dimensions,
         "class_names": checkpoint.class_names,
         "settings": checkpoint.training["settings"],
