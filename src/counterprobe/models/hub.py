@@ -145,7 +145,11 @@ def _fetch(name: str, file: str, revision: str | None) -> Path | None:
         return Path(hf_hub_download(name, file, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return None
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
+        # A mirror's 404 lacks the header by which the Hub's client knows a missing file.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status == 404 and file == _ADAPTER_CONFIG:
+            return None
         cached = partial(try_to_load_from_cache, name, revision=revision)
         # Whatever fetched the weights fetched the configs first.
         signs = (*_WEIGHT_FILES, *([_CONFIG, _ADAPTER_CONFIG] if constants.HF_HUB_OFFLINE else []))
