@@ -153,7 +153,7 @@ def _examples(
     ends, letters = np.cumsum(design.rows.lengths), np.array([*design.rows.alphabet.letters, "?"])
     for code, rows in places.items():
         for row in np.unique(rows[(np.arange(_EXAMPLES) * 2 + 1) * len(rows) // (2 * _EXAMPLES)]):
-            record = ends.searchsorted(row, side="right")
+            record = int(ends.searchsorted(row, side="right"))
             start = ends[record] - design.rows.lengths[record]
             own = slice(max(start, row - _ROWS_AROUND), min(ends[record], row + _ROWS_AROUND))
             at = row - own.start

@@ -1,5 +1,6 @@
 """What the report says to a reader from another field: its first screen, and each finding."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from counterprobe.codes.results.comparisons import LABEL, accuracies
@@ -143,7 +144,7 @@ def _control(found: Finding, usual: str) -> str:
     return "codes from matching positions" if found.control == BY_POSITION else usual
 
 
-def _about_letters(run: StoredRun, rivals: list[str]) -> str:
+def _about_letters(run: StoredRun, rivals: Sequence[str]) -> str:
     accuracy = accuracies(run.table("groups"), run.table("controls"))[0].mean()
     names = {"transfer": _control(run.findings["transfer"], "shuffled codes")}
     by_standing: dict[str, list[str]] = {}
