@@ -353,3 +353,4 @@ def test_a_label_of_the_whole_sequence_is_said_to_be_untestable(corpus):
     kinds = [np.full(len(text), n % 2) for n, text in enumerate(corpus[0])]
     outcome = transfer(kinds, corpus[0], labels={"kind": kinds}, k=2, shuffles=1, explain=False)
     assert any("never varies within a sequence" in warning for warning in outcome.warnings)
+    assert outcome.findings["label_kind"].margin is None

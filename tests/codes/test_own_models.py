@@ -264,7 +264,7 @@ def test_stored_settings_repeat_a_run_and_a_changed_file_stops_it(corpus, tmp_pa
     assert study == Codes("r.jsonl", embeddings="x.npz", training=Training((4, 4)), **settings)
     first = run(study, tmp_path / "first")
     assert Codes(**first.settings) == study
-    assert "layout “table”. Its “kin” says" in first.metrics["summaries"]["input"]
+    assert "the same “kin” stayed together" in first.metrics["summaries"]["split"]
 
     fit = Worker.__call__
 

@@ -49,7 +49,7 @@ def test_the_command_on_embeddings(corpus, tmp_path):
     arguments = ["codes", records, "--embeddings", tmp_path / "x.pt", "--out", tmp_path / "run"]
     result = CliRunner().invoke(app, [*map(str, arguments), *flags.split()], catch_exceptions=False)
     assert "carry local sequence" in result.output
-    assert "layout “table”" in result.output
+    assert "Layout: table" in result.output
     with pytest.raises(InputError, match="Commas part the numbers of --sweep"):
         CliRunner().invoke(app, [*map(str, arguments), "--sweep", "4,096"], catch_exceptions=False)
 

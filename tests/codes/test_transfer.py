@@ -254,7 +254,6 @@ def test_few_families_are_each_held_out_in_turn():
     assert outcome_of(known.first(3), *few, **settings).findings["transfer"].verdict == "above"
     outcome = outcome_of(known.first(3), *few, folds=1, **settings)
     assert "at least 4 more held-out families" in outcome.findings["transfer"].text
-    assert "Leave --folds out" in outcome.warnings[0]
 
 
 @pytest.mark.parametrize(

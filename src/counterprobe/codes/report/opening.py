@@ -11,12 +11,13 @@ from counterprobe.report.page import is_tested
 from counterprobe.runs import Finding, StoredRun
 
 _NOUNS = {"rna": "nucleotide sequence", "dna": "DNA sequence", "protein": "protein"}
+_LETTERS = {"rna": "nucleotide", "dna": "nucleotide", "protein": "amino acid"}
 _WELL_USED = 21
 _NEXT_TO_NOTHING = 0.001
 _LEADS = {
     "above": "A vocabulary",
     "below": "No sign of a vocabulary",
-    "negligible": "No vocabulary",
+    "negligible": "No better than the control",
     "unclear": "Not shown to be a vocabulary",
 }
 _TERMS = (
@@ -63,7 +64,7 @@ def _count(run: StoredRun) -> str:
 
 def kmer_of(run: StoredRun) -> str:
     """Such as `the 3 amino acids starting there`."""
-    letter = "amino acid" if run.recorded["alphabet"] == "protein" else "nucleotide"
+    letter = _LETTERS.get(run.recorded["alphabet"], "letter")
     side = "ending" if run.metrics.get("direction") == "backward" else "starting"
     return f"the {counted(run.recorded['k'], letter)} {side} there"
 
@@ -111,8 +112,9 @@ def opening(run: StoredRun) -> Opening:
         lead = _LEADS[deciding.verdict] if is_tested(deciding) else "No test was possible"
     meanings = [kmer_of(run)] * bool(k) + [f"its “{shortened(name, 30)}”" for name in labels]
     count = len(candidates_in(run.recorded))
+    place = f"{_LETTERS[run.recorded['alphabet']]}, or letter," if k else "position"
     return Opening(
-        asked=f"Each position of {_count(run)} was given a number, its code, {_made_by(run)}. In a "
+        asked=f"Each {place} of {_count(run)} was given a number, its code, {_made_by(run)}. In a "
         "vocabulary, a code means the same thing everywhere. In a hash, it does not.",
         example=_label_example(run, labels[0]) if by_label else _kmer_example(run),
         did=f"We learnt what each code says about {listed(meanings)}, tested that on data kept "

@@ -291,6 +291,8 @@ def _split(run: StoredRun) -> Section:
     if facts["k"]:
         text += f" Of those, {percent(facts['leakage'])} share a 20-mer with their training set."
     text += "".join(f" {read}" for read in run.metrics.get("summaries", {}).values())
+    if layout := facts.get("layout"):
+        text += f" The file was read in the layout “{layout}”."
     if count := facts.get("ambiguous_windows"):
         text += (
             f" {counted(count, 'position')} had an ambiguous letter in their k-mer, and so no "

@@ -166,7 +166,8 @@ def comparisons_of(
         groups, bits = label_bits(candidates, "bits", name)
         has_clocks = "position_bits" in candidates[0]
         placed = label_bits(candidates, "position_bits", name)[1][:, 1:] if has_clocks else None
-        margin = OF_THE_ENTROPY * label["entropy"] * is_bounded or None
+        # Nor is anything ruled out about a label that the control cannot take from the codes.
+        margin = OF_THE_ENTROPY * label["entropy"] * is_bounded * label["varies_in_groups"] or None
         found[LABEL + name] = Comparison.of(
             groups, bits[:, 0], bits[:, 1:], seed,
             placed=placed, margin=margin, tests=len(labels), in_bits=True,

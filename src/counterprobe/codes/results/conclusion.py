@@ -39,11 +39,10 @@ from counterprobe.codes.tables import (
 )
 from counterprobe.report import listed, percent
 from counterprobe.runs import Outcome, Result, StoredRun
-from counterprobe.stats.verdicts import FEWEST_CLUSTERS, columns_of
+from counterprobe.stats.verdicts import columns_of
 
 _COLLAPSED = 0.01
 _LEAKAGE_TO_WARN_OF = 0.2
-_FEWEST_HITS = 20
 _AS_THEY_ARE = ("groups", "controls", "codebook", "letter_hits", "logos", "examples")
 
 
@@ -59,10 +58,8 @@ def conclude(run: StoredRun) -> Outcome:
     outcome = summarise(candidates, facts, settings["seed"])
     metrics, tables = dict(outcome.metrics), dict(outcome.tables)
     warnings = [*outcome.warnings, *facts["input_warnings"]]
-    if layout := facts.get("layout"):
-        column = facts["grouped_by"] if facts["split"] == "family" else None
-        grouped = f" Its “{column}” says which records are held out together." * bool(column)
-        metrics["summaries"] = {"input": f"The file was read in the layout “{layout}”.{grouped}"}
+    if (column := facts.get("grouped_by")) and facts["split"] == "family":
+        metrics["summaries"] = {"split": f"Records with the same “{column}” stayed together."}
     if settings["codes"] is None:
         metrics["vocabulary"] = vocabulary = math.prod(settings["training"]["levels"])
         warnings += _fit_warnings(dict(zip(names, candidates, strict=True)), vocabulary, facts)
@@ -103,8 +100,7 @@ def summarise(candidates: Sequence[Frames], facts: Mapping[str, Any], seed: int)
         metrics["shown"] = names[headline.shown].name
         tables["layers" if names[0].quantiser else "codebooks"] = _by_candidate(comparisons, named)
     tables["scores"] = _scores(comparisons)
-    warnings = [*_warnings(metrics, facts), *_label_warnings(comparisons, facts, metrics)]
-    warnings += _coverage_warnings(named)
+    warnings = [*_warnings(comparisons, facts), *_coverage_warnings(named)]
     return Outcome(findings_of(comparisons, facts, tables), metrics, tables, warnings)
 
 
@@ -231,13 +227,8 @@ def _sweep(sizes: dict[int, Frames], facts: Mapping[str, Any], seed: int) -> pd.
     return rows.assign(**columns, **columns_of(found.result))
 
 
-def _warnings(metrics: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[str]:
+def _warnings(comparisons: Mapping[str, Comparison], facts: Mapping[str, Any]) -> Iterator[str]:
     units = plural(facts["unit"])
-    if (count := metrics["held_out_groups"]) < FEWEST_CLUSTERS:
-        yield (
-            f"Too few {units} are held out for a test: {count}, where it needs "
-            f"{FEWEST_CLUSTERS}. Leave --folds out, and each is held out in turn."
-        )
     if facts.get("leakage", 0) > _LEAKAGE_TO_WARN_OF:
         yield (
             f"{percent(facts['leakage'])} of the held-out sequences share a 20-mer with "
@@ -248,32 +239,11 @@ def _warnings(metrics: Mapping[str, Any], facts: Mapping[str, Any]) -> Iterator[
             f"Copies are not independent evidence, so {units} that share a record, or a stretch of "
             f"sequence, count as one. That leaves {count:,} fewer."
         )
-    if facts["k"]:
-        best = max(metrics["accuracy"], metrics["transfer_control_accuracy"])
-        if (hits := round(best * metrics["held_out_rows"])) < _FEWEST_HITS:
-            yield (
-                f"The held-out rows give only about {hits} hits, too few to show a small effect. "
-                "Use more sequences, --folds 4 or a smaller k."
-            )
-
-
-def _label_warnings(
-    comparisons: Mapping[str, Comparison], facts: Mapping[str, Any], metrics: Mapping[str, Any]
-) -> Iterator[str]:
     for name, label in facts["labels"].items():
         if label["classes"] < 2:
             yield f"The label “{name}” has only one class, so it has no finding."
         elif LABEL + name not in comparisons:
             yield ONE_SIDED.format(name)
-        elif (
-            (count := len(comparisons[LABEL + name].groups))
-            < FEWEST_CLUSTERS
-            <= metrics["held_out_groups"]
-        ):
-            yield (
-                f"Only {count} of the held-out {plural(facts['unit'])} have the label “{name}”, "
-                f"where a test needs {FEWEST_CLUSTERS}. Label more of them, or use --folds 4."
-            )
         elif not label["varies_in_groups"]:
             unit, own = ("sequence", "sequences") if facts["k"] else ("group", "groups")
             yield (

@@ -31,7 +31,7 @@ _TRANSFER = {
 }
 _CARRYING = {
     "above": "carry",
-    "negligible": "tell next to nothing about",
+    "negligible": "tell hardly more than their control about",
     "unclear": "are not shown to carry",
 }
 CONTROLS = {
