@@ -18,6 +18,8 @@ from counterprobe.comparisons.page import _opening
 from counterprobe.evidence import Evidence
 from counterprobe.evidence.report.page import describe as describe_evidence
 from counterprobe.grounding import Grounding
+from counterprobe.grounding.method.probe import Description
+from counterprobe.grounding.method.readouts import ANSWER
 from counterprobe.grounding.report import figures
 from counterprobe.grounding.report.previews import Preview
 from counterprobe.grounding.report.questions import answered
@@ -75,7 +77,9 @@ def test_a_written_answer_is_called_right_only_if_it_reads_so(
 
 
 def test_a_point_without_an_interval_is_not_drawn_as_a_certain_one():
-    figure = figures.answer_figure(EFFECTS.assign(group=["all", "rare"]), None, "")
+    figure = figures.answer_figure(
+        Description("p", ()), {ANSWER: EFFECTS.assign(group=["all", "rare"])}, None
+    )
     points = {line.get_label(): list(line.get_xdata()) for line in figure.axes[0].lines[1:]}
     assert points == {"above": [0.5], "too few data for an interval": [0.2]}
 
@@ -99,6 +103,7 @@ def test_a_list_by_label_has_one_column_of_labels(tiny, tmp_path):
     run = counterprobe.run(replace(study, controls=1), tmp_path / "run")
     page = (run.path / "report.html").read_text()
     assert page.count("<select") == 1
+    assert "One whole prompt, as it was asked" in page and "? Untested" in page
     # Four questions allow no test, and so no p.
     assert "p = 1" not in page
 
