@@ -36,7 +36,7 @@ def test_constant_data_are_judged_by_the_exact_bound(test):
     assert (many.verdict, few.verdict, few.reason) == (("negligible",), ("unclear",), (None,))
     assert many.high[0] == pytest.approx(stats.binomtest(0, 200).proportion_ci().high)
     enough = 4 * -(-(24 + few.more[0]) // 4)
-    assert enough < 80 and test(np.zeros(enough), margin=0.05).verdict == ("negligible",)
+    assert enough < 300 and test(np.zeros(enough), margin=0.05).verdict == ("negligible",)
     assert test(np.zeros(200)).reason == ("the data are constant",)
 
 
@@ -69,7 +69,7 @@ def test_the_margin_of_a_ratio():
     ("count", "words"),
     [
         (200, "at most 1.83 points either way"),
-        (24, "About 50 more families would probably settle it."),
+        (24, "About 220 more families would probably settle it."),
         (4, "untested: too few independent clusters: 4, where a test needs 6."),
     ],
 )

@@ -16,12 +16,9 @@ from counterprobe.stats.verdicts import (
     ALPHA,
     FEWEST_CLUSTERS,
     Contrast,
-    columns_of,
     judged,
     why_untestable,
 )
-
-__all__ = ["ALPHA", "FEWEST_CLUSTERS", "columns_of", "contrast", "why_untestable"]
 
 # Past this many, clusters are pooled for resampling: the reference no longer changes.
 _MOST_RESAMPLED_CLUSTERS = 1024

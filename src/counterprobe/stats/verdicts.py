@@ -73,7 +73,8 @@ def judged(
             above = np.maximum(above, np.where((p <= alpha) & (effect < 0), diluted, up))
             # What is unseen shrinks with the count, and the rest with its root.
             unseen, room = -largest * np.log1p(-data.unseen_share(tail)), margin - size
-            seen = _LIKELY * np.maximum(np.where(effect > 0, above, below) - unseen, 0)
+            # More data will probably vary at least as much as one such cluster would make these.
+            seen = _LIKELY * np.maximum(np.where(effect > 0, above, below) - unseen, unseen / 2)
             root = (seen + np.sqrt(seen**2 + 4 * unseen * room)) / (2 * room)
             growth = np.fmin(growth, np.where(room > 0, root**2, np.nan))
     low, high = effect - below, effect + above

@@ -8,7 +8,7 @@ from counterprobe.codes.tables import Candidate, candidates_in
 from counterprobe.comparisons import Scores, identities
 from counterprobe.errors import InputError
 from counterprobe.runs import StoredRun
-from counterprobe.stats.contrasts import columns_of
+from counterprobe.stats.verdicts import columns_of
 
 
 def scores(run: StoredRun) -> dict[str, Scores]:
