@@ -9,13 +9,13 @@ from PIL import Image
 
 from counterprobe.grounding import Question
 from counterprobe.grounding.method.regions import Grid
-from counterprobe.grounding.method.runner import Abilities, Identity, Reading
+from counterprobe.grounding.method.runner import Abilities, Identity, Model, Reading
 from counterprobe.grounding.method.spans import Tokens
 
 SIDE, CELLS = 64, 8
 
 
-class Toy:
+class Toy(Model):
     """A model and its own runner. It sees only pixels and text, as a served one does.
 
     `answers(image, text)` gives a text, or the score of the expected answer.

@@ -17,7 +17,7 @@ _MODEL = "A transformers image-text model, by Hub name or folder."
 def look(
     image: Annotated[Path, Option("An image file.", "IMAGE", positional=True)],
     question: Annotated[str, Option("In quotation marks.", "QUESTION", positional=True)],
-    model: Annotated[str, Option(_MODEL, "MODEL")],
+    model: Annotated[str, Option(f"{_MODEL[:-1]}; or its name on the --server.", "MODEL")],
     out: Annotated[Path, Option("The folder for the picture and its numbers.", "DIR")],
     **settings: Any,
 ) -> None:

@@ -11,19 +11,18 @@ from counterprobe.grounding.data.embedded import Embedded, ImageStore
 from counterprobe.grounding.data.images import load_image
 from counterprobe.grounding.data.screening import LONGEST_QUESTION
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.looking import words_of
-from counterprobe.grounding.model.checks import Check, run_checks
-from counterprobe.grounding.model.looking import Viewing
-from counterprobe.grounding.model.vision_language import open_model, require_support
+from counterprobe.grounding.method.looking import Measures, words_of
 from counterprobe.grounding.report.seen import FILES, Seen
+from counterprobe.grounding.served.looking import look_at
 from counterprobe.grounding.settings import LookSettings, Model, ModelSettings
-from counterprobe.models.devices import is_out_of_memory
 from counterprobe.models.hub import locate_model
 from counterprobe.options import checked
 from counterprobe.runs.files import claimed, require_ours
 
 if TYPE_CHECKING:
     from transformers import ProcessorMixin
+
+    from counterprobe.grounding.model.checks import Check
 
 # Each word costs a pass over the rest of the question.
 _MOST_WORDS = 200
@@ -50,7 +49,7 @@ def look(
         answer: the answer to explain, in place of the model's own.
         out: a folder in which to save the picture and its numbers.
         options: `method="pixels"` with `tiles`, `instruction`, `engine`, and `Grounding`'s own for
-            the model, such as `device` and `dtype`.
+            the model, such as `device` and `dtype`, or `server`.
     """
     settings = LookSettings(answer=answer, **options)
     if len(question) > LONGEST_QUESTION:
@@ -67,34 +66,55 @@ def look(
         )
     with ExitStack() as stack:
         try:
-            pixels, source = _upright(image), _located(model, settings)
-            _require_grid(source, settings, processor)
+            pixels, question = _upright(image), question.strip()
+            if settings.server is None:
+                model = _located(model, settings)
+                _require_grid(model, settings, processor)
             if out is not None:
                 stack.enter_context(claimed(out, "look"))
                 require_ours(out, FILES)
-            with open_model(source, settings, processor) as opened, opened.reusing_image_work(2):
-                seen = Seen(**vars(Viewing(opened, pixels, question.strip(), settings).measure()))
+            if settings.server is None:
+                measures = _look_inside(model, pixels, question, settings, processor)
+            else:
+                measures = look_at(str(model), pixels, question, settings)
         except Unusable as fault:
             raise InputError(fault.detail) from None
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunError(
-                "One pass over this image does not fit in memory. Free some, or use a smaller "
-                "image or a larger device."
-            ) from None
+        seen = Seen(**vars(measures))
         if out is not None:
             seen.save(out)
     return seen
 
 
-def check_model(model: Any, *, processor: Any = None, **options: Any) -> list[Check]:
+def _look_inside(
+    source: Any, image: Image.Image, question: str, settings: LookSettings, processor: Any
+) -> Measures:
+    # These import torch, which a look at a served model does without.
+    from counterprobe.grounding.model.looking import Viewing
+    from counterprobe.grounding.model.vision_language import open_model
+    from counterprobe.models.devices import is_out_of_memory
+
+    try:
+        with open_model(source, settings, processor) as opened, opened.reusing_image_work(2):
+            return Viewing(opened, image, question, settings).measure()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            "One pass over this image does not fit in memory. Free some, or use a smaller "
+            "image or a larger device."
+        ) from None
+
+
+def check_model(model: Any, *, processor: Any = None, **options: Any) -> "list[Check]":
     """Open a model as `Grounding` would with these options, and test what the probes rely on.
 
     `model` is a Hub name, a folder, or a loaded model given with its `processor`. The options are
     `Grounding`'s own for the model: `device`, `dtype`, `pad_square` and so on. A checkpoint with
     missing weights raises `InputError`, as it does in a study.
     """
+    from counterprobe.grounding.model.checks import run_checks
+    from counterprobe.grounding.model.vision_language import open_model
+
     settings = ModelSettings(**options)
     with open_model(_located(model, settings), settings, processor) as opened:
         return run_checks(opened)
@@ -121,6 +141,8 @@ def _upright(image: Any) -> Image.Image:
 
 
 def _require_grid(source: Any, settings: LookSettings, processor: Any) -> None:
+    from counterprobe.grounding.model.vision_language import require_support
+
     require_support(source, settings, (), processor)
     try:
         require_support(source, settings, {"grid"}, processor)

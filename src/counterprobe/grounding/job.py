@@ -41,6 +41,10 @@ _LEAD_IN_QUESTIONS = 3
 
 def model_of(settings: Grounding) -> Model:
     """The one place that tells the kinds of model apart."""
+    if settings.server is not None:
+        from counterprobe.grounding.served.runner import ServedModel
+
+        return ServedModel(settings.server, str(settings.model), settings.concurrency)
     return LocalModel(settings.model)
 
 
@@ -63,6 +67,9 @@ def prepare(settings: Grounding) -> Job:
     readable = [question for question in questions if not question.fault]
     _require_answers(described, readable)
     needs = _needs(settings, described, questions)
+    # Only its trials show whether a user's probe must be refused before the first request.
+    if not any(map(is_users, probes)):
+        model.reach()
     screened = screen(
         settings.questions,
         questions,
@@ -132,6 +139,7 @@ def _require_same_trials(
     run: StoredRun,
 ) -> None:
     """A user's probe may be repaired between runs, if it still asks what it asked before."""
+    model.resume(run.recorded)
     if code != UNKNOWN and code == run.recorded.get("probe_code", code):
         return
     whole = run.tables if run.manifest["state"] == "complete" else []
@@ -284,12 +292,16 @@ def _compute(
         (s for b in blocks for s in b.scenes), key=lambda s: s.samples[0].question.sample
     )
     lead_ins = work.recorded.get("lead_ins") or _lead_ins(settings, scenes)
+    lead_ins = lead_ins if model.abilities.lead_in else {}
     start = partial(_start, light, model, _Portable(probes), scenes[:_REHEARSED_SCENES], lead_ins)
     tasks = [
         Task(_numbers(b.scenes), b, [file for scene in b.scenes for file in scene.files])
         for b in blocks
     ]
-    work.map(SAMPLES, tasks, start, label="Questions")
+    try:
+        work.map(SAMPLES, tasks, start, label="Questions", threads=model.threads)
+    finally:
+        work.record(**model.close())
     # The worker's cycles would keep the model in memory while the report is drawn.
     gc.collect()
 

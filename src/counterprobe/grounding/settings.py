@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -46,7 +46,32 @@ _loading = partial(Option, group="The model")
 
 Model = Annotated[
     "str | Path | PreTrainedModel",
-    Option("A transformers image-text model, by Hub name or folder.", "MODEL", may_change=True),
+    Option(
+        "A transformers image-text model, by Hub name or folder; or its name on the --server.",
+        "MODEL",
+        may_change=True,
+    ),
+]
+Server = Annotated[
+    str | None,
+    Option(
+        "Ask an OpenAI-compatible server, such as http://localhost:8000/v1. Any key is read from "
+        "COUNTERPROBE_API_KEY.",
+        "URL",
+        may_change=True,
+    ),
+]
+Concurrency = Annotated[
+    int | None,
+    Option(
+        "Requests to the server that are in flight at once.",
+        "N",
+        default_is="8; for llama.cpp, its slots",
+        least=1,
+        most=512,
+        may_change=True,
+        group=RUNNING,
+    ),
 ]
 FlowPath = Literal["object>text", "label>answer", "image>text", "image>answer", "grey_from"]
 BoxConvention = Literal[
@@ -63,6 +88,21 @@ def _line_breaks(text: str) -> str:
 def _arrows(paths: Sequence[str]) -> list[str]:
     """A shell would take `>` for a redirection."""
     return [path.replace("-", ">") for path in paths]
+
+
+def _require_fit_for_server(settings: "LookSettings | Grounding") -> None:
+    if settings.server is None:
+        if settings.concurrency:
+            raise InputError("--concurrency applies only to a served model. Add --server.")
+        return
+    local = {field.name for field in fields(ModelSettings)} - {"device"}
+    local |= {"answer_prefix", "processor"}
+    for field in fields(settings):
+        if field.name in local and getattr(settings, field.name) not in (field.default, ""):
+            raise InputError(
+                f"{field.name} applies only to a model that is loaded here, and a server has its "
+                "own settings. Leave it out."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,11 +163,16 @@ class LookSettings(ModelSettings):
         str, Option("Follows the question. '' leaves it out.", "TEXT", parse=_line_breaks)
     ] = SHORT_ANSWER
     engine: Engine = "fast"
+    server: Server = None
+    concurrency: Concurrency = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _require_fit_for_server(self)
         if self.answer is not None and not self.answer.strip():
             raise InputError("The answer is empty. Give one, or leave it out for the model's own.")
+        if self.server is not None and self.method != "pixels":
+            raise InputError("A served model's tokens are out of reach. Add --method pixels.")
         if self.method != "pixels" and self.tiles != LookSettings.tiles:
             raise InputError("--tiles applies only to the pixel map. Add --method pixels.")
 
@@ -154,6 +199,7 @@ class Grounding(ModelSettings, Study):
         Option("The folder of images.", "DIR", default_is="beside QUESTIONS", may_change=True),
     ] = None
     _: KW_ONLY
+    server: Server = None
     processor: Annotated[
         "ProcessorMixin | None", Option("The processor of a loaded model.", may_change=True)
     ] = None
@@ -270,9 +316,13 @@ class Grounding(ModelSettings, Study):
             group=RUNNING,
         ),
     ] = None
+    concurrency: Concurrency = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _require_fit_for_server(self)
+        if self.server is not None and not isinstance(self.model, str):
+            raise InputError("With a server, model is the name by which that server knows it.")
         given = [str(probe) if isinstance(probe, Path) else probe for probe in self.probes]
         named = dict.fromkeys(probe for probe in given if isinstance(probe, str))
         unknown = [name for name in named if name not in PROBES and not re.search(r"\.py\b", name)]

@@ -28,6 +28,8 @@ ANSWER_SCORES = pa.schema(
         "edited": pa.bool_(),
         "partner": pa.int64(),
         "donor_cluster": pa.string(),
+        # What was written, where it is none of the answers that can be given.
+        "unmatched": pa.string(),
     }
 )
 READOUT_SCORES = pa.schema([*ANSWER_SCORES, ("readout", pa.string()), ("layer", pa.int64())])
@@ -41,6 +43,7 @@ CLEAN_ANSWERS = pa.schema(
         "score": pa.float64(),
         "correct": pa.bool_(),
         "on_candidates": pa.float64(),
+        "unmatched": pa.string(),
     }
 )
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from counterprobe.errors import InputError
-from counterprobe.models.overriding import own_precision as own_precision
 
 _OWN_GROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 

@@ -1,10 +1,12 @@
 """Doing a study's tasks: each once, stored as it finishes, with a progress bar."""
 
-import sys
-from collections import Counter
+import queue
+import threading
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import suppress
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +15,7 @@ from rich.console import Console
 
 from counterprobe.errors import RunError, printable, say
 from counterprobe.inputs.digests import as_json, require_unchanged
+from counterprobe.models.overriding import own_precision
 from counterprobe.privacy import public
 from counterprobe.runs.files import write_bytes, write_json
 from counterprobe.runs.folder import INPUT, MANIFEST, SAMPLES, StoredRun, journal_path
@@ -70,17 +73,47 @@ class Job:
 def in_this_process(start: Callable[[], Worker], payloads: Sequence[Any]) -> Iterator[Result]:
     worker = start()
     for payload in payloads:
-        with full_precision():
+        with own_precision():
             yield from worker(payload)
 
 
-def full_precision() -> AbstractContextManager[None]:
-    """Around every task of every study. A worker that has no use for torch never imports it."""
-    if "torch" not in sys.modules:
-        return nullcontext()
-    from counterprobe.models.devices import own_precision
+def in_threads(
+    count: int, start: Callable[[], Worker], payloads: Sequence[Any]
+) -> Iterator[Result]:
+    """For tasks that mostly wait. A failure is raised once the others have given what they have."""
+    worker, waiting, count = start(), deque(payloads), min(count, len(payloads))
+    finished: queue.SimpleQueue[Result | BaseException | None] = queue.SimpleQueue()
 
-    return own_precision()
+    def serve() -> None:
+        try:
+            for payload in iter(lambda: _next(waiting), None):
+                for result in worker(payload):
+                    finished.put(result)
+        except BaseException as failure:
+            waiting.clear()
+            finished.put(failure)
+        finished.put(None)
+
+    failures = []
+    try:
+        for _ in range(count):
+            threading.Thread(target=serve, daemon=True).start()
+        for _ in range(count):
+            for found in iter(finished.get, None):
+                if isinstance(found, Result):
+                    yield found
+                else:
+                    failures.append(found)
+    finally:
+        waiting.clear()
+    if failures:
+        raise failures[0]
+
+
+def _next(waiting: deque[P]) -> P | None:
+    with suppress(IndexError):
+        return waiting.popleft()
+    return None
 
 
 class Work:
@@ -132,12 +165,15 @@ class Work:
         start: Callable[[], Callable[[P], Iterable[Result]]],
         *,
         label: str,
+        threads: int = 0,
     ) -> None:
         """Run the tasks that are not yet stored.
 
         `start` is called once in each process, only if there is work, and returns the function
         that does one task. On a cluster it and the payloads are pickled, and workers must not
-        write in the run folder: they return `Result.files`.
+        write in the run folder: they return `Result.files`. With `threads`, that many share one
+        such function in this process, whatever the run's workers. Progress shows the counts in
+        the fact `usage`.
         """
         require_journal(path := journal_path(self.folder, stage))
         journal = Journal(path)
@@ -155,8 +191,11 @@ class Work:
         put_off: list[Skip] = []
         reads = {key: task.reads for task in tasks for key in task.keys}
         with self._progress() as bar:
-            row = bar.add_task(printable(label), total=total, completed=total - len(wanted))
-            for result in self._executor(start, payloads):
+            row = bar.add_task(
+                printable(label), total=total, completed=total - len(wanted), usage=""
+            )
+            executor = partial(in_threads, threads) if threads else self._executor
+            for result in executor(start, payloads):
                 if result.key not in wanted:
                     continue
                 require_unchanged(*self._job.reads, *reads[result.key])
@@ -169,7 +208,8 @@ class Work:
                     write_bytes(self.folder / name, content)
                 journal.append(self._public(result))
                 wanted.remove(result.key)
-                bar.advance(row)
+                usage = (f"{n:,} {name}" for name, n in result.recorded.get("usage", {}).items())
+                bar.update(row, advance=1, usage=", ".join(usage).replace("_", " "))
                 self._log_progress(bar, total)
                 if stage == SAMPLES and result.skips and wanted and not self._keep_going:
                     tried = total - len(wanted)
@@ -210,6 +250,7 @@ class Work:
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
+            progress.TextColumn("{task.fields[usage]}", markup=False),
             console=console,
             # Samples can be minutes apart, and the estimate needs several.
             speed_estimate_period=1800,
@@ -224,7 +265,7 @@ class Work:
         left = task.time_remaining or 0
         if self._show_progress and bar.disable and due and left >= _SECONDS_WORTH_A_LINE:
             minutes, seconds = divmod(int(left), 60)
-            done = f"{task.completed:.0f}/{total}"
+            done = ", ".join(filter(None, [f"{task.completed:.0f}/{total}", task.fields["usage"]]))
             say(f"{task.description}: {done}, {minutes}:{seconds:02} left", aside=True)
 
 

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from string import ascii_uppercase
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from counterprobe.arrays import Bools, Floats
 from counterprobe.grounding.data.question import Kind, Question
 from counterprobe.grounding.method.edits import ReplaceText
+from counterprobe.grounding.method.matching import bare, said_first, said_last
 from counterprobe.grounding.settings import INSTRUCTIONS, SHORT_ANSWER, Grounding
 
 KIND_INSTRUCTIONS: dict[Kind, str] = {
@@ -44,13 +45,14 @@ class Expected:
     options: int = 0
     others: tuple[str, ...] = ()
     """Further answers that are just as right."""
+    choices: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, question: Question) -> "Expected":
         first, *others = dict.fromkeys(" ".join(a.split()) for a in question.answers or ("",))
         # Were both yes and no right, no answer could be wrong.
         further = () if question.kind == "yes_no" else tuple(filter(None, others))
-        return cls(question.kind, first, len(question.choices), further)
+        return cls(question.kind, first, len(question.choices), further, tuple(question.choices))
 
     @property
     def spellings(self) -> tuple[Sequence[str], Sequence[str]]:
@@ -75,11 +77,13 @@ class Expected:
         """Whether a written answer is right. `None` if it is none of those that can be given."""
         right, wrong = self.spellings
         if self.kind == "open":
-            return text.strip(" .!\n").casefold() in {a.strip(" .!").casefold() for a in right}
-        # "No, there is not" is a no. "No fracture" and "no-entry sign" are not.
-        found = re.match(r"\W*(\w+)[ \t]*(?:[^\w\s-]|\n|$)", text)
-        said = found and (found[1].capitalize() if self.kind == "yes_no" else found[1])
-        return said in right if said in (*right, *wrong) else None
+            return bare(text) in map(bare, right) if text else None
+        found = (find(text, self.kind) for find in (said_first, said_last))
+        said = {match[1].capitalize() for match in found if match}
+        if self.kind == "choice" and not said:
+            lettered = zip(ascii_uppercase, self.choices, strict=False)
+            said = {letter for letter, choice in lettered if bare(choice) == bare(text)}
+        return said <= {*right} if len(said) == 1 and said <= {*right, *wrong} else None
 
 
 def reworded(question: Question, edit: ReplaceText) -> Question:

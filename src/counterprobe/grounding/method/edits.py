@@ -4,6 +4,7 @@ Tokens are positions in the prompt, counted from 0. Layers are numbered from 1.
 """
 
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache, partial
@@ -11,8 +12,11 @@ from typing import Any, Literal
 
 from PIL import Image
 
+from counterprobe.grounding.data.unusable import Unusable
+
 Positions = tuple[int, ...]
 GREY = (128, 128, 128)
+_IMAGE_MARK = re.compile(r"<image[ _]?(\d{1,4})>", re.IGNORECASE)
 
 
 class Selection(tuple[int, ...]):
@@ -99,6 +103,16 @@ class Clip:
 
 Shown = Image.Image | Sequence[Image.Image] | Clip | None
 """What a prompt shows: an image, several, a video, or nothing."""
+
+
+def image_marks(message: str, count: int) -> dict[int, tuple[int, int]]:
+    """The characters of each image's first mark, such as `<image 2>`, by its index from 0."""
+    marks: dict[int, tuple[int, int]] = {}
+    for mark in _IMAGE_MARK.finditer(message) if count else ():
+        if not 1 <= int(mark[1]) <= count:
+            raise Unusable("missing_field", f"The text has {mark[0]}, but only {count} image(s).")
+        marks.setdefault(int(mark[1]) - 1, mark.span())
+    return marks
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,9 +246,10 @@ class Variant:
         if isinstance(place, ReplaceText):
             return Variant(place, *(e for e in self.edits if not isinstance(e, ReplaceText)))
         own = self.selection
+        inner: Iterable[Any] = self.inner_edits
         edits = (
             replace(edit, **{name: place for name, value in vars(edit).items() if value is own})
-            for edit in self.inner_edits
+            for edit in inner
         )
         outer = (edit for edit in self.edits if not isinstance(edit, InnerEdit))
         return Variant(*outer, *edits, watch=place if self.watch else None)

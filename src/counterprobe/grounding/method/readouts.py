@@ -31,6 +31,8 @@ from counterprobe.grounding.tables import (
     rows,
 )
 
+_LONGEST_UNMATCHED = 500
+
 Tables = dict[str, pa.Table]
 Row = dict[str, Any]
 OwnFunction = Callable[[Any, Any], Any]
@@ -124,10 +126,10 @@ class Readout:
                     scores += [own | row for row in self.measure(kept, variant)]
             if trial.places is not None:
                 for which, variant in _roles(trial.target, trial.places, {}):
-                    own = self.measure(kept, variant)
+                    measured = self.measure(kept, variant)
                     if which["draw"] is not None:
-                        own = self._at_place(kept, variant, own)
-                    places += [labels | which | row for row in own]
+                        measured = self._at_place(kept, variant, measured)
+                    places += [labels | which | row for row in measured]
         whose = {"sample": kept.question.sample, "probe": probe, "readout": self.name}
         for name, found, schema in (
             (self.table, scores, self.schema),
@@ -170,15 +172,18 @@ class Answer(Readout):
     def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Row:
         edit = variant.rewording
         expected = Expected.of(reworded(kept.question, edit) if edit else kept.question)
+        score = None
         if len(reading.log_p):
             score, correct = expected.score(reading.log_p, reading.likeliest, reading.right)
-            return {"score": score, "correct": correct}
+            if not reading.only_bounds:
+                return {"score": score, "correct": correct}
         if reading.logits is not None and not expected.answer:
             own = clean.logits.argmax()
             score = float(log_softmax(reading.logits.astype(float))[own])
             return {"score": score, "correct": bool(reading.logits.argmax() == own)}
-        same = reading.text == clean.text
-        return {"score": None, "correct": expected.judge(reading.text) if expected.answer else same}
+        right = expected.judge(reading.text) if expected.answer else reading.text == clean.text
+        unmatched = reading.text[-_LONGEST_UNMATCHED:] if right is None else None
+        return {"score": score, "correct": bool(right), "unmatched": unmatched}
 
     def measure(self, kept: Kept, variant: Variant) -> list[Row]:
         return [kept.values[self][variant]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-from scipy import ndimage, signal
+import scipy
 
 from counterprobe.arrays import Bools, Integers
 from counterprobe.grounding.data.boxes import Box
@@ -100,7 +100,7 @@ def shifts(target: Cells, free: Cells, others: Cells | bool = False) -> Integers
     rows, columns = np.nonzero(target)
     shape = target[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1] * 1.0
     blocked, covered = (
-        signal.correlate(cells * 1.0, shape, mode="valid").round()
+        scipy.signal.correlate(cells * 1.0, shape, mode="valid").round()
         for cells in (~free, free & others)
     )
     fits = blocked == 0
@@ -123,14 +123,14 @@ def _connected_regions(
     free: Cells, size: int, cap: int, rng: np.random.Generator
 ) -> list[Positions]:
     """Up to `cap` different regions of `size` free cells, each grown from a random one."""
-    components, _ = ndimage.label(free)
+    components, _ = scipy.ndimage.label(free)
     roomy = free & (np.bincount(components.ravel())[components] >= size)
     regions: dict[Positions, None] = {}
     for seed in rng.permutation(np.flatnonzero(roomy))[: 4 * cap]:
         region = np.zeros_like(free)
         region.flat[seed] = True
         while (room := size - region.sum()) > 0:
-            rim = np.flatnonzero(ndimage.binary_dilation(region) & free & ~region)
+            rim = np.flatnonzero(scipy.ndimage.binary_dilation(region) & free & ~region)
             region.flat[rng.permutation(rim)[:room]] = True
         regions[tuple(np.flatnonzero(region).tolist())] = None
         if len(regions) == cap:

@@ -22,13 +22,18 @@ from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.method.spans import Tokens
 from counterprobe.grounding.settings import Grounding
 
-Signal = Literal["answer", "probabilities", "logits", "states", "attention"]
+Signal = Literal["answer", "probabilities", "tokens", "logits", "states", "attention"]
 """What can be read in a pass. The `answer` is the candidates' scores or, failing that, its text.
-With `probabilities` those scores are shares of the whole vocabulary, not only of one another."""
+With `probabilities` those scores are shares of the whole vocabulary, not only of one another.
+With `tokens`, a runner that `scores_text` scores each token of the expected answer as written."""
 
 
 class Unsupported(InputError):
     """A probe asks for what this kind of model cannot give."""
+
+
+class ImageRefused(Exception):
+    """From `read`: an image has proved unusable, and `layout` now says so. Plan the block again."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Abilities:
     edits: Set[str] = frozenset()
     """By the names of their classes."""
     signals: Set[Signal] = frozenset({"answer"})
+    lead_in: bool = True
+    """Whether it can be made to begin its answer with a given text."""
 
     def lacks(self, edits: Iterable[str], signals: Iterable[Signal]) -> list[str]:
         return sorted(set(edits) - self.edits) + sorted(set(signals) - self.signals)
@@ -71,6 +78,8 @@ class Request:
     """The question's own message, where this one differs."""
     generate: int = 0
     """Answer greedily, under the edits, in at most this many tokens besides the lead-in's."""
+    draw: str = ""
+    """A model that does not repeat itself is asked the same again for each other value."""
 
 
 @dataclass
@@ -95,6 +104,10 @@ class Reading:
     """For each candidate, the logits that predict its tokens, as tokens × vocabulary."""
     right: int = 0
     """How many of the candidates, from the first, spell a right answer."""
+    only_bounds: bool = False
+    """The runner could see no candidate's own score, so `log_p` does not say which was given."""
+    pieces: Sequence[str] = ()
+    """From a server, the text of each token of the first `token_log_p`."""
     head_effects: Any = None
     """Layers × heads: to first order, how a knockout in that one head would change the score."""
 
@@ -127,6 +140,10 @@ class Runner(Protocol):
     layers: Positions
     """The decoder's layers from 1, or none if they are out of reach."""
     attention_layers: Positions
+
+    @property
+    def scores_text(self) -> bool:
+        """Whether the signal `tokens` can be read."""
 
     def working_on(self, images: int) -> AbstractContextManager[None]:
         """All other calls come inside this, in which a block of so many images is asked about."""
@@ -164,6 +181,21 @@ class Model(Protocol):
 
     @property
     def abilities(self) -> Abilities: ...
+    @property
+    def threads(self) -> int:
+        """How many blocks to keep under way in this process. With 0, the run's workers do them."""
+        return 0
+
+    def reach(self) -> None:
+        """Fail now, if that is quick to find out and the run would fail anyway."""
+
+    def resume(self, recorded: Mapping[str, Any]) -> None:
+        """Go on from an earlier run's facts. Refuse if it has changed in what no digest shows."""
+
+    def close(self) -> Mapping[str, Any]:
+        """Stop all work, and give the last facts for the manifest."""
+        return {}
+
     def identify(self, settings: Grounding) -> Identity: ...
     def require(self, settings: Grounding, needs: Set[str]) -> None:
         """Refuse what this one model cannot do, such as the `grid` that some probes need."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from counterprobe.grounding.method.edits import InnerEdit
-from counterprobe.grounding.method.runner import Abilities, Identity, Runner, Signal
+from counterprobe.grounding.method.runner import Abilities, Identity, Model, Runner, Signal
 from counterprobe.grounding.settings import Grounding
 from counterprobe.inputs.digests import object_digest
 from counterprobe.models.hub import locate_model
@@ -17,10 +17,13 @@ EVERYTHING = Abilities(
 
 
 @dataclass
-class LocalModel:
+class LocalModel(Model):
     source: Any
     """A name, a folder or a loaded model. `identify` pins a name or folder to one version."""
-    abilities = EVERYTHING
+
+    @property
+    def abilities(self) -> Abilities:
+        return EVERYTHING
 
     def identify(self, settings: Grounding) -> Identity:
         if not isinstance(settings.model, str | Path):

@@ -1,6 +1,5 @@
 """A prompt as the model is given it, and where its images and its question lie in it."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,12 +9,10 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from counterprobe.arrays import Floats, Integers
-from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.method.spans import Tokens
 from counterprobe.grounding.model.families.base import View
 
-_IMAGE_MARK = re.compile(r"<image[ _]?(\d{1,4})>", re.IGNORECASE)
 # A token that ends on a cell's edge must not spill over it by a rounding error.
 _SLIVER = 1e-6
 
@@ -58,16 +55,6 @@ class Prompt:
         """Values over `image_tokens` on the last axis, summed into the grid's cells."""
         given = np.asarray(values, dtype=float)
         return (given.reshape(-1, given.shape[-1]) @ self.shares).reshape(*given.shape[:-1], -1)
-
-
-def image_marks(message: str, count: int) -> dict[int, tuple[int, int]]:
-    """The characters of each image's first mark, such as `<image 2>`, by its index from 0."""
-    marks: dict[int, tuple[int, int]] = {}
-    for mark in _IMAGE_MARK.finditer(message) if count else ():
-        if not 1 <= int(mark[1]) <= count:
-            raise Unusable("missing_field", f"The text has {mark[0]}, but only {count} image(s).")
-        marks.setdefault(int(mark[1]) - 1, mark.span())
-    return marks
 
 
 def located(

@@ -32,6 +32,8 @@ _NOISE_IMAGES = 2
 
 
 class LocalRunner:
+    scores_text = True
+
     def __init__(self, source: Any, settings: Grounding, abilities: Abilities) -> None:
         self._settings, self.abilities = settings, abilities
         self._loaded = None if isinstance(source, ModelSource) else source

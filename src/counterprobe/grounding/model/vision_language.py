@@ -15,7 +15,7 @@ from PIL import Image
 from counterprobe.arrays import Integers
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.edits import Clip, NoiseImage, Shown
+from counterprobe.grounding.method.edits import Clip, NoiseImage, Shown, image_marks
 from counterprobe.grounding.method.spans import Tokens
 from counterprobe.grounding.model.families.base import MARK, Inputs
 from counterprobe.grounding.model.network import (
@@ -25,7 +25,7 @@ from counterprobe.grounding.model.network import (
     load_network,
     precision_of,
 )
-from counterprobe.grounding.model.prompt import ImageTokens, Prompt, image_marks, located, shares_of
+from counterprobe.grounding.model.prompt import ImageTokens, Prompt, located, shares_of
 from counterprobe.grounding.model.remembering import remembering, remembering_tiles
 from counterprobe.grounding.settings import ModelSettings
 from counterprobe.models.hub import ModelSource, loading_model

@@ -6,6 +6,7 @@ from counterprobe.grounding.method.answers import KIND_NAMES
 from counterprobe.grounding.method.measures import NOISE_FLOOR
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.readouts import readout_named
+from counterprobe.grounding.results.served import server_in_words
 from counterprobe.report import amount, listed
 from counterprobe.runs import StoredRun
 
@@ -20,6 +21,10 @@ _SCORES = {
     "open": "For an open question it is the log-probability of the whole answer, as written, in "
     "lower case or with a capital.",
 }
+_SERVED = (
+    "Images were sent without loss. An answer that has no score is right if its text matches the "
+    "expected one, and one that cannot be matched is not right."
+)
 
 
 def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
@@ -27,13 +32,20 @@ def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
     readouts = dict.fromkeys(readout_named(name) for probe in probes for name in probe.readouts)
     instructions = recorded.get("instructions", {})
     after = [f"“{text}”" for text in dict.fromkeys(instructions.values()) if text]
+    source = f"revision {recorded['model_revision'][:12]}, {recorded.get('dtype')}"
+    if server := recorded.get("server"):
+        source = f"served as {server['model']}" if server["model"] else "on a server"
     paragraphs = [
-        f"{recorded.get('model_name', settings['model'])} (revision "
-        f"{recorded['model_revision'][:12]}, {recorded['dtype']}) was given each image and "
+        f"{recorded.get('model_name', settings['model'])} ({source}) was given each image and "
         f"question{', followed by ' if after else '.'}{' or '.join(after)}",
         *lead_in_notes(run),
     ]
     scores = " ".join(_SCORES[kind] for kind in _SCORES if kind in instructions)
+    if server:
+        paragraphs.append(f"{server_in_words(run)} {_SERVED}")
+        scores = " ".join(_SCORES[kind] for kind in ("yes_no", "choice") if kind in instructions)
+        scores += " A candidate that the server did not list has the score of the last that it did."
+        readouts = readouts if server["scored"] else {}
     floor = NOISE_FLOOR.get(recorded.get("dtype", ""), 0)
     paragraphs += [r.method.format(scores=scores, floor=floor) for r in readouts if r.method]
     masks = {probe.name: str(probe.parameters.get("mask")) for probe in probes}

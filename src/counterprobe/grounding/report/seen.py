@@ -117,9 +117,10 @@ def _figure(seen: Measures) -> Figure:
     left, small = _WIDTH - _MARGIN - _COLUMN, high - 1.9
     write(left, top - 1.06, "How likely this answer is", 10.5, weight="bold")
     _draw_chances(panel(left + 1.15, top - 1, _COLUMN - 1.15, 0.42), seen)
-    heading(left, top, "Where attention goes", "It need not be what the answer uses")
-    attention = seen.attention / (seen.attention.max() or 1)
-    _light(panel(left, top, _COLUMN, small), seen, attention, CONTROL)
+    if seen.attention.size:
+        heading(left, top, "Where attention goes", "It need not be what the answer uses")
+        attention = seen.attention / (seen.attention.max() or 1)
+        _light(panel(left, top, _COLUMN, small), seen, attention, CONTROL)
     if len(seen.layers):
         above = top + min(small, _COLUMN * shape) + 0.58
         heading(left, above, "When the image is read", "Nats lost when these layers cannot see it")

@@ -62,7 +62,10 @@ def _given(scored: pd.DataFrame) -> pd.Series:
     expected, written = scored["answer"].str.casefold(), scored["generated"].fillna("")
     own = written.str.casefold().str.strip(" .\n")
     own = own.where(scored["kind"] != "choice", own.str.extract(r"(\w+)")[0].fillna(""))
-    own = own.where(scored["kind"] != "yes_no", np.where(expected == "yes", "no", "yes"))
+    is_matched = scored["unmatched"].isna() if "unmatched" in scored else True
+    own = own.mask(
+        (scored["kind"] == "yes_no") & is_matched, np.where(expected == "yes", "no", "yes")
+    )
     return expected.where(scored["correct"].astype(bool), own)
 
 

@@ -19,6 +19,7 @@ from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects
 from counterprobe.grounding.results.findings import CONTROL_KINDS, finding, largest_effect
 from counterprobe.grounding.results.routes import route_summary
 from counterprobe.grounding.results.series import Series, layer_ranges
+from counterprobe.grounding.results.served import server_in_words, server_outcome
 from counterprobe.grounding.results.stored import stored_samples, stored_series
 from counterprobe.report import counted
 from counterprobe.runs import Finding, Outcome, StoredRun
@@ -90,6 +91,10 @@ def conclude(run: StoredRun) -> Outcome:
             f"The fast engine did not match the plain one on this model ({fault}), so the "
             "plain engine computed this run."
         )
+    served, warnings = server_outcome(run)
+    draft.metrics |= served
+    draft.warnings += warnings
+    draft.add_summary("server", server_in_words(run))
     draft.add_accuracies(None)
     draft.add_summary("answers", answers.in_words(draft.metrics))
     for probe in stored_probes(run):
@@ -136,7 +141,7 @@ def _right_answers(draft: Draft, probe: Description, every: Sequence[Series]) ->
         if "no_image" in shares:
             listed = answers.answered_without_image(series, draft.samples)
             draft.add("answered_without_image", listed, probe=probe.name)
-        if series.donors is not None or not series.is_scored.any():
+        if series.donors is not None or not series.with_every_score().is_scored.any():
             right = series.of_right_answers(draft.run.settings["margin"])
             table = draft.add_effects(right)
             if right.finding:
@@ -171,7 +176,8 @@ def _curves(draft: Draft, probe: Description, every: Sequence[Series]) -> None:
 
 
 def _paths(draft: Draft, probe: Description, every: Sequence[Series]) -> None:
-    paths = [(s, draft.add_effects(s)) for s in every if not s.means and s.is_scored.any()]
+    scored = (series.with_every_score() for series in every if not series.means)
+    paths = [(s, draft.add_effects(s)) for s in scored if s.is_scored.any()]
     for series, table in paths:
         if name := series.finding:
             found = finding(series, table, largest=largest_effect(paths))

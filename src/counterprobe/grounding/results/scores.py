@@ -84,6 +84,7 @@ def _trial_identities(units: pd.DataFrame, known_as: pd.Series) -> pd.Index:
 
 def _series_scores(series: Series, known_as: pd.Series, seed: int, shared: Any) -> Scores | None:
     """Of the trials that have every column. Two models may pair an image's objects differently."""
+    series = series.with_every_score()
     controls = np.ma.masked_invalid(series.values[:, 1:]).mean(axis=1).filled(np.nan)
     own = series.values[:, 0] - controls
     if not (whole := ~np.isnan(own).any(axis=1)).any():

@@ -102,6 +102,14 @@ class Series:
         whole = units["partner"].isna() | pairs.isin(pairs[chosen].swaplevel())
         return self.of_units((chosen & whole).to_numpy())
 
+    def with_every_score(self) -> "Series":
+        """Without the units that have an answer with no score, as a server may give."""
+        if self.correct is None:
+            return self
+        lacking = (np.isnan(self.scores) & ~np.isnan(self.correct)).any(axis=(1, 2))
+        samples = self.units["sample"]
+        return self.of_samples({*samples} - {*samples[lacking]}) if lacking.any() else self
+
     def of_kind(self, kind: str) -> "Series":
         """With only these controls."""
         kept = np.c_[np.ones(len(self.units), bool), self.kinds[kind]]

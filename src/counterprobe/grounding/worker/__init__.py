@@ -11,7 +11,14 @@ from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected, shared_lead_in
 from counterprobe.grounding.method.edits import ReplaceImage, Variant
 from counterprobe.grounding.method.probe import Probe
-from counterprobe.grounding.method.runner import Message, Reading, Request, Runner, Unsupported
+from counterprobe.grounding.method.runner import (
+    ImageRefused,
+    Message,
+    Reading,
+    Request,
+    Runner,
+    Unsupported,
+)
 from counterprobe.grounding.settings import Grounding
 from counterprobe.grounding.worker.plan import MOST_GENERATED, Asker, Block, Loaded, Plan
 from counterprobe.grounding.worker.rows import Rows
@@ -50,8 +57,11 @@ class Worker:
                 self.runner.check(self._rehearsals(block.scenes))
             else:
                 self._start([*self._first, *block.scenes])
-            for result in self._examine(block):
-                yield replace(result, recorded=facts)
+            while True:
+                with suppress(ImageRefused):
+                    for result in self._examine(block):
+                        yield replace(result, recorded=facts)
+                    return
 
     def first_changed(self, block: Block, digests: Mapping[int, str]) -> int | None:
         """The first of these samples of which the user's probes now ask something else."""

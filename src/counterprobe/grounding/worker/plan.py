@@ -28,7 +28,7 @@ from counterprobe.grounding.method.probe import (
 )
 from counterprobe.grounding.method.probes import require_able
 from counterprobe.grounding.method.readouts import ANSWER, Readout
-from counterprobe.grounding.method.runner import Message, Request, Runner, Signal
+from counterprobe.grounding.method.runner import Message, Request, Runner, Signal, Unsupported
 from counterprobe.grounding.method.sample import Sample
 from counterprobe.grounding.settings import Grounding
 from counterprobe.inputs.digests import object_digest
@@ -88,6 +88,7 @@ class Plan:
         """For a variant that is not measured from the clean pass, the one that it is."""
         self.skips: list[Skip] = []
         self._made: dict[ReplaceImage, ReplaceImage] = {}
+        self._tested: set[Variant] = set()
         # A record that no probe takes, such as one about an absent object, is only answered.
         self.served = not assignment.probes
         """Whether it gets rows, if only because a probe skipped some part of it."""
@@ -124,7 +125,8 @@ class Plan:
         signals: set[Signal] = {signal for readout in readouts for signal in readout.signals}
         if variant != CLEAN:
             return {"own": self._request(variant, signals)}
-        signals |= {"probabilities"} & self.asker.runner.abilities.signals
+        if "probabilities" in self.asker.runner.abilities.signals:
+            signals.add("probabilities")
         most = MOST_GENERATED[self.expected.kind == "open"]
         requests = {
             "own": self._request(CLEAN, signals),
@@ -155,7 +157,10 @@ class Plan:
             message, expected = self.asker.message(self.image, question), Expected.of(question)
         if shown := variant.replacement:
             message = replace(message, shown=self._guarded(shown, variant))
-        return Request(message, expected, signals, variant.inner_edits, self.message)
+        # Were a control such as grey one random answer for many images, they would not be
+        # independent. The test of donors allows for that, and baselines are not tested.
+        draw = self.scene.cluster if variant in self._tested else ""
+        return Request(message, expected, signals, variant.inner_edits, self.message, draw=draw)
 
     def _guarded(self, shown: ReplaceImage, variant: Variant) -> ReplaceImage:
         """A failure of a user's function that makes the image is reported as that probe's."""
@@ -199,7 +204,11 @@ class Plan:
         sample = self._sample(probe, described)
         identity = self.scene.digest, question.text, question.label.lower()
         rng = random_stream(self.asker.settings.seed, described.stream or name, *identity)
-        trials = checked_trials(probe, sample, rng, question.place)
+        try:
+            trials = checked_trials(probe, sample, rng, question.place)
+        except Unsupported:
+            require_able(self.asker.runner.abilities, probe, ["tokens or layers"])
+            raise
         for part, fault in dict(sample.skipped).items():
             self.skips.append(skip(question, fault, f"{name} {part}".strip()))
         self.served = True
@@ -222,6 +231,8 @@ class Plan:
                 unmasked.append(base := Variant(place.rewording))
                 self.held_against |= {base: base, place: base}
         self.trials[name] = trials
+        donors = {Variant(ReplaceImage(image)) for image in sample.donors}
+        self._tested |= {v for t in trials for v in (t.target, *t.controls)} - {CLEAN, *donors}
         for variant in (CLEAN, *unmasked, *variants):
             self.wanted[variant] |= dict.fromkeys(readouts, name)
 

@@ -1,0 +1,35 @@
+"""Finding the yes, the no or the letter in a written answer. Group 1 of a match is that word."""
+
+import re
+
+from counterprobe.grounding.data.question import Kind
+
+_ENDS = r"[ \t]*(?:[^\w\s-]|-\s|\n|$)"
+_ALONE = r"\b(?![\W_]*(?:/|\bor\b|\band\b)[\W_]*(?i:yes|no|[A-Z])\b(?!\s+\w))"
+_WORDS = {
+    # "No, there is not" is a no. "No idea" and "no-entry sign" are not.
+    "yes_no": rf"((?i:yes|no(?={_ENDS}|\s+(?:there|it|the|this|that|they|I|not)\b))){_ALONE}",
+    # "A" and "I" are also words.
+    "choice": rf"([AI](?={_ENDS})|[B-HJ-Z](?![-.]\w)|[a-z](?=\W*$)){_ALONE}(?!['’]\w|, *[A-Z]\b)",
+    "open": r"(?!)",
+}
+_NAMED = r"(?i:(?:the |my )?(?:final |correct |best )?(?:answer|option|choice)(?: is)?\b\W*)"
+_CONCLUDED = r"(?:(?i:\banswer(?: is\b|\W{0,2}:))|\\boxed\{(?:\\text\{)?|<answer>)"
+
+
+def bare(text: str) -> str:
+    """Without letter case, a lead-in, or the marks around it."""
+    text = re.sub(r"^\W*(?:the )?answer(?: is\b:?|\**:)", "", text.casefold())
+    return " ".join(text.lstrip(" \n*`\"'“").rstrip(" \n*`\"'”.!").split())
+
+
+def said_first(text: str, kind: Kind) -> re.Match[str] | None:
+    """At the start, after any lead-in such as `Answer:`."""
+    return re.match(rf"\W*{_NAMED}{{0,2}}{_WORDS[kind]}", text)
+
+
+def said_last(text: str, kind: Kind) -> re.Match[str] | None:
+    """In a conclusion such as `so the answer is B`, or as the whole last sentence."""
+    stated = re.finditer(rf"{_CONCLUDED}\W{{0,9}}(?i:option )?{_WORDS[kind]}", text)
+    alone = re.finditer(rf"(?:\n|[.!] )\W{{0,9}}{_WORDS[kind]}\W*$", text)
+    return [None, *stated, *alone][-1]

@@ -1,0 +1,159 @@
+"""A chat completion, and the little of it that is kept."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from counterprobe.grounding.method.answers import Expected
+from counterprobe.grounding.method.matching import said_first
+from counterprobe.grounding.method.runner import Reading
+
+# Servers write a probability of zero as null, −9999 or the lowest float.
+_IMPOSSIBLE = -9000
+_THOUGHT = re.compile(
+    r"^(.*)(?:</think(?:ing)?>|\[/THINK\]|◁/think▷)|^\s*(?:<think(?:ing)?>|\[THINK\]|◁think▷)(.*)",
+    re.DOTALL,
+)
+_AROUND_A_WORD = " \t\n▁Ġ*_`\"'()[].,:!"
+
+
+class _Token(BaseModel):
+    token: str = ""
+    logprob: float | None = None
+
+
+class _Position(_Token):
+    top_logprobs: list[_Token] | None = None
+
+
+class _Logprobs(BaseModel):
+    content: list[_Position] | None = None
+
+
+class _Message(BaseModel):
+    content: str | list[dict[str, Any]] | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+
+
+class _Choice(BaseModel):
+    message: _Message
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    completion_tokens_details: dict[str, Any] | None = None
+
+
+class Completion(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    model: str | None = None
+    usage: _Usage | None = None
+    prompt_logprobs: list[dict[str, dict[str, Any]] | None] | None = None
+
+    @classmethod
+    def parse(cls, content: bytes) -> "Completion":
+        found = cls.model_validate_json(content)
+        if found.choices[0].finish_reason in ("error", "abort"):
+            raise ValueError
+        return found
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    text: str
+    """Without any reasoning."""
+    is_cut: bool
+    reasons: bool
+    prompt_tokens: int
+    listed: Mapping[str, float] = field(default_factory=dict)
+    """Where the answer stands: each listed candidate's log-probability, over its spellings."""
+    bound: float | None = None
+    """That of the last token that is listed there. Without it, there are no scores."""
+    given: tuple[tuple[str, float], ...] = ()
+    """Each token of a text that was given to be scored."""
+
+    @classmethod
+    def of(cls, completion: Completion, expected: Expected, given: str = "") -> "Reply":
+        choice, usage = completion.choices[0], completion.usage or _Usage()
+        content = choice.message.content or ""
+        if not isinstance(content, str):
+            content = "".join(str(part.get("text", "")) for part in content)
+        thought = _THOUGHT.match(content)
+        text, is_cut = content[thought.end() if thought else 0 :], choice.finish_reason == "length"
+        reasons = bool(
+            (thought and re.sub(r"<think>|\s", "", thought[1] or thought[2] or ""))
+            or str(choice.message.reasoning_content or choice.message.reasoning or "").strip()
+            or (usage.completion_tokens_details or {}).get("reasoning_tokens")
+            # Some servers show nothing of it but that the tokens ran out.
+            or (is_cut and not content)
+        )
+        positions = [] if reasons or not choice.logprobs else choice.logprobs.content or []
+        scores = _scores(positions, expected)
+        known = text.strip(), is_cut, reasons, usage.prompt_tokens or 0
+        return cls(*known, *scores, _given(completion, given))
+
+    def reading(self, expected: Expected, *, scored: bool) -> Reading:
+        reading, (right, wrong) = Reading(text=self.text), expected.spellings
+        if self.given:
+            reading.pieces, log_p = zip(*self.given, strict=True)
+            reading.token_log_p = [np.array(log_p)]
+        elif scored and expected.answer and wrong and self.bound is not None:
+            right, wrong = ({_word(text, expected) for text in own} for own in (right, wrong))
+            words = [*sorted(right), *sorted(wrong)]
+            reading.log_p = np.array([self.listed.get(word, self.bound) for word in words])
+            reading.right, reading.only_bounds = len(right), not self.listed
+        return reading
+
+
+def _word(token: str, expected: Expected) -> str:
+    word = token.strip(_AROUND_A_WORD)
+    return word if expected.kind == "choice" else word.casefold()
+
+
+def _scores(
+    positions: list[_Position], expected: Expected
+) -> tuple[dict[str, float], float | None]:
+    """At the token where the answer starts, after any lead-in such as `Answer:`."""
+    written = "".join(position.token for position in positions)
+    start = thought.end() if (thought := _THOUGHT.match(written)) else 0
+    rest = written[start:].replace("▁", " ").replace("Ġ", " ")
+    said = said_first(rest, expected.kind)
+    start += said.start(1) if said else len(rest) - len(rest.lstrip())
+    ends = accumulate(len(position.token) for position in positions)
+    at = next((p for p, end in zip(positions, ends, strict=True) if end > start), None)
+    top = (at or _Position()).top_logprobs or (positions[0].top_logprobs if positions else ())
+    known = [(t.token, t.logprob) for t in top or () if t.logprob is not None]
+    # One token alone is what sampling at temperature 0 left, not what the model believes.
+    if len(known := [pair for pair in known if _IMPOSSIBLE < pair[1] < math.inf]) < 2:
+        return {}, None
+    listed: dict[str, float] = {}
+    candidates = {_word(text, expected) for own in expected.spellings for text in own}
+    for token, log_p in known:
+        # In an open answer the spellings are not known, so every listed word is kept.
+        if (word := _word(token, expected)) in candidates or expected.kind == "open":
+            listed[word] = float(np.logaddexp(listed.get(word, -np.inf), log_p))
+    return listed, min(log_p for _, log_p in known)
+
+
+def _given(completion: Completion, text: str) -> tuple[tuple[str, float], ...]:
+    """The prompt's last tokens, if they spell the text. vLLM lists the actual token first."""
+    tokens: list[tuple[str, float]] = []
+    left = "".join(text.split())
+    for entry in reversed(completion.prompt_logprobs or []):
+        own = next(iter((entry or {}).values()), {})
+        piece = str(own.get("decoded_token") or "").replace("▁", " ").replace("Ġ", " ")
+        if not (left and "logprob" in own and left.endswith(bare := "".join(piece.split()))):
+            break
+        tokens.append((piece, float(own["logprob"])))
+        left = left.removesuffix(bare)
+    return () if left else tuple(reversed(tokens))

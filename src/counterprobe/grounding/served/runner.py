@@ -1,0 +1,273 @@
+"""The runner of a served model: each distinct request is sent once, and many are in flight."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from itertools import islice
+from typing import Any
+
+from PIL import Image
+from xxhash import xxh3_128_digest
+
+from counterprobe.errors import RunError, say
+from counterprobe.grounding.data.unusable import Unusable
+from counterprobe.grounding.method.answers import Expected
+from counterprobe.grounding.method.edits import Clip, Positions, ReplaceImage, image_marks
+from counterprobe.grounding.method.matching import said_first
+from counterprobe.grounding.method.runner import (
+    Abilities,
+    Identity,
+    ImageRefused,
+    Message,
+    Reading,
+    Request,
+)
+from counterprobe.grounding.served import checks
+from counterprobe.grounding.served.chat import LONG, SHORT, Chat, content_of, data_url
+from counterprobe.grounding.served.dispatch import Call, Dispatcher
+from counterprobe.grounding.served.replies import Reply
+from counterprobe.grounding.settings import Grounding
+from counterprobe.inputs.digests import object_digest
+
+_UNSCORED_TOKENS = 64
+_CHECKED_IMAGES = 3
+_MOST_SLOTS = 32
+
+
+class Pictures:
+    """What one message shows. It is encoded only if it is sent."""
+
+    def __init__(self, shown: ReplaceImage) -> None:
+        own = shown.pixels()
+        self.is_clip = isinstance(own, Clip)
+        own = own.frames if isinstance(own, Clip) else own
+        images = [own] if isinstance(own, Image.Image) else own or ()
+        self.images = [image if image.mode == "RGB" else image.convert("RGB") for image in images]
+        self.digest = tuple((image.size, xxh3_128_digest(image.tobytes())) for image in self.images)
+
+
+def _pictures(requests: Sequence[Request]) -> dict[ReplaceImage, Pictures | Unusable]:
+    pictures: dict[ReplaceImage, Pictures | Unusable] = {}
+    for shown in dict.fromkeys(request.message.shown for request in requests):
+        try:
+            pictures[shown] = Pictures(shown)
+        except Unusable as fault:
+            pictures[shown] = fault
+    return pictures
+
+
+@dataclass
+class ServedModel:
+    """Both the `Model` and its one `Runner`, which all of a run's threads share."""
+
+    address: str
+    name: str
+    concurrency: int | None = None
+
+    abilities = Abilities("a served model", signals={"answer", "probabilities"}, lead_in=False)
+    layers = attention_layers = ()
+
+    def __post_init__(self) -> None:
+        self.facts: dict[str, Any] = {}
+        # A block may hold a single request. Threads that are not needed wait in `working_on`.
+        self.threads = (self.concurrency or _MOST_SLOTS) + 2
+        self._failure: Exception | None = None
+        self._usage, self._earlier = Counter[str](), dict[str, Any]()
+        self._found: checks.Found | None = None
+        self._asked: dict[Hashable, Future[Reply | Unusable]] = {}
+        self._refused: dict[Hashable, Unusable] = {}
+        self._encoders = ThreadPoolExecutor(4)
+        # Threads take turns, but for waiting, so that no probe has to be safe for threads.
+        self._door, self._turn = threading.Lock(), threading.Lock()
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self.address, self.name, self._usage)
+
+    @cached_property
+    def _greeting(self) -> Reply:
+        return self._chat.greet()
+
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self.concurrency or self._chat.concurrency, in_turn=self._chat.is_llama)
+
+    def reach(self) -> None:
+        if self.name not in self._chat.offered:
+            self._greeting  # noqa: B018
+
+    def identify(self, settings: Grounding) -> Identity:
+        facts = {"model_name": self.name, "model_revision": "unknown"}
+        return Identity({"model": object_digest(["served", self.name])}, facts)
+
+    def require(self, settings: Grounding, needs: Set[str]) -> None:
+        """Its abilities say all that is known."""
+
+    def resume(self, recorded: Mapping[str, Any]) -> None:
+        self._earlier = recorded.get("server", {})
+        self._usage.update(recorded.get("usage", {}))
+        checks.require_same(self._earlier, self._chat, [self._greeting])
+
+    def open(self, settings: Grounding) -> "ServedModel":
+        return self
+
+    def close(self) -> dict[str, Any]:
+        self._fail(RunError("The run was stopped."))
+        if "_chat" in vars(self):
+            self._chat.connection.close()
+        self._encoders.shutdown(wait=False, cancel_futures=True)
+        return {"usage": dict(self._usage)}
+
+    @contextmanager
+    def working_on(self, images: int) -> Iterator[None]:
+        with self._door:
+            if self._found:
+                self._dispatcher.wait_for_room()
+            self._turn.acquire()
+        try:
+            if self._failure:
+                raise self._failure
+            yield
+        except Exception as failure:
+            self._fail(failure)
+            raise
+        finally:
+            self._turn.release()
+
+    def prompt_text(self, message: Message) -> str:
+        return "\n".join(filter(None, [message.question, message.after]))
+
+    def layout(self, message: Message) -> None:
+        if self._refused and (fault := self._refused.get(Pictures(message.shown).digest)):
+            raise fault
+
+    def answer_tokens(self, message: Message, expected: Expected) -> Positions:
+        self.layout(message)
+        return ()
+
+    @cached_property
+    def scores_text(self) -> bool:
+        return not self._greeting.reasons and self._chat.can_score()
+
+    def check(self, rehearsals: Iterable[Sequence[Request]]) -> None:
+        if self._found is not None:
+            return
+        own = [requests[0] for requests in islice(rehearsals, _CHECKED_IMAGES)]
+        found = checks.Found(self._greeting.bound is not None, self._greeting.reasons)
+
+        def ask(requests: Sequence[Request]) -> list[Reply | Unusable]:
+            futures = self._submit(requests, found, _pictures(requests), together=True)
+            return [future.result() for future in futures]
+
+        facts = checks.examine(found, self._chat, self._greeting, own, ask, self._earlier)
+        self._found, self.facts["server"] = found, facts
+        if found.reasons != self._greeting.reasons:
+            # These were cut short.
+            self._asked.clear()
+        say(facts["summary"], aside=True)
+        for warning in facts["warnings"]:
+            say(f"Warning: {warning}", aside=True)
+
+    def read(self, requests: Sequence[Request]) -> list[Reading | Unusable]:
+        found = self._found
+        assert found is not None
+        pictures = _pictures(requests)
+        futures = self._submit(requests, found, pictures)
+        self._turn.release()
+        try:
+            replies = [future.result() for future in futures]
+        finally:
+            self._turn.acquire()
+        self.facts["usage"] = dict(self._usage)
+        by_image: dict[Hashable, dict[str, Reply | Unusable]] = defaultdict(dict)
+        for request, reply in zip(requests, replies, strict=True):
+            if isinstance(own := pictures[request.message.shown], Pictures) and own.images:
+                by_image[own.digest][self.prompt_text(request.message)] = reply
+        self._find_refused(by_image)
+        return [
+            reply.reading(r.expected, scored=found.scored) if isinstance(reply, Reply) else reply
+            for r, reply in zip(requests, replies, strict=True)
+        ]
+
+    def _fail(self, failure: Exception) -> None:
+        self._failure = self._failure or failure
+        if "_dispatcher" in vars(self):
+            self._dispatcher.stop(failure)
+
+    def _find_refused(self, by_image: Mapping[Hashable, Mapping[str, Reply | Unusable]]) -> None:
+        """An image is at fault if all its questions fail, and some are answered with another."""
+        answered = {t for own in by_image.values() for t in own if isinstance(own[t], Reply)}
+        known = len(self._refused)
+        for digest, own in by_image.items():
+            faults = [reply for reply in own.values() if isinstance(reply, Unusable)]
+            if len(faults) == len(own) and answered.intersection(own):
+                self._refused.setdefault(digest, faults[0])
+        if len(self._refused) > known:
+            raise ImageRefused
+
+    def _submit(
+        self,
+        requests: Sequence[Request],
+        found: checks.Found,
+        pictures: Mapping[ReplaceImage, Pictures | Unusable],
+        *,
+        together: bool = False,
+    ) -> list[Future[Reply | Unusable]]:
+        futures, groups = [], defaultdict[Any, list[tuple[str, Call]]](list)
+        encoded = cache(lambda own: self._encoders.submit(list, map(data_url, own.images)))
+        for request in requests:
+            text, own = self.prompt_text(request.message), pictures[request.message.shown]
+            futures.append(future := Future[Reply | Unusable]())
+            try:
+                if isinstance(own, Unusable):
+                    raise own
+                image_marks(text, 0 if own.is_clip else len(own.images))
+            except Unusable as fault:
+                future.set_result(fault)
+                continue
+            given = request.expected.answer if "tokens" in request.signals else ""
+            most = request.generate * (request.generate > SHORT)
+            draw, kind = "" if found.repeats else request.draw, request.expected.kind
+            key = xxh3_128_digest(repr((own.digest, text, most, given, draw, kind)).encode())
+            futures[-1] = self._asked.setdefault(key, future)
+            if futures[-1] is future:
+                ask = partial(self._ask, found, text, encoded(own), own.is_clip, request.expected)
+                groups[own.digest].append((text, (future, partial(ask, most, given))))
+        # By content, so that a question's own image gets no other place in line than a donor.
+        for digest, calls in sorted(groups.items(), key=lambda group: (not group[0], group[0])):
+            in_order = [call for _, call in sorted(calls, key=lambda call: call[0])]
+            self._dispatcher.submit(in_order, together=together or not digest)
+        return futures
+
+    def _ask(
+        self,
+        found: checks.Found,
+        text: str,
+        urls: Future[list[str]],
+        is_clip: bool,
+        expected: Expected,
+        most: int,
+        given: str,
+    ) -> Reply | Unusable:
+        ask = partial(self._chat.ask, content_of(text, urls.result(), marked=not is_clip), expected)
+        if given:
+            reply = ask(1, scored=False, given=given)
+            unscored = Unusable("not_scored", "The server did not score the given text.")
+            return unscored if isinstance(reply, Reply) and not reply.given else reply
+        scored = found.scored and not most and expected.kind != "open"
+        if not found.reasons:
+            reply = ask(most or (SHORT if scored else _UNSCORED_TOKENS), scored=scored)
+            if isinstance(reply, Unusable) or not reply.is_cut:
+                return reply
+            is_enough = most or reply.bound is not None or said_first(reply.text, expected.kind)
+            if is_enough and not reply.reasons:
+                return reply
+        reply = ask(LONG + most, scored=False)
+        # What is cut off may be the middle of a thought, whose words are no answer.
+        if isinstance(reply, Reply) and reply.is_cut and not most:
+            return reply if said_first(reply.text, expected.kind) else replace(reply, text="")
+        return reply
