@@ -58,7 +58,9 @@ def test_the_layers_table_is_the_contrast_of_the_per_control_rows(whole, probe):
     rows, controls = (t[t["probe"] == probe] for t in map(whole.table, ("divergence", "controls")))
     target = rows.pivot(index="sample", columns="layer", values="clean_vs_target")
     draws = controls.pivot(index="sample", columns=["control", "layer"], values="clean_vs_control")
-    expected = contrast(target, draws.to_numpy().reshape(16, -1, 3), clusters=np.arange(16) % 8)
+    expected = contrast(
+        target, draws.to_numpy().reshape(16, -1, 3), clusters=np.arange(16) % 8, margin=0.1
+    )
     layers = whole.table("layers").query("probe == @probe")
     for name in ("effect", "low", "high"):
         np.testing.assert_allclose(layers[name], getattr(expected, name), rtol=1e-4)
