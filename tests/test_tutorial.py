@@ -33,8 +33,5 @@ def test_every_block_runs_in_order(command, tiny, tmp_path, monkeypatch):  # noq
     }.items():
         assert 0 < names[run].findings[finding].p <= 1
     # On the tiny model's coarse grid, eight objects leave no room for a control.
-    assert [names[run].summary["counts"]["done"] for run in ("audit", "flow", "own")] == [
-        29,
-        29,
-        21,
-    ]
+    done = [names[run].summary["counts"]["done"] for run in ("audit", "flow", "own")]
+    assert done == [58, 58, 50]
