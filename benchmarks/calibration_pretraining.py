@@ -103,7 +103,8 @@ def draw(case, texts, family, seed):
     target, *twins = rng.permutation(POOL)[: 1 + max(TWINS)]
     controls = [fold.untrained(case.twins(texts)[twin][rows], n) for n, twin in enumerate(twins)]
     own = fold.score(case.target(texts)[target][rows])
-    return own["groups"], pd.concat([own["controls"], *controls]), rows.sum()
+    within = own["controls"].query("control == 'transfer'")
+    return own["groups"], pd.concat([within, *controls]), rows.sum()
 
 
 def verdicts(groups, controls, seed):
