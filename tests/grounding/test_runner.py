@@ -67,7 +67,7 @@ def test_crossed_paints_where_no_token_can_be_masked(play):
 @pytest.mark.parametrize(
     ("probe", "message"),
     [
-        ("words", r"inside \(Ablate, states\).*These work: image, pixels, crossed,"),
+        ("words", r"inside \(Ablate, states\).*These work: image, order, pixels, crossed,"),
         ("attention", r"inside \(attention\)"),
         ("flow", r"inside \(Knockout, Patch\)"),
         (own(lambda s: [Trial(Variant(Ablate([1])), Variant())]), "a toy does not offer"),

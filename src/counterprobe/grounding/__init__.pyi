@@ -18,6 +18,7 @@ from .method.measures import cosine_distance as cosine_distance
 from .method.measures import relative_attention as relative_attention
 from .method.painting import painted as painted
 from .method.probe import Probe as Probe
+from .method.probes.order import rotations as rotations
 from .method.sample import Neighbour as Neighbour
 from .method.sample import Sample as Sample
 from .report.seen import Seen as Seen

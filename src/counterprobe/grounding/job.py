@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.data.benchmark import read_benchmark
+from counterprobe.grounding.data.benchmark import Benchmark, read_benchmark
 from counterprobe.grounding.data.question import Question, questions_digest
 from counterprobe.grounding.data.screening import BY_DESIGN, Scene, screen, skip
 from counterprobe.grounding.data.unusable import Unusable
@@ -48,12 +48,8 @@ def model_of(settings: Grounding) -> Model:
     return LocalModel(settings.model)
 
 
-def prepare(settings: Grounding) -> Job:
-    model = model_of(settings)
-    probes = chosen_probes(settings, model.abilities)
-    described = [Description.of(probe) for probe in probes]
-    _require_effect(settings, probes, described)
-    layout, questions, warnings = read_benchmark(
+def benchmark_of(settings: Grounding) -> Benchmark:
+    return read_benchmark(
         settings.questions,
         layout=settings.layout,
         columns=dict(settings.columns),  # type: ignore[arg-type]
@@ -64,6 +60,14 @@ def prepare(settings: Grounding) -> Job:
         question_type=settings.question_type,
         limit=settings.limit,
     )
+
+
+def prepare(settings: Grounding) -> Job:
+    model = model_of(settings)
+    probes = chosen_probes(settings, model.abilities)
+    described = [Description.of(probe) for probe in probes]
+    _require_effect(settings, probes, described)
+    layout, questions, warnings = benchmark_of(settings)
     readable = [question for question in questions if not question.fault]
     _require_answers(described, readable)
     needs = _needs(settings, described, questions)
@@ -184,6 +188,12 @@ def _require_answers(probes: Sequence[Description], questions: Sequence[Question
             f"The {needy[0]} probe needs the expected answers, since a model's own answer would "
             "favour its own image, and no record has one. Name their column with --column "
             "answer=NAME."
+        )
+    needy = [probe.name for probe in probes if "choices" in probe.takes]
+    if needy and questions and not any(question.choices for question in questions):
+        raise InputError(
+            f"The {needy[0]} probe needs questions with choices, and no record has any. Name their "
+            "column with --column choices=NAME, or leave the probe out."
         )
 
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     from counterprobe.grounding.data.question import Question
 
-PROBES = ("image", "words", "regions", "attention", "pixels", "crossed", "flow")
+PROBES = ("image", "order", "words", "regions", "attention", "pixels", "crossed", "flow")
 FOR_PROBES = ("avoid_annotations", "paint", "window", "flow_paths")
 """The settings that mean nothing without a probe that takes them."""
 SHORT_ANSWER = "Answer the question using a single word or phrase."

@@ -46,6 +46,12 @@ CLEAN_ANSWERS = pa.schema(
         "unmatched": pa.string(),
     }
 )
+CHOICE_SCORES = pa.schema(
+    [ANSWER_SCORES.field(name) for name in ("sample", "probe", "trial", "variant", "draw")]
+    + [("letter", pa.string()), ("choice", pa.string()), ("log_p", pa.float64())]
+    + [("right", pa.bool_()), ("picked", pa.bool_())]
+)
+"""A `choice` is known by the letter that it was published under."""
 
 # A probe's attention tables are named after it, and so are its figures.
 RESERVED_NAMES = frozenset(
@@ -54,7 +60,7 @@ RESERVED_NAMES = frozenset(
     layers_by_group clean_answers control_cells answer_scores answer_effects readout_scores
     readout_effects answer_effects_by_group readout_effects_by_group accuracies
     accuracy_effects accuracy_effects_by_group
-    answered_without_image accuracy trial_digests place_scores
+    answered_without_image accuracy trial_digests place_scores choice_scores letters
     """.split()  # noqa: SIM905
 )
 

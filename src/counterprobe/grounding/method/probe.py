@@ -22,6 +22,7 @@ NEEDS = {
     "pixels": {"boxes", "shape"},
     "answer": {"answer"},
     "donors": {"answer", "donors"},
+    "choices": {"answer", "choices"},
 }
 """What a probe can need, and what that takes of the records and the model."""
 MOST_VARIANTS = 100_000
@@ -51,7 +52,7 @@ class Description:
     needs: Sequence[str] = ()
     """Of `NEEDS`. A record that lacks one is skipped."""
     wants: Sequence[str] = ()
-    """Of `NEEDS` but `donors`, for only some trials. `sample.has` says which are there."""
+    """Of `NEEDS` but the last two, for only some trials. `sample.has` says which are there."""
     edits: Sequence[str] = ()
     """Those of `Ablate`, `Knockout` and so on that it uses, so that a model which does not offer
     them is refused at once, and not at the first sample."""
@@ -87,7 +88,7 @@ class Description:
         given = {f.name: getattr(probe, f.name) for f in fields(cls) if hasattr(probe, f.name)}
         for key in ("needs", "wants"):
             given[key] = sorted(_as_list(given.get(key, ())))
-            known = [need for need in NEEDS if key == "needs" or need != "donors"]
+            known = [need for need in NEEDS if key == "needs" or need not in ("donors", "choices")]
             _require_among(name, key, given[key], known)
         given["edits"] = [e.__name__ for e in _as_list(given.get("edits")) if isinstance(e, type)]
         readouts = _as_list(given.get("readouts", ()))
@@ -96,6 +97,8 @@ class Description:
         given["readouts"] = names = [readout.name for readout in readouts_of(probe)]
         if len(set(names)) < len(names):
             raise InputError(f"The probe {name} has two readouts of one name. Rename one.")
+        if {"answer", "accuracy"} <= set(names):
+            raise InputError(f"The probe {name} reads both answer and accuracy. Keep one.")
         own = fields(probe) if is_dataclass(probe) else ()
         given["parameters"] = {f.name: getattr(probe, f.name) for f in own}
         # A parameter may be called `target`, `title` or `paths` without being wording.

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from typing import Any, ClassVar, Literal
 
@@ -16,6 +16,7 @@ from counterprobe.arrays import Floats, as_floats
 from counterprobe.grounding.data.question import Question
 from counterprobe.grounding.method.answers import Expected, reworded
 from counterprobe.grounding.method.edits import CLEAN, Selection, Trial, Variant
+from counterprobe.grounding.method.letters import by_letter
 from counterprobe.grounding.method.measures import (
     attention_scores,
     cosine_distance,
@@ -25,6 +26,7 @@ from counterprobe.grounding.method.runner import Layout, Reading, Signal
 from counterprobe.grounding.tables import (
     ANSWER_SCORES,
     ATTENTION_SCORES,
+    CHOICE_SCORES,
     DISTANCES,
     READOUT_SCORES,
     WINDOW,
@@ -172,6 +174,10 @@ class Answer(Readout):
     def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Row:
         edit = variant.rewording
         expected = Expected.of(reworded(kept.question, edit) if edit else kept.question)
+        letters = by_letter(expected, reading, kept.question.choices) if expected.answer else []
+        return self._judged(expected, reading, clean) | {"letters": letters}
+
+    def _judged(self, expected: Expected, reading: Reading, clean: Reading) -> Row:
         score = None
         if len(reading.log_p):
             score, correct = expected.score(reading.log_p, reading.likeliest, reading.right)
@@ -188,6 +194,26 @@ class Answer(Readout):
     def measure(self, kept: Kept, variant: Variant) -> list[Row]:
         return [kept.values[self][variant]]
 
+    def tables(
+        self, kept: Kept, probe: str, trials: Sequence[Trial], notes: Callable[[Variant], Row]
+    ) -> Iterator[Tables]:
+        """Where the choices change, each letter gets a row. `no_image_1` and so on get no other."""
+        letters = [
+            {"sample": kept.question.sample, "probe": probe} | labels | which | row
+            for labels, t in _labelled(trials)
+            if "no_image" in t.baselines or any(v.rewording for v in t.controls)
+            for which, variant in _roles(t.target, t.controls, t.baselines)
+            for row in kept.values[self][variant]["letters"]
+        ]
+        if letters:
+            yield {"choice_scores": pa.Table.from_pylist(letters, CHOICE_SCORES)}
+        scored = (
+            {name: v for name, v in t.baselines.items() if not name.startswith("no_image_")}
+            for t in trials
+        )
+        trials = [replace(t, baselines=own) for t, own in zip(trials, scored, strict=True)]
+        yield from super().tables(kept, probe, trials, notes)
+
     def _first_rows(self, kept: Kept) -> list[Row]:
         return [{"variant": "clean", "edited": False} | kept.values[self][CLEAN]]
 
@@ -195,7 +221,7 @@ class Answer(Readout):
 class Accuracy(Answer):
     """The answer, judged only by whether it is right. Its margin is the run's own."""
 
-    unit, largest = "points", 1.0
+    unit, largest, method = "points", 1.0, ""
     effects_table, subject, aspect = "accuracy_effects", "right answers", "right answers"
     claim = "{target} hurts the accuracy {how} than {control}"
     unedited_claim = "the model is right {how} often with {target} than with {control}"
@@ -334,7 +360,7 @@ class Attention(Readout):
 
 ACCURACY = Accuracy("accuracy")
 ANSWER, STATE, ATTENTION = Answer("answer"), State("state"), Attention("attention")
-READOUTS = {readout.name: readout for readout in (STATE, ANSWER, ATTENTION)}
+READOUTS = {readout.name: readout for readout in (STATE, ANSWER, ACCURACY, ATTENTION)}
 
 
 def readout_named(name: str) -> Readout:

@@ -80,6 +80,19 @@ def answer_figure(
     return figure
 
 
+def letters_figure(rows: pd.DataFrame) -> Figure:
+    figure = Figure(figsize=(4.2, 2.7))
+    axes, x = figure.subplots(), np.arange(len(rows))
+    reach = [rows["picked"] - rows["low"], rows["high"] - rows["picked"]]
+    axes.bar(x - 0.2, rows["picked"], 0.4, color=TARGET, yerr=reach, label="the model picks it")
+    axes.bar(x + 0.2, rows["right"], 0.4, color=CONTROL, label="it is right")
+    axes.set_xticks(x, rows["letter"])
+    axes.set(xlabel="letter", ylabel="share of answers (%)")
+    percent_axis(axes.yaxis)
+    _shared_legend(figure)
+    return figure
+
+
 def columns_figure(
     panels: Mapping[str, pd.DataFrame], axis: str, apart: Set[str], *, is_ratio: bool
 ) -> Figure:

@@ -178,17 +178,15 @@ def _without_image(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
     if "answered_without_image" not in run.tables:
         return
     rows = run.table("answered_without_image").drop(columns="probe").drop_duplicates("sample")
-    questions = counted(run.summary["counts"]["done"], "question")
-    yield Text(
-        f"The model answers {len(rows):,} of the {questions} correctly with no image at all. That "
-        "is no reason to drop them: a guess is right on some, and a model that says No when blind "
-        "is right on every No. tables/answered_without_image.parquet lists them."
-    )
+    text = "A right answer with no image may be a guess, and is no reason to drop its question."
+    if judged := run.metrics.get("leaks"):
+        text = judged + " “counterprobe audit --export” drops them." * bool(len(rows))
+    yield Text(text)
     if len(rows):
         shares = [name for name in rows if name.startswith("right_with")]
         headings = {name: name.replace("_", " ") for name in shares} | {"answer": "expected"}
         first = f"The first {_MOST_LISTED}" if len(rows) > _MOST_LISTED else "All of them"
-        units = dict.fromkeys(shares, "%")
+        units = dict.fromkeys([*shares, "luck"], "%") | {"evidence": "nats"}
         yield Table(rows[:_MOST_LISTED], first, folded=True, headings=headings, units=units)
 
 

@@ -50,7 +50,7 @@ def on_answers(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]
         if summary := run.metrics.get("summaries", {}).get(probe.name):
             yield Text(summary)
         single = {}
-        for readout in (ACCURACY, *map(readout_named, probe.readouts)):
+        for readout in dict.fromkeys([ACCURACY, *map(readout_named, probe.readouts)]):
             rows, groups = (
                 stored(run, readout.effects_table + end, probe=probe.name, readout=readout.name)
                 for end in ("", "_by_group")
@@ -65,6 +65,14 @@ def on_answers(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]
         if views := {r: single.pop(r) for r in list(single) if r.table == ACCURACY.table}:
             yield _single(run, probe, views)
         yield from (_single(run, probe, {readout: rows}) for readout, rows in single.items())
+        if len(rows := stored(run, "letters", probe=probe.name).drop(columns="probe")):
+            caption = (
+                "How often the model picks each letter over all orders, with a 95 % interval, and "
+                "how often that letter is the right one."
+            )
+            headings = {"as_published": "picked in the published order"}
+            numbers = Table(rows, headings=headings, units=dict.fromkeys(rows.columns[1:], "%"))
+            yield Plot(f"{probe.name}_letters", figures.letters_figure(rows), caption, [numbers])
 
 
 def _by_column(
@@ -99,8 +107,10 @@ def _single(run: StoredRun, probe: Description, effects: dict[Readout, pd.DataFr
     caption = f"{capitalised(probe.target)}, against {probe.control}."
     if last.table == ACCURACY.table and len(every := stored(run, "accuracies", probe=probe.name)):
         names = {"clean": "unmasked", "target": "target masked", "control": "control masked"}
-        if "donors" in probe.needs:
+        if {"donors", "choices"}.intersection(probe.needs):
             names |= {"target": "own image", "control": "someone else's"}
+            if "choices" in probe.needs:
+                names |= {"target": "published order", "control": "other orders"}
             every = every[every["variant"] != "clean"]
             caption = f"The model's answers with {probe.target}, against {probe.control}."
         names |= {"grey": "grey image", "no_image": "no image", "majority": "majority answer"}

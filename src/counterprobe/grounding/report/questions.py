@@ -64,7 +64,7 @@ def question_list(run: StoredRun, samples: pd.DataFrame) -> Samples:
     if "answered_without_image" in run.tables:
         blind = run.table("answered_without_image")["sample"]
         chosen = samples.index.to_series().isin(blind)
-        filters.append(Filter("blind", "right with no image", chosen))
+        filters.append(Filter("blind", "answered with no image", chosen))
     choices = [name for name in ("label", "group") if samples[name].fillna("").ne("").any()]
     if by == "label":
         choices = choices[:1]

@@ -159,6 +159,8 @@ def right_by_variant(series: Series | None, samples: pd.DataFrame) -> pd.DataFra
     if series is not None and series.correct is not None:
         target, controls = series.correct[:, 0, 0], pd.DataFrame(series.correct[:, 1:, 0])
         own = pd.DataFrame({"target": target, "control": controls.mean(axis=1), **series.baselines})
+        if "choices" in series.probe.needs:
+            own["circular"] = np.fmin(target, controls.min(axis=1))
         right = right.join(own.groupby(series.units["sample"]).mean(), how="inner")
     return (
         right.assign(majority=is_majority(samples.loc[right.index]) * 1.0) if len(right) else right
@@ -184,10 +186,12 @@ def accuracies_in_words(series: Series, shares: dict[str, float]) -> str:
     )
 
 
-def answered_without_image(series: Series, samples: pd.DataFrame) -> pd.DataFrame:
-    """The questions that the model answers correctly with no image at all."""
-    right = right_by_variant(series, samples)
-    right = right[right["no_image"] == 1].drop(columns=["clean", "no_image", "majority"])
+def answered_without_image(
+    series: Series, samples: pd.DataFrame, leaks: pd.DataFrame
+) -> pd.DataFrame:
+    """The questions whose text gives their answer away."""
+    right = right_by_variant(series, samples).drop(columns=["clean", "no_image", "majority"])
+    right = right.join(leaks.loc[leaks["leak"], ["evidence", "luck"]], how="inner")
     names = {"target": "right_with_own", "control": "right_with_donors", "grey": "right_with_grey"}
-    about = samples.loc[right.index, ["image", "question", "answer"]]
+    about = samples.loc[right.index].filter(["id", "image", "question", "answer"])
     return about.join(right.rename(columns=names)).reset_index(names="sample")

@@ -17,6 +17,8 @@ from counterprobe.grounding.method.probes import stored_probes
 from counterprobe.grounding.results import answers
 from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects
 from counterprobe.grounding.results.findings import CONTROL_KINDS, finding, largest_effect
+from counterprobe.grounding.results.leaks import blind_evidence, leaks, leaks_in_words
+from counterprobe.grounding.results.order import letter_rates, order_in_words
 from counterprobe.grounding.results.routes import route_summary
 from counterprobe.grounding.results.series import Series, layer_ranges
 from counterprobe.grounding.results.served import server_in_words, server_outcome
@@ -138,8 +140,17 @@ def _right_answers(draft: Draft, probe: Description, every: Sequence[Series]) ->
         if shares and series.donors is not None:
             draft.metrics.setdefault("accuracies", {})[probe.name] = shares
             detail = answers.accuracies_in_words(series, shares)
+        if "circular" in shares and "choice_scores" in draft.run.tables:
+            rows = draft.run.table("choice_scores")
+            letters = letter_rates(rows[rows["probe"] == probe.name], draft.samples["cluster"])
+            draft.add("letters", letters, probe=probe.name)
+            draft.metrics.setdefault("accuracies", {})[probe.name] = shares
+            draft.add_summary(probe.name, order_in_words(shares, letters))
         if "no_image" in shares:
-            listed = answers.answered_without_image(series, draft.samples)
+            found = leaks([blind_evidence(draft.run, draft.samples, probe.name)])
+            asked = series.units["sample"].nunique()
+            draft.metrics["leaks"] = leaks_in_words(found, asked, "this model")
+            listed = answers.answered_without_image(series, draft.samples, found)
             draft.add("answered_without_image", listed, probe=probe.name)
         if series.donors is not None or not series.with_every_score().is_scored.any():
             right = series.of_right_answers(draft.run.settings["margin"])
@@ -185,6 +196,8 @@ def _paths(draft: Draft, probe: Description, every: Sequence[Series]) -> None:
             # Confidence that changes no answer is nothing to be glad of.
             if on_accuracy and on_accuracy.verdict != "above":
                 found = replace(found, good=None)
+            if probe.name == "order":
+                found = replace(found, good="negligible")
             draft.findings[name + "_at" * (name in draft.findings)] = found
     draft.add_summary(probe.name, route_summary(paths))
 

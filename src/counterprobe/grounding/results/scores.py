@@ -9,7 +9,7 @@ from counterprobe.arrays import Bools
 from counterprobe.comparisons import Scores, identities
 from counterprobe.grounding.method.probes import stored_probes
 from counterprobe.grounding.results import answers
-from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects
+from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects, margin_of
 from counterprobe.grounding.results.series import Series, column_names
 from counterprobe.grounding.results.stored import stored_samples, stored_series
 from counterprobe.report import counted
@@ -107,7 +107,7 @@ def _series_scores(series: Series, known_as: pd.Series, seed: int, shared: Any) 
         unit=series.readout.unit,
         meaning=f"How much more {what} depends on {target} than on what it is held against.",
         samples=samples,
-        margin=series.readout.margin,
+        margin=margin_of(series),
         largest=series.readout.largest,
         effects=own[whole],
         test=test,

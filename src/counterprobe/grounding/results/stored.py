@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from counterprobe.grounding.method.probe import Description
-from counterprobe.grounding.method.readouts import Readout, readout_named
+from counterprobe.grounding.method.readouts import ACCURACY, Readout, readout_named
 from counterprobe.grounding.results.series import LABELS, Series
 from counterprobe.grounding.tables import OVER_FLOOR
 from counterprobe.runs import StoredRun
@@ -37,7 +37,8 @@ def stored_series(run: StoredRun, probe: Description, samples: pd.DataFrame) -> 
             series = series_of_rows(own, probe, readout, samples)
             series = replace(series, path=None if pd.isna(path) else path, recorded=run.recorded)
             if len((whole := _with_places(run, series).of_samples(samples.index)).units):
-                yield whole
+                by_accuracy = readout is ACCURACY
+                yield whole.of_right_answers(run.settings["margin"]) if by_accuracy else whole
 
 
 def series_of_rows(

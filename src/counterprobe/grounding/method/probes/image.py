@@ -7,10 +7,12 @@ import numpy as np
 
 from counterprobe.grounding import (
     ReplaceImage,
+    ReplaceText,
     Sample,
     Trial,
     Variant,
     grey,
+    rotations,
 )
 
 
@@ -26,8 +28,11 @@ class ImageAudit:
     )
 
     def trials(self, sample: Sample, rng: np.random.Generator) -> Iterator[Trial]:
+        # Only a blind answer that holds in every order shows that the text gives it away.
+        blind, orders = ReplaceImage(None), enumerate(rotations(sample.choices), 1)
+        rotated = {f"no_image_{n}": Variant(blind, ReplaceText(choices=own)) for n, own in orders}
         yield Trial(
             Variant(),
             [Variant(ReplaceImage(donor)) for donor in sample.donors],
-            baselines={"grey": grey(sample.image), "no_image": Variant(ReplaceImage(None))},
+            baselines={"grey": grey(sample.image), "no_image": Variant(blind)} | rotated,
         )
