@@ -5,6 +5,7 @@ import io
 import json
 import math
 import threading
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -57,7 +58,7 @@ def sees_red(asked, **options):
 class MockServer(ThreadingHTTPServer):
     """`answers(asked)` gives a completion; or a status, a body and headers; or None to hang up."""
 
-    request_queue_size = 128
+    request_queue_size, first_page = 128, None
 
     def __init__(self, answers=sees_red, *, keep=True):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -78,6 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm, wbufsize = "HTTP/1.1", True, -1
 
     def do_GET(self):
+        self.server.first_page = self.server.first_page or time.monotonic()
         page = self.server.pages.get(self.path.partition("?")[0])
         self._send(*((200, page) if page else (404, "Not found")))
 
