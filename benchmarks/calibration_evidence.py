@@ -169,7 +169,7 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--draws", type=int, default=200)
+    parser.add_argument("--draws", type=int, default=100)
     options = parser.parse_args()
     formats = dict.fromkeys(("counterprobe", "no control", "coverage"), "{:.1%}".format)
     for case, sizes in PARTS[options.part].items():

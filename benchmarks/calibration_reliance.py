@@ -131,7 +131,7 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--draws", type=int, default=200)
+    parser.add_argument("--draws", type=int, default=100)
     options = parser.parse_args()
     for case in PARTS[options.part]:
         rows = pd.DataFrame(study(case, n) if case else at_margin(n) for n in range(options.draws))
