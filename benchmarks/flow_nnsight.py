@@ -9,6 +9,7 @@ variants run as one batch, and the head sees only the last token. It is given ou
 
 import argparse
 import json
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -47,21 +48,22 @@ def with_nnsight(model, decoder, scene, cells):
 
 def main(arguments):
     torch.set_grad_enabled(False)
-    options = {"probes": "flow", "flow_paths": ["object>text"], "window": WINDOW}
+    options = {"probes": "flow", "flow_paths": ["object>text"], "window": WINDOW, "tiling": False}
+    options |= {"question_type": "localization"}
     study = Grounding(arguments.questions, "HuggingFaceTB/SmolVLM-500M-Instruct", **options)
     worker, tasks = worker_and_tasks(study)
-    list(worker([]))
+    list(worker(replace(tasks[0], scenes=())))
     ours = {}
     taken = tasks[-arguments.tasks :]
     for index, task in enumerate(taken):
         with timed("counterprobe"):
             ours[index] = next(iter(worker(task)))
-    decoder, gaps = NNsight(worker.model.decoder), []
+    decoder, gaps = NNsight(worker.runner.model.decoder), []
     for index, result in ours.items():
         preview = next(text for name, text in result.files.items() if name.endswith(".json"))
         with timed("nnsight"):
             theirs = with_nnsight(
-                worker.model, decoder, taken[index][0], json.loads(preview)["cells"]
+                worker.runner.model, decoder, taken[index].scenes[0], json.loads(preview)["cells"]
             )
         scores = result.tables["answer_scores"].to_pandas().query("variant != 'clean'")["score"]
         gaps.append(np.abs(scores.to_numpy() - theirs.ravel()))
