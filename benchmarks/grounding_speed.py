@@ -75,7 +75,7 @@ def worker_and_tasks(study):
     def keep(stage, tasks, start, **_):
         given.update(tasks=[task.payload for task in tasks], start=start)
 
-    job.compute(SimpleNamespace(recorded=job.recorded, map=keep))
+    job.compute(SimpleNamespace(recorded=job.recorded, map=keep, record=dict))
     return given["start"](), given["tasks"]
 
 

@@ -60,6 +60,9 @@ def test_an_outage_does_not_mean_that_there_is_no_adapter(snapshot, monkeypatch,
         hub.locate_model(f"owner/name@{COMMIT}")
     with pytest.raises(errors.LocalEntryNotFoundError):
         hub.ModelSource("owner/name", COMMIT, {}, False).has("adapter_config.json")
+    failed, status = status, 404
+    assert not hub.locate_model(f"owner/name@{COMMIT}").adapter
+    status = failed
     (path := snapshot.parents[1] / proof).parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     assert not hub.locate_model(f"owner/name@{COMMIT}").adapter

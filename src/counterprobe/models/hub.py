@@ -135,7 +135,10 @@ def _fetch_configs(name: str, revision: str | None) -> Path:
         if path := _fetch(name, file, revision):
             folder, revision = path.parent, path.parent.name
     if folder is None:
-        raise InputError(f"{name} has no config.json. Choose a model in transformers' format.")
+        raise InputError(
+            f"{name} is neither a folder here nor a model with a config.json on the Hugging Face "
+            "Hub. Check the spelling (owner/name)."
+        )
     return folder
 
 
@@ -147,8 +150,7 @@ def _fetch(name: str, file: str, revision: str | None) -> Path | None:
         return None
     except errors.LocalEntryNotFoundError as error:
         # A mirror's 404 lacks the header by which the Hub's client knows a missing file.
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if status == 404 and file == _ADAPTER_CONFIG:
+        if _status(error.__cause__) == 404:
             return None
         cached = partial(try_to_load_from_cache, name, revision=revision)
         # Whatever fetched the weights fetched the configs first.
@@ -223,8 +225,7 @@ def _explain(name: str, error: BaseException) -> str | None:
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, run "
             "`hf auth login`, and repeat the command."
         )
-    statuses = (getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes)
-    if status := next((status for status in statuses if status == 429 or status >= 500), None):
+    if status := next((code for code in map(_status, causes) if code == 429 or code >= 500), None):
         return (
             f"The Hugging Face Hub cannot serve {name} just now (HTTP {status}). Try again later, "
             "or set HF_HUB_OFFLINE=1 if the model is in the local cache."
@@ -248,6 +249,10 @@ def _explain(name: str, error: BaseException) -> str | None:
     if isinstance(error, OSError | ValueError) or type(error).__name__ == "SafetensorError":
         return f"{name} cannot be loaded: {_first_line(error)} Check that its files are complete."
     return None
+
+
+def _status(error: BaseException | None) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
 
 
 def _first_line(error: BaseException) -> str:
