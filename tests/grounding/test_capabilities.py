@@ -10,8 +10,9 @@ from transformers.video_utils import VideoMetadata
 
 from counterprobe import InputError
 from counterprobe.grounding import Ablate, Knockout, Patch, ReplaceImage, Variant
+from counterprobe.grounding.data.shown import Clip
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.edits import Clip, Contrast, NoiseImage
+from counterprobe.grounding.method.edits import Contrast, NoiseImage
 from counterprobe.grounding.model.engine.fast import FastEngine
 from counterprobe.grounding.model.engine.passes import Pass, compare, prompt_length
 from counterprobe.grounding.model.engine.plain import PlainEngine

@@ -18,6 +18,7 @@ from counterprobe import InputError
 from counterprobe.grounding.data import embedded, images
 from counterprobe.grounding.data.question import questions_digest
 from counterprobe.grounding.data.screening import screen
+from counterprobe.grounding.data.shown import images_of
 from tests.grounding.reading import as_base64, encoded, read, reasons, screened, usable
 from tests.grounding.scenes import picture, write_lines
 
@@ -36,7 +37,9 @@ def file(tmp_path):
 def shown(result):
     """The number of the picture that each usable question is about."""
     pixels = [image.tobytes() for image in PICTURES]
-    return [pixels.index(scene.image().tobytes()) for _, scene in usable(result)]
+    each = (images_of(scene.image()) for _, scene in usable(result))
+    found = [tuple(pixels.index(image.tobytes()) for image in images) for images in each]
+    return [own if len(own) > 1 else own[0] for own in found]
 
 
 @pytest.mark.parametrize(
@@ -77,8 +80,9 @@ def test_each_human_turn_is_a_question(file):
     )
     result = screened(path, "answer")
     asked = [(q.sample, q.text, q.answer) for q, _ in usable(result)]
-    assert asked == [(0, "What?", "A cat."), (1, "Where?", "Left"), (6, "Who?", "Me")]
-    assert reasons(result) == ["missing_field", *["no_image"] * 3, *["several_images"] * 3]
+    assert asked[:3] == [(0, "What?", "A cat."), (1, "Where?", "Left"), (6, "Who?", "Me")]
+    assert shown(result)[3:] == [(0, 1)] * 2
+    assert reasons(result) == ["missing_field", *["no_image"] * 3, "missing_field"]
     assert result.skips[0].place == "line 1, turn 3"
 
 
@@ -169,10 +173,10 @@ def test_base64_cells_and_references_to_other_rows(tmp_path):
     )
     table.to_csv(tmp_path / "q.tsv", sep="\t", index=False)
     result = screened(tmp_path / "q.tsv", "answer")
-    assert shown(result) == [1, 0, 1, 2, 1, 0]
+    assert shown(result) == [1, 0, 1, 2, 1, 0, (0, 2)]
     assert {(q.hint, q.answer) for q, _ in usable(result)} == {("Look.", "B")}
     unreadable, missing = "image_unreadable", "image_missing"
-    assert reasons(result) == ["several_images", *[unreadable] * 2, *[missing] * 2, unreadable]
+    assert reasons(result) == [*[unreadable] * 2, *[missing] * 2, unreadable]
     assert max(len(skip.detail) for skip in result.skips) < 200
 
 
@@ -202,12 +206,12 @@ def test_parquet_shards_of_one_split(tmp_path):
         read(folder / "train*.parquet")
 
 
-def test_a_row_with_several_image_columns_is_skipped(tmp_path):
+def test_a_row_with_several_image_columns_shows_those_that_it_has(tmp_path):
     cell = {"bytes": encoded(PICTURES[0]), "path": None}
     rows = {"image_1": [cell, cell], "image_2": [None, cell], "question": ["<image 1> Which?"] * 2}
     pq.write_table(pa.table(rows), tmp_path / "q.parquet")
     result = screened(tmp_path / "q.parquet")
-    assert (shown(result), reasons(result)) == ([0], ["several_images"])
+    assert (shown(result), reasons(result)) == ([0, (0, 0)], [])
 
 
 def as_dataset(records):
@@ -438,7 +442,7 @@ def test_an_index_that_two_rows_have_names_no_image(file):
 
 def test_images_numbered_from_zero_are_several(file):
     record = {"image_0": "0.png", "image_1": "1.png", "question": "Which?"}
-    assert reasons(screened(file(record))) == ["several_images"]
+    assert shown(screened(file(record))) == [(0, 1)]
 
 
 def test_a_hugging_face_table_saved_as_csv(tmp_path):

@@ -215,10 +215,9 @@ def test_questions_and_answers_in_two_files(tmp_path, given):
         ({"right_image": "b.png", "left_image": "a.png", "image_id": 3}, "Is <img1> like <img2>?"),
     ],
 )
-def test_several_images_keep_their_order_and_are_never_asked_as_one(images, text):
+def test_several_images_keep_their_order(images, text):
     (q,) = read([images | {"question": text}])
     assert (q.images, q.text) == (("a.png", "b.png"), "Is <image 1> like <image 2>?")
-    assert reasons(screened([images | {"question": text}])) == ["several_images"]
 
 
 def test_mmmu_blink_and_nlvr2_as_published():
@@ -244,7 +243,7 @@ def test_a_mark_without_its_image_and_a_video():
     records = [ASKED | {"question": "Is <image 2> red?"}, {"video": "a.mp4", "question": "Who?"}]
     assert (read(records)[1].video, reasons(screened(records))) == (
         "a.mp4",
-        ["image_missing", "video"],
+        ["image_missing"] * 2,
     )
 
 

@@ -28,8 +28,8 @@ from counterprobe.grounding import (
     grey,
     look,
 )
+from counterprobe.grounding.data.shown import Clip
 from counterprobe.grounding.method.answers import Expected
-from counterprobe.grounding.method.edits import Clip
 from counterprobe.grounding.method.runner import Message, Request
 from counterprobe.grounding.served import connection
 from counterprobe.grounding.served.replies import Completion, Reply

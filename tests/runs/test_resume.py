@@ -64,7 +64,9 @@ def test_an_interrupted_run_reports_as_partial_and_resumes_to_the_same_tables(
     assert "Partial run" in partial.report(csv=True).read_text()
     scenes = []
     load = Scene.image
-    monkeypatch.setattr(Scene, "image", lambda scene: scenes.append(scene.path.stem) or load(scene))
+    monkeypatch.setattr(
+        Scene, "image", lambda scene: scenes.append(scene.sources[0].stem) or load(scene)
+    )
     resumed = counterprobe.run(study, tmp_path, report=False)
     # Image 0 is only for the check of the fast engine, and image 2 was half done.
     assert set(scenes) == set("0234567")

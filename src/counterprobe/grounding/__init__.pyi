@@ -1,5 +1,6 @@
 from .data.labels import find_label as find_label
 from .data.question import Question as Question
+from .data.shown import Clip as Clip
 from .data.unusable import Unusable as Unusable
 from .functions import check_model as check_model
 from .functions import look as look

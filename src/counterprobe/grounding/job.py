@@ -4,7 +4,7 @@ import gc
 import pickle
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from counterprobe.grounding.data.question import Question, questions_digest
 from counterprobe.grounding.data.screening import BY_DESIGN, Scene, screen, skip
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import KIND_INSTRUCTIONS, instruction_for
+from counterprobe.grounding.method.donors import by_count, in_parts
 from counterprobe.grounding.method.places import borrowed_places
 from counterprobe.grounding.method.probe import (
     NEEDS,
@@ -70,6 +71,8 @@ def prepare(settings: Grounding) -> Job:
     layout, questions, warnings = benchmark_of(settings)
     readable = [question for question in questions if not question.fault]
     _require_answers(described, readable)
+    if settings.frames != Grounding.frames and not any(question.video for question in questions):
+        raise InputError("--frames has no effect, since no record has a video. Leave it out.")
     needs = _needs(settings, described, questions)
     # Only its trials show whether a user's probe must be refused before the first request.
     if not any(map(is_users, probes)):
@@ -82,6 +85,7 @@ def prepare(settings: Grounding) -> Job:
         by=settings.by,
         donors_by=settings.donors_by,
         previews=settings.previews,
+        frames=settings.frames,
     )
     dealt, skips, notes = _deal(settings, described, screened.scenes)
     uses_boxes = any("boxes" in needed for needed in needs.values())
@@ -123,7 +127,7 @@ def prepare(settings: Grounding) -> Job:
 
 
 def _numbers(scenes: Sequence[Scene]) -> list[int]:
-    return [sample.question.sample for scene in scenes for sample in scene.samples]
+    return [s.question.sample for scene in scenes if not scene.only_lends for s in scene.samples]
 
 
 def _declared(probe: Probe) -> list[Any]:
@@ -240,9 +244,10 @@ def _deal(
         if asking := [sample for sample in scene.samples if takers.intersection(sample.probes)]:
             copies[scene.cluster].append(scene)
             groups[scene.cluster].update(sample.donor_group for sample in asking)
-    commonest = {
+    commonest: Mapping[str, Hashable] = {
         name: max(sorted(own, key=str), key=own.__getitem__) for name, own in groups.items()
     }
+    commonest = by_count(commonest, copies, settings.donors)
     most, donors, notes = max(Counter(commonest.values()).values(), default=0), settings.donors, []
     within = f" with one value of {settings.donors_by}" if settings.donors_by else ""
     remedy = "Give more images or fewer --donors" + (
@@ -260,7 +265,7 @@ def _deal(
             f"{counted(donors, 'donor')}, not {settings.donors}."
         )
     dealt = donor_blocks(commonest, donors, settings.seed) if donors else []
-    blocks = [[scene for cluster in block for scene in copies[cluster]] for block in dealt]
+    blocks = [part for block in dealt for part in in_parts([copies[name] for name in block])]
     in_blocks = {scene.digest for block in blocks for scene in block}
     fault = Unusable("too_few_donors", f"Its group has too few images for a block. {remedy}")
     skips = []
@@ -299,7 +304,8 @@ def _compute(
     light = replace(settings, dtype=dtype, questions="", model="", probes=("crossed",))
     # In the records' order, since that of the blocks depends on the seed and the probes.
     scenes = sorted(
-        (s for b in blocks for s in b.scenes), key=lambda s: s.samples[0].question.sample
+        (s for b in blocks for s in b.scenes if not s.only_lends),
+        key=lambda s: s.samples[0].question.sample,
     )
     lead_ins = work.recorded.get("lead_ins") or _lead_ins(settings, scenes)
     lead_ins = lead_ins if model.abilities.lead_in else {}

@@ -237,6 +237,9 @@ class Grounding(ModelSettings, Study):
         str | Path | None, _reading("The names of the masks' classes.", "FILE", may_change=True)
     ] = None
     require_boxes: Annotated[bool, _reading("Skip records without boxes in every probe.")] = False
+    frames: Annotated[
+        int, _reading("Show a video as this many evenly spaced frames.", least=1, most=256)
+    ] = 8
     margin: Margin = 0.05
     donors: Annotated[
         int, _probing("Other images to ask each question about.", least=1, most=MOST_CONTROLS)

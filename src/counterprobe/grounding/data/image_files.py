@@ -18,7 +18,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom"),
     *(".jfif", ".gif", ".avif", ".jp2", ".pgm", ".ppm"),
 )
-_USUAL_FOLDERS = ("images", "JPEGImages", "imgs")
+_USUAL_FOLDERS = ("images", "JPEGImages", "imgs", "videos")
 _NOT_PICTURES = re.compile(r"\.|__macosx|preview|thumb|.*(mask|label|annot|segment)", re.IGNORECASE)
 _MOST_FILES = 1_000_000
 
@@ -36,8 +36,10 @@ class Found(NamedTuple):
 class ImageFolder:
     """Resolves names as the system that wrote them would have, case and backslashes included."""
 
-    def __init__(self, root: Path, *, of_masks: bool = False) -> None:
-        self.root, self._of_masks = root, of_masks
+    def __init__(
+        self, root: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES, *, of_masks: bool = False
+    ) -> None:
+        self.root, self._suffixes, self._of_masks = root, suffixes, of_masks
         self._listings: dict[Path, dict[str, list[Path]]] = {}
 
     def find(self, *names: str) -> Path:
@@ -47,7 +49,7 @@ class ImageFolder:
     def search(self, name: str, alias: str = "") -> Found:
         paths, other = list(self._direct(name)), next(self._direct(alias), None)
         # VOC's <filename> tells a.jpg from a.png.
-        if other in paths and not PureWindowsPath(name).name.lower().endswith(IMAGE_SUFFIXES):
+        if other in paths and not PureWindowsPath(name).name.lower().endswith(self._suffixes):
             return Found(other)
         if paths := paths + ([other] if other else []):
             rivals = (path for path in paths[1:] if not filecmp.cmp(paths[0], path, shallow=False))
@@ -69,7 +71,7 @@ class ImageFolder:
         for folder in ("", *_USUAL_FOLDERS) if name else ():
             if folder and _folded(folder) not in self._listing(self.root):
                 continue
-            exact, *others = _spellings(name)
+            exact, *others = _spellings(name, self._suffixes)
             if found := self._resolve(Path(folder, exact)):
                 yield found
             else:
@@ -105,7 +107,8 @@ class ImageFolder:
             name = unquote(name.partition("?d=")[2] or name.partition("?")[0])
         # Label Studio puts eight digits of its own before the name of an uploaded file.
         uploaded = re.sub(r"(upload[/\\]+\d+[/\\]+)[0-9a-f]{8}-", r"\1", name)
-        for spelling in (s for each in dict.fromkeys([name, uploaded]) for s in _spellings(each)):
+        names = dict.fromkeys([name, uploaded])
+        for spelling in (s for each in names for s in _spellings(each, self._suffixes)):
             wanted = tuple(part for part in _folded(spelling).split("/") if part not in ("", ".."))
             if longer := self._endings.get(wanted):
                 return longer
@@ -166,13 +169,15 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _spellings(name: str) -> list[str]:
+def _spellings(name: str, suffixes: tuple[str, ...]) -> list[str]:
     name = PureWindowsPath(name).as_posix()
     # pandas writes the numbers of a column with a gap as 42.0.
     if re.fullmatch(r"\d+\.0", name):
-        return [name, *(name + suffix for suffix in IMAGE_SUFFIXES), *_spellings(name[:-2])]
+        return [name, *(name + suffix for suffix in suffixes), *_spellings(name[:-2], suffixes)]
+    if suffixes != IMAGE_SUFFIXES:
+        return [name, *(name + suffix for suffix in suffixes)]
     # SLAKE names a folder, and COCO a number.
-    spellings = [name, f"{name}/source.jpg", *(name + suffix for suffix in IMAGE_SUFFIXES)]
+    spellings = [name, f"{name}/source.jpg", *(name + suffix for suffix in suffixes)]
     if name.isdecimal() and len(name) <= 12:
         numbered = f"{int(name):012d}.jpg"
         spellings += [f"COCO_val2014_{numbered}", f"val2014/COCO_val2014_{numbered}", numbered]

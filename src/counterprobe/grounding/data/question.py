@@ -58,6 +58,7 @@ class Question:
         closing: Text that is shown after the choices, such as the benchmark's own instruction.
         label: The object that the question names.
         boxes: Where that object is: x, y, width and height in pixels, or a list of such boxes.
+        box_image: With several images, the number of the one that the boxes are on, from 1.
         id: The benchmark's own name for the question.
         video: A clip that is shown in place of images.
         fields: Anything else about the question, for `by` and `donors_by`.
@@ -75,6 +76,7 @@ class Question:
     closing: str
     label: str
     boxes: Boxes
+    box_image: int | None
     id: str
     video: str | None
     fields: Mapping[str, Any] = field(hash=False)
@@ -98,6 +100,7 @@ class Question:
         closing: str = "",
         label: str = "",
         boxes: Boxes | Sequence[float] | Sequence[Sequence[float]] | None = None,
+        box_image: int | None = None,
         id: str | int = "",
         video: str | os.PathLike[str] | None = None,
         fields: Mapping[str, Any] | None = None,
@@ -120,6 +123,7 @@ class Question:
             closing=closing,
             label=label,
             boxes=boxes if isinstance(boxes, Boxes) else Boxes(boxes),
+            box_image=box_image,
             id=str(id),
             video=None if video is None else os.fspath(video),
             fields=fields or {},
@@ -131,9 +135,19 @@ class Question:
 
     @property
     def image(self) -> str:
-        """The name of its first image."""
-        first = self.images[0] if self.images else ""
-        return first.name if isinstance(first, Embedded) else str(first)
+        """The name of its clip, or those of its images."""
+        return self.video or ", ".join(self.names)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(own.name if isinstance(own, Embedded) else str(own) for own in self.images)
+
+    @property
+    def focus(self) -> int | None:
+        """Which of its images the boxes are on, from 0, if that is known."""
+        if self.video or len(self.images) < 2:
+            return None if self.video else 0
+        return self.box_image - 1 if self.box_image in range(1, len(self.images) + 1) else None
 
     @property
     def answer(self) -> str:
@@ -157,7 +171,7 @@ def questions_digest(questions: Sequence[Question], *fields: str | None) -> str:
         shown = [image.digest if isinstance(image, Embedded) else image for image in q.images]
         chosen = [reach(q.fields, name) for name in names]
         read = [asked, shown, q.video, boxes_identity(q.boxes), chosen, q.fault and q.fault.reason]
-        digest.update(json.dumps(read, default=str).encode())
+        digest.update(json.dumps(read + [q.box_image] * bool(q.box_image), default=str).encode())
     return digest.hexdigest()
 
 

@@ -155,7 +155,11 @@ def _draft(table: Table, record: Record, convention: str) -> _Draft:
         origin = replace(
             question.origin, stated_size=stated_size(fields), box_doubts=box_doubts(fields)
         )
-        question = replace(question, boxes=boxes, origin=origin)
+        # The image is given by its name, or by the number that its mark has.
+        known = dict(zip(question.names, itertools.count(1), strict=False))
+        known |= {str(number): place for place, number in enumerate(images, 1)}
+        on = known.get(text("box_image").removesuffix(".0"))
+        question = replace(question, boxes=boxes, box_image=on, origin=origin)
     return _Draft(question, answers, choices)
 
 

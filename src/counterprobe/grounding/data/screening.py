@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image
-
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.benchmark import as_path, source_name
 from counterprobe.grounding.data.boxes import Boxes
@@ -33,6 +31,7 @@ from counterprobe.grounding.data.placement import (
 )
 from counterprobe.grounding.data.question import Question, boxes_identity
 from counterprobe.grounding.data.shapes import Mask
+from counterprobe.grounding.data.shown import ClipFile, Shown, in_one_picture
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import reach
 from counterprobe.runs import Skip
@@ -41,6 +40,15 @@ LONGEST_QUESTION = 20_000
 MOST_GROUPS = 100
 BY_DESIGN = frozenset({"no_image", "several_images", "video"})
 """Skips of records in which nothing is broken, so that many of them stop no run."""
+NO_FOCUS = {
+    False: Unusable(
+        "several_images",
+        "The probe works on one image, and the record does not say which. Give that image's "
+        "number, from 1, in a column box_image.",
+    ),
+    True: Unusable("video", "The probe works on one image, and the record has a clip."),
+}
+"""By whether the record has a clip."""
 
 _REMEDIES = {
     "label": "a column 'label': the object that the question names. Add --column label=NAME, or "
@@ -73,26 +81,38 @@ class Assignment:
 
 @dataclass(frozen=True, slots=True)
 class Scene:
-    """An image with all its samples, which are computed together."""
+    """An image, several or a clip, with all its samples, which are computed together."""
 
-    path: ImageFile
+    sources: tuple[ImageFile | ClipFile, ...]
     size: Size
+    """Of the image that the boxes are on."""
     digest: str
     cluster: str
-    """The same for all the copies of a picture, which are not independent."""
+    """The same for all that share a picture or a copy of it, which are not independent."""
     samples: list[Assignment] = field(default_factory=list)
     objects: list[tuple[str, Boxes]] = field(default_factory=list)
     """The label and boxes of every usable annotation on the image, if a probe needs boxes."""
+    only_lends: bool = False
+    """It is in this block as a donor, and its samples are computed in another."""
 
-    def image(self) -> Image.Image:
-        return load_image(self.path)
+    def image(self) -> Shown:
+        if isinstance(clip := self.sources[0], ClipFile):
+            return clip.read()
+        images = tuple(load_image(f) for f in self.sources if not isinstance(f, ClipFile))
+        return images if len(images) > 1 else images[0]
+
+    @property
+    def count(self) -> int:
+        """Its number of images, which is 0 for a clip."""
+        return sum(not isinstance(source, ClipFile) for source in self.sources)
 
     @property
     def files(self) -> list[Path]:
         """Those that are read again while it is computed, and so must not change."""
         boxes = [*(boxes for _, boxes in self.objects), *(s.question.boxes for s in self.samples)]
         masks = (shape.file for each in boxes for shape in each.shapes if isinstance(shape, Mask))
-        return [file for file in dict.fromkeys([self.path, *masks]) if isinstance(file, Path)]
+        shown = (own.path if isinstance(own, ClipFile) else own for own in self.sources)
+        return [file for file in dict.fromkeys([*shown, *masks]) if isinstance(file, Path)]
 
 
 @dataclass(frozen=True)
@@ -113,6 +133,7 @@ def screen(
     by: str | None,
     donors_by: str | None = None,
     previews: int,
+    frames: int = 8,
 ) -> Screened:
     """Sort the questions into scenes and skips.
 
@@ -123,7 +144,7 @@ def screen(
     doubts = _Doubts(_require_columns(name, questions, needs))
     groups = _groups(name, questions, by)
     donor_groups = [v and v.casefold() for v in _values(name, questions, donors_by, "--donors-by")]
-    shelf = _Shelf(ImageFolder(_image_folder(as_path(source), images)), questions, doubts)
+    shelf = _Shelf(_image_folder(as_path(source), images), questions, doubts, frames)
     uses_boxes = any(needed & {"boxes", "shape"} for needed in needs.values())
     if uses_boxes:
         questions = _placed(name, questions, shelf, doubts)
@@ -135,7 +156,7 @@ def screen(
         if fault := shelf.fault(question):
             skips.append(skip(question, fault))
             continue
-        scene = scenes[shelf.image(question).digest]
+        scene = scenes[question.sample]
         where = scene.digest, question.label, boxes_identity(question.boxes)
         digest.update(repr((question.sample, where, scene.cluster)).encode())
         faults = _faults(question, scene.size, about_no_object if question.absent else needs)
@@ -147,7 +168,7 @@ def screen(
             scene.objects.append((question.label, question.boxes))
         usable = tuple(probe for probe, fault in faults.items() if not fault)
         if usable or question.absent:
-            light = replace(question, images=(question.image,), fields={})
+            light = replace(question, images=question.names, fields={})
             scene.samples.append(
                 Assignment(light, usable, group, bool(usable) and kept < previews, donor_group)
             )
@@ -162,7 +183,9 @@ def screen(
             ) in asked and not question.absent:
                 doubts.add(question, "Records are repeated. They add no independent evidence.")
             asked.add(key)
-    used = [scene for scene in scenes.values() if scene.samples]
+    used = [
+        scene for scene in {own.digest: own for own in scenes.values()}.values() if scene.samples
+    ]
     return Screened(used, skips, digest.hexdigest(), doubts.warnings())
 
 
@@ -202,65 +225,98 @@ class _Read(NamedTuple):
 
 
 class _Shelf:
-    """Finds and decodes each image once. Identical files are one image."""
+    """Finds and decodes each image or clip once. Identical files are one."""
 
-    def __init__(self, folder: ImageFolder, questions: Sequence[Question], doubts: _Doubts) -> None:
-        self.folder, self._doubts = folder, doubts
+    def __init__(
+        self, root: Path, questions: Sequence[Question], doubts: _Doubts, frames: int
+    ) -> None:
+        self.root, self._doubts, self._frames = root, doubts, frames
         self._by_digest: dict[str, _Read] = {}
-        self._by_file: dict[ImageFile, _Read | Unusable] = {}
-        self._by_sample: dict[int, _Read | Unusable] = {}
-        faults = {question.sample: _unaskable(question) for question in questions}
-        named = (q for q in questions if not faults[q.sample] and isinstance(q.images[0], str))
-        found = self._search({(question.image, question.origin.alias) for question in named})
+        self._by_file: dict[ImageFile | ClipFile, _Read | Unusable] = {}
+        self._faults = {q.sample: fault for q in questions if (fault := _unaskable(q))}
+        self._reads: dict[int, tuple[Question, list[_Read]]] = {}
+        askable = [question for question in questions if not self.fault(question)]
+        named = {(i, q.origin.alias) for q in askable for i in q.images if isinstance(i, str)}
+        found = self._search(ImageFolder(root), named)
         self._some_in_place = any(isinstance(f, Found) and not f.searched for f in found.values())
-        for question in questions:
-            if fault := faults[question.sample]:
-                read: _Read | Unusable = fault
-            elif isinstance(question.images[0], Embedded):
-                read = self._read(question.images[0])
+        if videos := {(question.video, "") for question in askable if question.video}:
+            from counterprobe.inputs.video import VIDEO_SUFFIXES
+
+            clips = self._search(ImageFolder(root, VIDEO_SUFFIXES), videos)
+        for question in askable:
+            if question.video:
+                reads = [self._read_found(question, clips[question.video, ""])]
             else:
-                read = self._read_found(question, found[question.image, question.origin.alias])
-            if isinstance(read, _Read) and read.header.animated:
+                reads = [
+                    self._read(image)
+                    if isinstance(image, Embedded)
+                    else self._read_found(question, found[str(image), question.origin.alias])
+                    for image in question.images
+                ]
+            if fault := next((read for read in reads if isinstance(read, Unusable)), None):
+                self._faults[question.sample] = fault
+                continue
+            whole = [read for read in reads if isinstance(read, _Read)]
+            self._reads[question.sample] = question, whole
+            if any(read.header.animated for read in whole):
                 doubts.add(question, "The image is an animation, and its first frame was used.")
-            if isinstance(read, _Read) and 0 < max(read.thumbnail.pixels) <= 16:
+            if any(0 < max(read.thumbnail.pixels) <= 16 for read in whole):
                 doubts.add(question, _NEARLY_BLACK)
-            self._by_sample[question.sample] = read
 
     def image(self, question: Question) -> _Read:
-        read = self._by_sample[question.sample]
-        assert isinstance(read, _Read)
-        return read
+        """The one that its boxes are on."""
+        return self._reads[question.sample][1][question.focus or 0]
 
     def fault(self, question: Question) -> Unusable | None:
-        read = self._by_sample[question.sample]
-        return read if isinstance(read, Unusable) else None
+        return self._faults.get(question.sample)
 
-    def scenes(self) -> dict[str, Scene]:
-        """By digest. The copies of a picture take the cluster of the one with the least."""
+    def scenes(self) -> dict[int, Scene]:
+        """By sample."""
+        clusters, scenes, by_sample = self._clusters(), dict[str, Scene](), {}
+        for sample, (question, reads) in self._reads.items():
+            digest = reads[0].digest
+            if len(reads) > 1:
+                parts = [read.digest for read in reads], question.focus
+                digest = hashlib.sha256(repr(parts).encode()).hexdigest()
+            sources, size = tuple(r.thumbnail.file for r in reads), self.image(question).header.size
+            scene = Scene(sources, size, digest, clusters[reads[0].digest][:16])
+            by_sample[sample] = scenes.setdefault(digest, scene)
+        return by_sample
+
+    def _clusters(self) -> dict[str, str]:
+        """For each image's digest, the least of those that copies or shared records link it to."""
+        from scipy.cluster.hierarchy import DisjointSet
+
         # In an order that does not depend on that of the records.
         small = {digest: self._by_digest[digest].thumbnail for digest in sorted(self._by_digest)}
-        first: dict[int, str] = {}
-        groups = zip(small, find_copies(list(small.values())), strict=True)
-        cluster = {digest: first.setdefault(group, digest) for digest, group in groups}
-        if copy := next((digest for digest in small if cluster[digest] != digest), None):
+        first, linked = dict[int, str](), DisjointSet(small)
+        for digest, group in zip(small, find_copies(list(small.values())), strict=True):
+            linked.merge(first.setdefault(group, digest), digest)
+        if copies := next((sorted(own) for own in linked.subsets() if len(own) > 1), None):
             self._doubts.general.append(
-                f"Some images are copies of others, such as {small[cluster[copy]].file.name} and "
-                f"{small[copy].file.name}. Copies count as one image, so these {len(small):,} "
+                f"Some images are copies of others, such as {small[copies[0]].file.name} and "
+                f"{small[copies[1]].file.name}. Copies count as one image, so these {len(small):,} "
                 f"count as {len(first):,}."
             )
-        return {
-            digest: Scene(
-                small[digest].file, small[digest].header.size, digest, cluster[digest][:16]
+        sets = {frozenset(linked[r.digest] for r in reads) for _, reads in self._reads.values()}
+        for one, *others in sets:
+            for other in others:
+                linked.merge(one, other)
+        if len(sets) > (count := len({linked[min(own)] for own in sets})):
+            self._doubts.general.append(
+                f"Records that share an image are not independent, so these {len(sets):,} sets of "
+                f"images count as {count:,}."
             )
-            for digest in self._by_digest
-        }
+        return {digest: least for own in linked.subsets() for least in [min(own)] for digest in own}
 
-    def _search(self, names: Set[tuple[str, str]]) -> dict[tuple[str, str], Found | Unusable]:
+    def _search(
+        self, folder: ImageFolder, names: Set[tuple[str, str]]
+    ) -> dict[tuple[str, str], Found | Unusable]:
         results: dict[tuple[str, str], Found | Unusable] = {}
         claims = defaultdict(set)
         for name, alias in names:
             try:
-                results[name, alias] = found = self.folder.search(name, alias)
+                results[name, alias] = found = folder.search(name, alias)
                 claims[found.path.resolve()].add(name)
             except Unusable as fault:
                 results[name, alias] = Unusable(*fault.args)
@@ -290,15 +346,21 @@ class _Shelf:
         if found.shortened or (found.searched and self._some_in_place):
             sentence = "An image is not where its record says, and was found by its file name."
             self._doubts.add(question, sentence, example=f"{question.image} as {found.path}")
-        return self._read(path)
+        return self._read(ClipFile(path, self._frames) if question.video else path)
 
-    def _read(self, file: ImageFile) -> _Read | Unusable:
+    def _read(self, file: ImageFile | ClipFile) -> _Read | Unusable:
         if file not in self._by_file:
             try:
-                header, digest = read_header(file), image_digest(file)
-                if digest not in self._by_digest:
-                    thumbnail = Thumbnail.of(file, header, load_image(file))
-                    self._by_digest[digest] = _Read(digest, thumbnail)
+                if isinstance(file, ClipFile):
+                    sheet = in_one_picture(file.read())
+                    digest = image_digest(file.path)
+                    thumbnail = Thumbnail.of(file, Header(sheet.size, kind="video"), sheet)
+                    self._by_digest.setdefault(digest, _Read(digest, thumbnail))
+                else:
+                    header, digest = read_header(file), image_digest(file)
+                    if digest not in self._by_digest:
+                        thumbnail = Thumbnail.of(file, header, load_image(file))
+                        self._by_digest[digest] = _Read(digest, thumbnail)
                 self._by_file[file] = self._by_digest[digest]
             except Unusable as fault:
                 self._by_file[file] = Unusable(*fault.args)
@@ -316,14 +378,9 @@ def _unaskable(question: Question) -> Unusable | None:
         if sum(map(len, parts)) > LONGEST_QUESTION:
             detail = f"The text of the {what} is past the limit of {LONGEST_QUESTION:,} characters."
             return Unusable("answer_too_long" if what == "answer" else "question_too_long", detail)
-    if question.fault:
+    if question.fault or question.images or question.video:
         return question.fault
-    if question.video:
-        return Unusable("video", "The question is about a video, and only images are shown.")
-    if len(question.images) > 1:
-        detail = f"The question has {len(question.images)} images, and only one can be shown."
-        return Unusable("several_images", detail)
-    return None if question.images else Unusable("no_image", "The question has no picture.")
+    return Unusable("no_image", "The question has no picture.")
 
 
 def _image_folder(questions: Path | None, images: str | Path | None) -> Path:
@@ -342,8 +399,11 @@ def _placed(
     source: str, questions: Sequence[Question], shelf: _Shelf, doubts: _Doubts
 ) -> list[Question]:
     """The questions with their masks found, and their boxes turned with their images."""
-    beside_images = [ImageFolder(shelf.folder.root, of_masks=True)]
+    beside_images = [ImageFolder(shelf.root, of_masks=True)]
     placed = {q.sample: replace(q, boxes=located(q.boxes, beside_images)) for q in questions}
+    for question in (q for q in questions if q.focus is None and q.boxes.is_given):
+        nowhere = Boxes(refusal=NO_FOCUS[bool(question.video)])
+        placed[question.sample] = replace(question, boxes=nowhere)
     annotated = [q for q in placed.values() if q.boxes.is_given and not shelf.fault(q)]
     turned = [q for q in annotated if shelf.image(q).header.orientation != 1]
     drawn = [Drawn(q.boxes, shelf.image(q).header, q.origin.stated_size) for q in turned]

@@ -30,6 +30,7 @@ USUAL_COLUMNS = {
     "hint": "hint",
     "label": "label",
     "bbox": "bbox",
+    "box_image": "box_image bbox_image",
     "polygon": "polygon | polygons | segmentation",
     "mask": "mask | mask_path | mask_file",
     "mask_value": "mask_value",

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from PIL import Image
 
+from counterprobe.grounding.data.shown import Clip, Shown, each_changed
 from counterprobe.grounding.data.unusable import Unusable
 
 Positions = tuple[int, ...]
@@ -93,18 +94,6 @@ class Patch:
             raise TypeError(f"donor must be a Variant, not {type(self.donor).__name__}")
 
 
-@dataclass(frozen=True, eq=False)
-class Clip:
-    """A video, as frames of one size that are evenly spaced over its `seconds`."""
-
-    frames: Sequence[Image.Image]
-    seconds: float
-
-
-Shown = Image.Image | Sequence[Image.Image] | Clip | None
-"""What a prompt shows: an image, several, a video, or nothing."""
-
-
 def image_marks(message: str, count: int) -> dict[int, tuple[int, int]]:
     """The characters of each image's first mark, such as `<image 2>`, by its index from 0."""
     marks: dict[int, tuple[int, int]] = {}
@@ -119,6 +108,7 @@ def image_marks(message: str, count: int) -> dict[int, tuple[int, int]]:
 class ReplaceImage:
     """Show other pixels (an image, a list of them or a `Clip`), or with `None` no image at all.
 
+    Among several, a lone image takes the place of `sample.image`, and the others stay.
     A function that returns the image is called only when it is needed, which saves memory.
     """
 
@@ -308,9 +298,11 @@ def masked(tokens: Sequence[int], mask: str) -> Variant:
     return Variant(Ablate(tokens, "mean" if mask == "mean" else "zero"))
 
 
-def grey(image: Image.Image) -> Variant:
-    """The variant that shows plain grey, at this image's size."""
-    return Variant(ReplaceImage(_grey_of(image.size)))
+def grey(image: Shown) -> Variant:
+    """The variant that shows plain grey, at the size of this image, or of each of several."""
+    if isinstance(image, Image.Image):
+        return Variant(ReplaceImage(_grey_of(image.size)))
+    return Variant(ReplaceImage(partial(each_changed, image, lambda own: _grey_of(own.size)())))
 
 
 @lru_cache(maxsize=64)

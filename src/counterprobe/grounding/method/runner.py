@@ -63,6 +63,8 @@ class Message:
     """Any hint, the choices and the instruction."""
     lead_in: str = ""
     """What the model is taken to have written before its answer."""
+    focus: int | None = None
+    """Among several images, the one that its layout and its attention are of, from 0."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,8 @@ from PIL import Image
 from counterprobe.arrays import Bools
 from counterprobe.grounding.data.boxes import Box, Boxes
 from counterprobe.grounding.data.question import Kind, Question
-from counterprobe.grounding.data.screening import Scene
+from counterprobe.grounding.data.screening import NO_FOCUS, Scene
+from counterprobe.grounding.data.shown import Shown, images_of
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.edits import Positions, ReplaceText, Selection
@@ -50,9 +51,10 @@ class Neighbour:
 class Sample:
     """What `trials` is given. Whatever the sample lacks raises `Unusable`, a counted skip."""
 
-    image: Image.Image
-    donors: Sequence[Image.Image]
-    """For a probe that needs `donors`: the other images of this one's block."""
+    shown: Shown
+    """Its image, a tuple of several, or a `Clip`."""
+    donors: Sequence[Any]
+    """For a probe that needs `donors`: what the others of its block show, in the same form."""
     has: Set[str]
     """Which of the things that the probe `wants` this sample has."""
     _question: Question
@@ -63,6 +65,18 @@ class Sample:
     _settings: Grounding
     _declares_boxes: bool
     skipped: list[tuple[str, Unusable]] = field(default_factory=list, init=False)
+
+    @property
+    def images(self) -> tuple[Image.Image, ...]:
+        """All its images in order, or its clip's frames."""
+        return images_of(self.shown)
+
+    @property
+    def image(self) -> Image.Image:
+        """Its only image or, among several, the one that its boxes are on."""
+        if self._question.focus is None:
+            raise Unusable(*NO_FOCUS[bool(self._question.video)].args)
+        return self.images[self._question.focus]
 
     @property
     def number(self) -> int:

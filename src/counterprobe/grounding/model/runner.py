@@ -59,7 +59,8 @@ class LocalRunner:
         return family.chat(text) + (message.lead_in and self.model.answer_gap + message.lead_in)
 
     def layout(self, message: Message) -> Prompt:
-        return self._wording(message).prompt
+        prompt = self._wording(message).prompt
+        return prompt if message.focus is None else prompt.of_image(message.focus)
 
     def answer_tokens(self, message: Message, expected: Expected) -> Positions:
         wording, spelt = self._wording(message), self._candidates(message, expected).tokens
@@ -97,6 +98,9 @@ class LocalRunner:
         for (request, one), reading in zip(passes.items(), readings, strict=True):
             if one.candidates:
                 reading.right = self._candidates(request.message, request.expected).right
+            if one.attention and request.message.focus is not None:
+                own = one.prompt.of_image(request.message.focus).image_tokens
+                reading.attention = reading.attention[..., np.isin(one.prompt.image_tokens, own)]
             if one.generate:
                 reading.text = self._speller.text(reading.generated)
             found[request] = reading

@@ -14,8 +14,9 @@ from PIL import Image
 
 from counterprobe.arrays import Integers
 from counterprobe.errors import InputError
+from counterprobe.grounding.data.shown import Clip, Shown
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.edits import Clip, NoiseImage, Shown, image_marks
+from counterprobe.grounding.method.edits import NoiseImage, image_marks
 from counterprobe.grounding.method.spans import Tokens
 from counterprobe.grounding.model.families.base import MARK, Inputs
 from counterprobe.grounding.model.network import (

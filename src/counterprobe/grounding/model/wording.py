@@ -5,13 +5,13 @@ from typing import Any
 
 from PIL import Image
 
+from counterprobe.grounding.data.shown import Shown, each_changed
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.edits import (
     Contrast,
     NoiseImage,
     Patch,
     ReplaceImage,
-    Shown,
     Variant,
 )
 from counterprobe.grounding.model.engine.passes import Pass, TokenEdit, TokenIds, prompt_length
@@ -60,14 +60,12 @@ class Prompts:
         if other is None:
             return wording.prompt
         if other not in self._shown:
-            self._shown[other] = _in_colour(other.pixels())
+            self._shown[other] = each_changed(other.pixels(), _in_colour)
         key = other, wording.question, wording.after
         if key not in self._prompts:
             self._prompts[key] = self._model.prompt(self._shown[other], *key[1:])
         return self._prompts[key]
 
 
-def _in_colour(shown: Any) -> Any:
-    if isinstance(shown, list | tuple):
-        return [_in_colour(image) for image in shown]
-    return shown.convert("RGB") if isinstance(shown, Image.Image) and shown.mode != "RGB" else shown
+def _in_colour(image: Image.Image) -> Image.Image:
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -16,6 +16,7 @@ from PIL import Image, ImageColor, ImageDraw
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.question import Question
+from counterprobe.grounding.data.shown import Shown, images_of, in_one_picture
 from counterprobe.grounding.method.edits import Trial
 from counterprobe.grounding.method.readouts import cells_of
 from counterprobe.grounding.method.regions import Grid
@@ -42,6 +43,8 @@ class Preview:
     """For each `probe` and `path`: `words`, `cells`, `shifted`, the files of its `pictures`, and
     the sample that is its `partner`, if any."""
     choices: Sequence[str] = ()
+    sheet: str = ""
+    """The file that has all the images or frames, if there are several."""
 
     @property
     def is_cropped(self) -> bool:
@@ -125,14 +128,19 @@ class Preview:
 
 def preview_files(
     question: Question,
-    image: Image.Image,
+    own_images: Shown,
     layout: Layout | None,
     trials: Mapping[str, Sequence[Trial]],
     attention: Floats | None,
 ) -> dict[str, bytes]:
     """What each probe's first trial along each path did."""
-    sample = question.sample
-    files = {preview_file(sample, "jpg"): thumbnail(image)}
+    sample, images, focus = question.sample, images_of(own_images), question.focus
+    image = in_one_picture(own_images) if focus is None else images[focus]
+    files = {preview_file(sample, "jpg"): thumbnail(own_images if focus is None else image)}
+    sheet = ""
+    if len(images) > 1:
+        sheet = preview_file(sample, "jpg" if focus is None else "all.jpg")
+        files[sheet] = thumbnail(own_images)
     shown: list[dict[str, Any]] = []
     for probe, own in trials.items():
         firsts = {trial.at.get("path"): trial for trial in own[::-1]}
@@ -140,10 +148,9 @@ def preview_files(
             chosen = [variant.selection for variant in (trial.target, *trial.controls)]
             pictures = {}
             for name, variant in (("target", trial.target), ("control", trial.controls[0])):
-                other = variant.replacement and variant.replacement.pixels()
-                if isinstance(other, Image.Image):
+                if other := variant.replacement and variant.replacement.pixels():
                     pictures[name] = preview_file(sample, f"{len(files)}.jpg")
-                    files[pictures[name]] = thumbnail(other.convert("RGB"))
+                    files[pictures[name]] = thumbnail(other)
             words, cells = [], []
             if layout and all(c and set(c).issubset(layout.tokens.offsets) for c in chosen):
                 words = [layout.tokens.characters(tokens) for tokens in chosen]
@@ -168,6 +175,7 @@ def preview_files(
         None if attention is None else (attention * attention.shape[1]).round(2).tolist(),
         shown,
         question.choices,
+        sheet,
     )
     return files | {preview_file(sample, "json"): preview.to_json()}
 
@@ -203,7 +211,10 @@ def stored_picture(folder: Path, sample: int, name: str) -> Image.Image:
         raise InputError(f"{path} is damaged ({error}). Delete {own}.") from None
 
 
-def thumbnail(image: Image.Image) -> bytes:
+def thumbnail(shown: Shown) -> bytes:
+    image = in_one_picture(shown).convert("RGB")
+    if len(images_of(shown)) > 1:
+        return to_jpeg(image)
     scale = _SIDE / max(image.size)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     return to_jpeg(image.resize(size, reducing_gap=2))

@@ -14,9 +14,10 @@ from PIL import Image
 from xxhash import xxh3_128_digest
 
 from counterprobe.errors import RunError, say
+from counterprobe.grounding.data.shown import Clip
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected
-from counterprobe.grounding.method.edits import Clip, Positions, ReplaceImage, image_marks
+from counterprobe.grounding.method.edits import Positions, ReplaceImage, image_marks
 from counterprobe.grounding.method.matching import said_first
 from counterprobe.grounding.method.runner import (
     Abilities,

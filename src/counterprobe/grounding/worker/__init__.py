@@ -5,10 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 
+from PIL.Image import Image
+
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.screening import Scene, skip
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected, shared_lead_in
+from counterprobe.grounding.method.donors import Loaded
 from counterprobe.grounding.method.edits import ReplaceImage, Variant
 from counterprobe.grounding.method.probe import Probe
 from counterprobe.grounding.method.runner import (
@@ -20,7 +23,7 @@ from counterprobe.grounding.method.runner import (
     Unsupported,
 )
 from counterprobe.grounding.settings import Grounding
-from counterprobe.grounding.worker.plan import MOST_GENERATED, Asker, Block, Loaded, Plan
+from counterprobe.grounding.worker.plan import MOST_GENERATED, Asker, Block, Plan
 from counterprobe.grounding.worker.rows import Rows
 from counterprobe.runs import Result
 
@@ -97,7 +100,7 @@ class Worker:
                 yield self._load(scene)
 
     def _plans(self, loaded: Sequence[Loaded], block: Block) -> Iterator[Plan]:
-        for own in loaded:
+        for own in (own for own in loaded if not own[0].only_lends):
             for assignment in own[0].samples:
                 yield Plan(self._asker, own, assignment, loaded, block.places)
 
@@ -138,7 +141,7 @@ class Worker:
             try:
                 loaded.append(self._load(scene))
             except Unusable as fault:
-                questions = (sample.question for sample in scene.samples)
+                questions = (sample.question for sample in scene.samples if not scene.only_lends)
                 yield from (Result(q.sample, skips=[skip(q, fault)]) for q in questions)
         waiting: list[Step] = []
         plans = self._plans(loaded, block)
@@ -188,7 +191,8 @@ class Worker:
 
 def _weight(steps: Sequence[Step]) -> int:
     """A variant counts once, and an image that has to be made for it much more."""
-    made = {v.replacement for _, v in steps if v.replacement and callable(v.replacement.image)}
+    shown = {variant.replacement for _, variant in steps if variant.replacement}
+    made = [own for own in shown if not isinstance(own.image, Image | None)]
     return len(steps) + _VARIANTS_PER_IMAGE * len(made)
 
 

@@ -1,6 +1,7 @@
 """From one sample's trials to the requests that they need."""
 
 import hashlib
+import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, is_dataclass, replace
@@ -11,9 +12,17 @@ from PIL import Image
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.question import Question
-from counterprobe.grounding.data.screening import LONGEST_QUESTION, Assignment, Scene, skip
+from counterprobe.grounding.data.screening import (
+    LONGEST_QUESTION,
+    NO_FOCUS,
+    Assignment,
+    Scene,
+    skip,
+)
+from counterprobe.grounding.data.shown import Clip, Shown, each_changed, images_of
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected, after_question, reworded
+from counterprobe.grounding.method.donors import Loaded, donors_of
 from counterprobe.grounding.method.edits import CLEAN, ReplaceImage, Trial, Variant
 from counterprobe.grounding.method.places import Move
 from counterprobe.grounding.method.probe import (
@@ -41,8 +50,6 @@ MOST_GENERATED = {True: 16, False: 4}
 """Tokens of the clean answer, by whether it is an open one."""
 _MOST_REHEARSED = 6
 
-Loaded = tuple[Scene, Image.Image]
-
 
 @dataclass(frozen=True)
 class Block:
@@ -61,9 +68,10 @@ class Asker:
         self.probes = {probe.name: (probe, Description.of(probe)) for probe in probes}
         self.lead_ins: dict[str, str] = {}
 
-    def message(self, image: Image.Image, question: Question) -> Message:
+    def message(self, shown: Shown, question: Question) -> Message:
         after, lead_in = after_question(self.settings, question), self.lead_ins.get(question.kind)
-        return Message(ReplaceImage(image), question.text, after, lead_in or "")
+        focus = question.focus if len(question.images) > 1 else None
+        return Message(ReplaceImage(shown), question.text, after, lead_in or "", focus)
 
 
 class Plan:
@@ -77,10 +85,10 @@ class Plan:
         block: Sequence[Loaded],
         places: Mapping[int, Sequence[Move]],
     ) -> None:
-        self.asker, (self.scene, self.image), self._block = asker, own, block
+        self.asker, (self.scene, self.shown), self._block = asker, own, block
         self.assignment, self.question = assignment, assignment.question
         self._moves = places.get(self.question.sample, ())
-        self.message = asker.message(self.image, self.question)
+        self.message = asker.message(self.shown, self.question)
         self.trials: dict[str, list[Trial]] = {}
         self.wanted: dict[Variant, dict[Readout, str]] = defaultdict(dict)
         """Each variant's readouts, with a probe that wants each. The clean pass comes first."""
@@ -88,6 +96,7 @@ class Plan:
         """For a variant that is not measured from the clean pass, the one that it is."""
         self.skips: list[Skip] = []
         self._made: dict[ReplaceImage, ReplaceImage] = {}
+        self._placed: dict[ReplaceImage, ReplaceImage] = {}
         self._tested: set[Variant] = set()
         # A record that no probe takes, such as one about an absent object, is only answered.
         self.served = not assignment.probes
@@ -104,9 +113,7 @@ class Plan:
 
     @cached_property
     def donors(self) -> list[Loaded]:
-        """One image from each other cluster of the block."""
-        firsts = {scene.cluster: (scene, image) for scene, image in reversed(self._block)}
-        return [firsts[name] for name in sorted(firsts) if name != self.scene.cluster]
+        return donors_of(self.scene, self._block)
 
     @property
     def digest(self) -> str:
@@ -133,8 +140,8 @@ class Plan:
             "generated": Request(self.message, self.expected, generate=most),
         }
         if any(readout.watches for readout in readouts):
-            general = self.asker.message(self.image, Question(text=REFERENCE_QUESTION))
-            message = replace(general, lead_in="")
+            general = self.asker.message(self.shown, Question(text=REFERENCE_QUESTION))
+            message = replace(general, lead_in="", focus=self.message.focus)
             requests["reference"] = Request(message, self.expected, {"attention"})
         return requests
 
@@ -154,13 +161,36 @@ class Plan:
         message, expected = self.message, self.expected
         if variant.rewording:
             question = reworded(self.question, variant.rewording)
-            message, expected = self.asker.message(self.image, question), Expected.of(question)
+            message, expected = self.asker.message(self.shown, question), Expected.of(question)
         if shown := variant.replacement:
             message = replace(message, shown=self._guarded(shown, variant))
         # Were a control such as grey one random answer for many images, they would not be
         # independent. The test of donors allows for that, and baselines are not tested.
         draw = self.scene.cluster if variant in self._tested else ""
-        return Request(message, expected, signals, variant.inner_edits, self.message, draw=draw)
+        edits = variant.inner_edits
+        if self.scene.count != 1:
+            message = replace(message, shown=self._among_others(message.shown))
+            edits = tuple(map(self._among_others, edits))
+        return Request(message, expected, signals, edits, self.message, draw=draw)
+
+    def _among_others(self, edit: Any) -> Any:
+        """Where the edit shows a lone image, that takes one image's place and the others stay."""
+        if isinstance(edit, Variant):
+            return Variant(*map(self._among_others, edit.edits))
+        if not isinstance(edit, ReplaceImage):
+            inner = {name: own for name, own in vars(edit).items() if isinstance(own, Variant)}
+            return replace(edit, **{name: self._among_others(own) for name, own in inner.items()})
+        if isinstance(edit.image, Sequence | Clip | None):
+            return edit
+
+        def made() -> Shown:
+            if not isinstance(image := edit.pixels(), Image.Image):
+                return image
+            if (focus := self.question.focus) is None:
+                raise Unusable(*NO_FOCUS[not self.scene.count].args)
+            return [image if n == focus else own for n, own in enumerate(images_of(self.shown))]
+
+        return self._placed.setdefault(edit, ReplaceImage(made))
 
     def _guarded(self, shown: ReplaceImage, variant: Variant) -> ReplaceImage:
         """A failure of a user's function that makes the image is reported as that probe's."""
@@ -178,6 +208,18 @@ class Plan:
                 raise self.failure(name, f"raised {describe_failure(error)}") from error
 
         return self._made.setdefault(shown, ReplaceImage(made))
+
+    def donor_in(self, variant: Variant) -> Scene | None:
+        """The donor whose images the variant shows in their own places, be it only one of them."""
+        if not variant.replacement or callable(shown := variant.replacement.image):
+            return None
+        images = images_of(shown)
+        found = [
+            scene
+            for scene, lent in self.donors
+            if len(images) == len(own := images_of(lent)) and any(map(operator.is_, images, own))
+        ]
+        return found[0] if len(found) == 1 else None
 
     def failure(self, probe: str, problem: str) -> InputError:
         return failure(probe, self.question.sample, self.question.place, problem)
@@ -231,15 +273,15 @@ class Plan:
                 unmasked.append(base := Variant(place.rewording))
                 self.held_against |= {base: base, place: base}
         self.trials[name] = trials
-        donors = {Variant(ReplaceImage(image)) for image in sample.donors}
-        self._tested |= {v for t in trials for v in (t.target, *t.controls)} - {CLEAN, *donors}
+        tested = (v for t in trials for v in (t.target, *t.controls) if v != CLEAN)
+        self._tested |= {v for v in tested if len(v.edits) > 1 or not self.donor_in(v)}
         for variant in (CLEAN, *unmasked, *variants):
             self.wanted[variant] |= dict.fromkeys(readouts, name)
 
     def _sample(self, probe: Probe, described: Description) -> Sample:
         return Sample(
             # A user's probe may paint on its image, which every other pass shares.
-            self.image.copy() if is_users(probe) else self.image,
+            each_changed(self.shown, Image.Image.copy) if is_users(probe) else self.shown,
             [image for _, image in self.donors] if "donors" in described.needs else [],
             {want for want in described.wants if wish(probe.name, want) in self.assignment.probes},
             self.question,

@@ -100,7 +100,7 @@ class Rows:
         files = {}
         if plan.assignment.preview:
             maps = ATTENTION.for_preview(self._kept)
-            files = preview_files(question, plan.image, self._kept.layout, done, maps)
+            files = preview_files(question, plan.shown, self._kept.layout, done, maps)
         joined = {name: pa.concat_tables(pieces) for name, pieces in tables.items()}
         return Result(question.sample, joined, skips, files)
 
@@ -131,8 +131,6 @@ class Rows:
         }
 
     def _donor(self, variant: Variant) -> dict[str, Any]:
-        shown = variant.replacement
-        for scene, image in self.plan.donors:
-            if shown and shown.image is image:
-                return {"donor": scene.samples[0].question.sample, "donor_cluster": scene.cluster}
+        if scene := self.plan.donor_in(variant):
+            return {"donor": scene.samples[0].question.sample, "donor_cluster": scene.cluster}
         return {}

@@ -34,5 +34,5 @@ class ImageAudit:
         yield Trial(
             Variant(),
             [Variant(ReplaceImage(donor)) for donor in sample.donors],
-            baselines={"grey": grey(sample.image), "no_image": Variant(blind)} | rotated,
+            baselines={"grey": grey(sample.shown), "no_image": Variant(blind)} | rotated,
         )

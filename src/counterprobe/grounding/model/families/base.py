@@ -18,7 +18,7 @@ from transformers.video_utils import VideoMetadata
 
 from counterprobe.arrays import Floats, Integers
 from counterprobe.errors import InputError
-from counterprobe.grounding.method.edits import Clip
+from counterprobe.grounding.data.shown import Clip
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.settings import ModelSettings
 from counterprobe.models.hub import ModelSource, allows_hub_kernels

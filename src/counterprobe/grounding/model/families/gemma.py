@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from counterprobe.arrays import Integers
-from counterprobe.grounding.method.edits import Clip
+from counterprobe.grounding.data.shown import Clip
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.model.families.base import Family, Inputs
 from counterprobe.grounding.model.families.square import Square

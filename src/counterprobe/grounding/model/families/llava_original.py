@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.method.edits import Clip
+from counterprobe.grounding.data.shown import Clip
 from counterprobe.grounding.model.families.base import Inputs
 from counterprobe.grounding.model.families.llava import Llava
 from counterprobe.grounding.model.families.llava_weights import OriginalCheckpoint
