@@ -25,6 +25,7 @@ _PACKAGES = {
     "codes": "codes",
     "evidence": "evidence",
     COMPARE: "comparisons",
+    "audit": "grounding.audit",
 }
 
 
@@ -188,6 +189,6 @@ def _part(study: str, module: str) -> ModuleType:
     # The name comes from a file, so it must not choose just any module.
     if study not in _PACKAGES:
         raise InputError(f"This counterprobe has no study {study!r}. Upgrade counterprobe.")
-    if study != COMPARE:
+    if study not in (COMPARE, "audit"):
         module = f"{'report' if module == 'page' else 'results'}.{module}"
     return importlib.import_module(f"counterprobe.{_PACKAGES[study]}.{module}")

@@ -28,6 +28,7 @@ app = App(
 app.command()(shared.demo)
 app.command()(grounding.look)
 app.command()(study_command(Grounding))
+app.command()(grounding.audit)
 app.command()(grounding.check)
 
 app.command()(study_command(Codes))

@@ -1,13 +1,14 @@
-"""counterprobe look and counterprobe check"""
+"""counterprobe look, audit and check"""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Exit
 
-from counterprobe.cli.options import command
+from counterprobe.cli.options import KeepGoing, Scheduler, Workers, command
 from counterprobe.errors import say
-from counterprobe.grounding.settings import LookSettings, ModelSettings
+from counterprobe.grounding.settings import Grounding, LookSettings, ModelSettings
 from counterprobe.options import Option
 
 _MODEL = "A transformers image-text model, by Hub name or folder."
@@ -26,6 +27,48 @@ def look(
 
     say(functions.look(model, image, question, out=out, **settings))
     say(f"Picture: {out / 'look.png'}")
+
+
+_SHARED = [f.name for f in fields(Grounding) if f.name not in ("questions", "model", "images")]
+
+
+@command(Grounding, only=_SHARED)
+def audit(
+    benchmarks: Annotated[
+        list[Path], Option("Files or folders of questions.", "BENCHMARK...", positional=True)
+    ],
+    models: Annotated[
+        list[str],
+        Option("A Hub name, a folder, or a name on the --server. Repeat it.", "MODEL", "--model"),
+    ],
+    out: Annotated[Path, Option("The folder. Repeating a command resumes it.", "DIR")],
+    images: Annotated[
+        list[Path] | None,
+        Option("Give it once, or once for each benchmark.", "DIR", default_is="beside BENCHMARK"),
+    ] = None,
+    export: Annotated[
+        bool, Option("Write each benchmark without the questions that need no image.")
+    ] = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    keep_going: KeepGoing = False,
+    **settings: Any,
+) -> None:
+    """Find how much of each model's score on each benchmark is due to the image."""
+    from counterprobe import auditing
+    from counterprobe.api import Run
+    from counterprobe.cli.terminal import show
+
+    running = {"workers": workers, "scheduler": scheduler, "keep_going": keep_going}
+    try:
+        show(
+            auditing.audit(
+                benchmarks, models, out, images=images or (), export=export, **running | settings
+            )
+        )
+    except auditing.Unfinished:
+        show(Run(out))
+        raise
 
 
 @command(ModelSettings)

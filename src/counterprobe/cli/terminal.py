@@ -53,7 +53,11 @@ def show(run: Run) -> None:
         console.print(f"One prompt, as it was asked:\n{prompt}", end="\n\n", soft_wrap=True)
     if notice := summary["metrics"].get("notice"):
         console.print(notice, style="bold", end="\n\n")
-    if findings:
+    if run.study == "audit":
+        from counterprobe.grounding.audit.paper import cells
+
+        print_table(cells(run.table("audit")), "Right answers in %, and the image's part in points")
+    elif findings:
         table = Table("finding", "verdict", box=box.SIMPLE_HEAD)
         for heading in ("effect", "95 % interval", "p"):
             table.add_column(heading, justify="right")

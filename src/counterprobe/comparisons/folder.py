@@ -25,7 +25,7 @@ def named_runs(runs: Sequence[StoredRun], names: Sequence[str] | None) -> dict[s
     if not 2 <= len(runs) <= MOST_RUNS or len(set(paths)) < len(paths):
         raise InputError(f"Name from 2 to {MOST_RUNS} run folders to compare, each once.")
     for run in runs:
-        if run.study == COMPARE:
+        if run.study in (COMPARE, "audit"):
             raise InputError(f"{run.path} is itself a comparison. Name the runs instead.")
         if run.study != runs[0].study:
             raise InputError(
@@ -63,7 +63,7 @@ def write_comparison(
         for key, digest in run.manifest["inputs"].items()
     }
     manifest = new_manifest(COMPARE, found.counts["total"], settings, inputs, recorded)
-    warnings = [*found.outcome.warnings, *_own_warnings(runs)]
+    warnings = [*found.outcome.warnings, *own_warnings(runs)]
     with locked(folder):
         _clear(folder, found.outcome.tables)
         write_skips(folder, found.skips)
@@ -99,7 +99,7 @@ def _differing_settings(runs: Mapping[str, StoredRun]) -> dict[str, list[Any]]:
     return {key: found for key, found in values.items() if found.count(found[0]) < len(found)}
 
 
-def _own_warnings(runs: Mapping[str, StoredRun]) -> list[str]:
+def own_warnings(runs: Mapping[str, StoredRun]) -> list[str]:
     """A model that fails the task must not pass unremarked because it stands beside another."""
     owners: dict[str, list[str]] = {}
     for name, run in runs.items():

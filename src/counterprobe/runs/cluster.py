@@ -33,7 +33,13 @@ _ONE_AT_A_TIME = threading.Lock()
 
 @contextmanager
 def executor_for(workers: int | None, scheduler: Any) -> Iterator[Executor]:
-    """This process, `workers` local processes, or the cluster behind an address or `Client`."""
+    """This process, `workers` local processes, or the cluster behind an address or `Client`.
+
+    Several runs share one cluster if each is given this function's executor as its `scheduler`.
+    """
+    if callable(scheduler):
+        yield scheduler
+        return
     if workers is not None and scheduler is not None:
         raise InputError("Give --workers for a local cluster or --scheduler, not both.")
     if workers is not None and workers < 1:

@@ -1,6 +1,7 @@
 """Benchmarks in two parts, with the images in a second table or the answers in a second file."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from counterprobe.grounding.data.expected import as_text
 from counterprobe.grounding.data.image_files import IMAGE_SUFFIXES
 from counterprobe.grounding.data.table import USUAL_COLUMNS, Table
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.inputs.records import MissingColumns, field_name, read_records
+from counterprobe.inputs.records import MissingColumns, Record, field_name, read_records
 from counterprobe.inputs.tables import parquet_files, parquet_rows
 from counterprobe.inputs.text import visible_files
 
@@ -54,6 +55,20 @@ def join_answers(table: Table, path: Path) -> None:
                 )
             joined.append(replace(record, fields={**found, **record.fields}))
         table.use(joined)
+
+
+def answer_records(path: Path) -> list[Record]:
+    """Those of the answers that lie beside these questions, each with its question's `id`."""
+    for partner in _partners(path, _ANSWERS)[:1]:
+        with suppress(InputError):
+            records = read_records(partner, {"id": _QUESTION_KEYS}, _light, "id")
+            keys = (
+                next((r.fields[k] for k in _QUESTION_KEYS if k in r.fields), "") for r in records
+            )
+            return [
+                replace(r, fields={**r.fields, "id": k}) for r, k in zip(records, keys, strict=True)
+            ]
+    return []
 
 
 def join_images(table: Table, path: Path | None, images: Path | None) -> None:

@@ -1,7 +1,12 @@
 """A model that runs in this process, as a study knows it before torch is imported."""
 
-from collections.abc import Set
-from dataclasses import dataclass
+import copy
+import gc
+import uuid
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,11 +20,27 @@ EVERYTHING = Abilities(
     "a local model", {edit.__name__ for edit in get_args(InnerEdit)}, set(get_args(Signal))
 )
 
+_sharing = ContextVar("sharing", default="")
+_loaded: dict[str, Runner] = {}
+
+
+@contextmanager
+def loading_once() -> Iterator[None]:
+    """The runs inside this are all of one model, which each process loads for the first only."""
+    before = _sharing.set(uuid.uuid4().hex)
+    try:
+        yield
+    finally:
+        _sharing.reset(before)
+        _loaded.clear()
+        gc.collect()
+
 
 @dataclass
 class LocalModel(Model):
     source: Any
     """A name, a folder or a loaded model. `identify` pins a name or folder to one version."""
+    shared_as: str = field(default_factory=_sharing.get)
 
     @property
     def abilities(self) -> Abilities:
@@ -51,4 +72,17 @@ class LocalModel(Model):
     def open(self, settings: Grounding) -> Runner:
         from counterprobe.grounding.model.runner import LocalRunner
 
-        return LocalRunner(self.source, settings, self.abilities)
+        unused = _loaded.get(self.shared_as)
+        if unused is None or settings.dtype not in ("auto", unused.facts["dtype"]):
+            if _loaded:
+                # The earlier model makes way.
+                del unused
+                _loaded.clear()
+                gc.collect()
+            unused = LocalRunner(self.source, settings, self.abilities)
+        if self.shared_as:
+            _loaded[self.shared_as] = unused
+        # Each run checks the model on its own questions, as it would alone.
+        runner = copy.copy(unused)
+        runner.facts = dict(unused.facts)
+        return runner

@@ -1,0 +1,124 @@
+"""The audit's report: a section for each benchmark."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from counterprobe.grounding.audit.paper import HEADINGS
+from counterprobe.report import (
+    Block,
+    Opening,
+    Page,
+    Plot,
+    Reading,
+    Section,
+    Table,
+    Text,
+    counted,
+    listed,
+    percent,
+    shortened,
+)
+from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, percent_axis
+from counterprobe.runs import StoredRun
+
+_MOST_LISTED = 200
+_UNITS = dict.fromkeys(HEADINGS, "%") | {"effect": "points"}
+_METHOD = (
+    "Each question was asked with its own image, with the images of other questions (its donors), "
+    "with a grey image and with none. The image's part of a score is the accuracy with the own "
+    "image less that with donors. Its test permutes the images, and is exact.",
+    "A question is dropped if the models, with no image, favour its right answer beyond their own "
+    "leaning and under every order of its choices. Wrong answers show how often that happens by "
+    "luck, and the threshold lies where a leak becomes likelier than luck.",
+)
+_CAVEATS = (
+    "Models are compared on one benchmark only, and findings are not corrected for one another.",
+    "A donor image can have the same right answer, so even a model that reads images perfectly "
+    "does not owe all of its score to them.",
+    "A leak that none of these models can read stays in. So does, for a model that gives no "
+    "probabilities, one whose answer is what it always says when blind.",
+    "Each model's own report, with its prompts and examples, is in its folder under runs/.",
+)
+
+
+def describe(run: StoredRun) -> Page:
+    table = run.table("audit")
+    models, benchmarks = table["model"].unique(), table["benchmark"].unique()
+    answers = (
+        f"On {name}, {_parts(rows)} {run.metrics['ranking'][name]}".strip()
+        for name, rows in table.groupby("benchmark", sort=False)
+    )
+    return Page(
+        title="How much of each score is due to the image?",
+        subtitle=f"{counted(len(models), 'model')} on {counted(len(benchmarks), 'benchmark')}",
+        sections=[Section(name, list(_section(run, name))) for name in benchmarks],
+        method=_METHOD,
+        caveats=_CAVEATS,
+        headlines=list(run.findings),
+        opening=Opening(
+            asked=f"We put the questions of {listed(benchmarks)} to {listed(models)}.",
+            example=f"For example: “{shortened(run.recorded['example'], 200)}”",
+            did="We asked each question again with other questions' images. What a model gets "
+            "right with those too is not due to the question's image.",
+            answer=" ".join(answers),
+        ),
+        readings={name: Reading(name) for name in run.findings},
+    )
+
+
+def _parts(rows: pd.DataFrame) -> str:
+    doubts = {"above": "", "below": "", "negligible": " (negligible)", "unclear": " (not shown)"}
+    each = (
+        f"{round(100 * row.effect)} points of {row.model}'s {percent(row.own)}{doubts[row.verdict]}"
+        for row in rows.itertuples()
+    )
+    return f"the image accounts for {listed(each)}."
+
+
+def _section(run: StoredRun, name: str) -> Iterator[Block]:
+    table, dropped, balance, subset = (
+        rows[rows["benchmark"] == name].drop(columns="benchmark")
+        for rows in map(run.table, ("audit", "dropped", "balance", "subset_scores"))
+    )
+    numbers = Table(table.dropna(axis=1, how="all"), headings=HEADINGS, units=_UNITS)
+    caption = (
+        f"{name}. Left: each model's accuracy. Right: the part of it that is due to the image, "
+        "with its 95 % interval."
+    )
+    yield Text(f"Here {_parts(table)} {run.metrics['ranking'][name]}")
+    yield Plot(name, _figure(table), caption, [numbers])
+    yield Text(run.metrics["cleaning"][name])
+    if len(balance):
+        shares = {f"share {n}": balance[n] / balance[n].sum() for n in ("before", "after")}
+        caption = "The right answers, before and after cleaning"
+        yield Table(balance.assign(**shares), caption, units=dict.fromkeys(shares, "%"))
+    if len(subset):
+        caption = "Each model on the questions that the other models keep"
+        yield Table(subset, caption, headings=HEADINGS | {"chosen_by": "chosen by"}, units=_UNITS)
+    if len(dropped):
+        caption = f"What is dropped (up to {_MOST_LISTED}; tables/dropped.parquet has all)"
+        yield Table(dropped[["id", "question", "answer", "reason"]][:_MOST_LISTED], caption, True)
+
+
+def _figure(table: pd.DataFrame) -> Figure:
+    rows, y = table.sort_values("own", ascending=False, kind="stable"), np.arange(len(table))
+    figure = Figure(figsize=(7.6, 1.4 + 0.42 * len(rows)))
+    scores, gains = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    scores.barh(y - 0.17, rows["own"], 0.34, color=TARGET, label="own image")
+    scores.barh(y + 0.17, rows["donors"], 0.34, color=CONTROL, label="other images")
+    scores.plot(rows["no_image"], y, "D", mfc="white", mec="black", ms=5, label="no image")
+    scores.axvline(rows["majority"].mean(), color=NEUTRAL, linestyle=":", label="majority answer")
+    scores.set_yticks(y, [shortened(model[::-1], 32)[::-1] for model in rows["model"]])
+    scores.set(xlabel="right answers (%)", xlim=(0, 1), ylim=(len(y) - 0.5, -0.5))
+    gains.axvline(0, color=CONTROL, linestyle="--", linewidth=1.2)
+    bounded = np.isfinite(rows["high"]).to_numpy()
+    gains.hlines(y[bounded], rows["low"][bounded], rows["high"][bounded], color=TARGET)
+    gains.plot(rows["effect"], y, "o", color=TARGET)
+    gains.set(xlabel="due to the image (points)")
+    for axes in (scores, gains):
+        percent_axis(axes.xaxis)
+    figure.legend(loc="outside lower center", ncols=4)
+    return figure
