@@ -48,6 +48,7 @@ nav:
   - docs/tutorial.md
   - Grounding:
       - docs/grounding.md
+      - docs/audit.md
       - docs/grounding-inputs.md
       - docs/models.md
       - docs/look.md

@@ -20,10 +20,10 @@ import numpy as np
 import torch
 
 from counterprobe.grounding import Grounding
+from counterprobe.grounding.method.answers import after_question
 from counterprobe.grounding.model.engine import fast
 from counterprobe.grounding.model.engine.decoder_input import decoder_input
 from counterprobe.grounding.model.engine.kernels import quick_products
-from counterprobe.grounding.model.engine.passes import Pass
 from counterprobe.grounding.model.engine.plain import PlainEngine
 from counterprobe.grounding.model.remembering import same
 
@@ -153,10 +153,16 @@ def baselines(model, passes, count):
                 plain.read([one])
 
 
-def evaluation(model, passes, questions):
-    """A `generate` call for each question, as an evaluation harness makes it."""
-    with timed("evaluation", questions):
-        PlainEngine(model).read([Pass(passes[0].prompt, generate=16)])
+def evaluation(model, study, task):
+    """A `generate` call for each question, as lmms-eval makes it, from one for each image."""
+    for scene in (scene for scene in task.scenes if scene.samples):
+        question, family = scene.samples[0].question, model.family
+        with timed("evaluation", len(scene.samples)):
+            text = family.chat(f"{question.text}\n{after_question(study, question)}")
+            inputs = family.inputs([scene.image()], text)
+            inputs = {name: value.to(model.device) for name, value in inputs.items()}
+            written = model.network.generate(**inputs, max_new_tokens=16, do_sample=False)
+            model.tokenizer.decode(written[0, inputs["input_ids"].shape[1] :])
 
 
 @torch.inference_mode()
@@ -164,21 +170,23 @@ def main(arguments, scratch):
     chosen = random_llava(scratch) if arguments.model == "llava" else {"model": arguments.model}
     options = {"images": arguments.images, "donors_by": arguments.donors_by} | chosen
     options |= {"tiling": not arguments.no_tiling, "limit": arguments.limit}
-    worker, tasks = worker_and_tasks(
-        Grounding(arguments.questions, probes=arguments.probe, **options)
-    )
+    study = Grounding(arguments.questions, probes=arguments.probe, **options)
+    worker, tasks = worker_and_tasks(study)
     model, seen, counts = worker.runner.model, [], Counter()
     with timed("start"):
         list(worker(replace(tasks[0], scenes=())))
     for remembered in model._image_work:
         remembered.clear()
     taken = tasks[:: -(-len(tasks) // (arguments.tasks or len(tasks)))]
+    # The first blocks of donors also hold the remainder.
+    taken = tasks[-1:] if arguments.tasks == 1 else taken
     for task in taken:
         passes, tokens, questions = run_task(worker, task)
         if passes:
             floor(model, list(new_images(passes, seen)), tokens)
-            baselines(model, passes, arguments.passes)
-            evaluation(model, passes, questions)
+            if arguments.passes:
+                baselines(model, passes, arguments.passes)
+            evaluation(model, study, task)
             counts.update(questions=questions, variants=len(passes), tokens=round(tokens))
 
     print(f"{chosen['model']}, {torch.get_num_threads()} thread(s), load {os.getloadavg()[1]:.1f}")
@@ -199,7 +207,9 @@ def main(arguments, scratch):
         "one ordinary evaluation, with no control": seconds["evaluation"],
     }
     for name, took in rows.items():
-        print(f"  {name:<48}{took:>8.1f} s{took / ours:>7.2f} × fast")
+        if arguments.passes or "pass" not in name:
+            print(f"  {name:<48}{took:>8.1f} s{took / ours:>7.2f} × fast")
+    print(f"  the fast engine takes {ours / seconds['evaluation']:.2f} × one ordinary evaluation")
     print(
         f"  the fast engine takes {ours / lowest:.2f} × the floor, {ours / quick:.2f} × the other"
     )
