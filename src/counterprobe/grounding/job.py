@@ -26,6 +26,7 @@ from counterprobe.grounding.method.probe import (
     wish,
 )
 from counterprobe.grounding.method.probes import chosen_probes
+from counterprobe.grounding.method.probes.image import ImageAudit, wording_for
 from counterprobe.grounding.method.runner import Model
 from counterprobe.grounding.model.local import LocalModel
 from counterprobe.grounding.settings import Grounding
@@ -88,6 +89,7 @@ def prepare(settings: Grounding) -> Job:
         frames=settings.frames,
     )
     dealt, skips, notes = _deal(settings, described, screened.scenes)
+    noun, described = _worded(settings, probes, described, screened.scenes)
     uses_boxes = any("boxes" in needed for needed in needs.values())
     places = borrowed_places(screened.scenes) if uses_boxes else {}
     blocks = [Block(own, {n: places[n] for n in _numbers(own) if n in places}) for own in dealt]
@@ -109,6 +111,7 @@ def prepare(settings: Grounding) -> Job:
         recorded={
             **identity.facts,
             "layout": layout,
+            "cluster_noun": noun,
             "instructions": instructions,
             "probes": [vars(description) for description in described],
             "probe_code": code,
@@ -128,6 +131,22 @@ def prepare(settings: Grounding) -> Job:
 
 def _numbers(scenes: Sequence[Scene]) -> list[int]:
     return [s.question.sample for scene in scenes if not scene.only_lends for s in scene.samples]
+
+
+def _worded(
+    settings: Grounding,
+    probes: Sequence[Probe],
+    described: Sequence[Description],
+    scenes: Sequence[Scene],
+) -> tuple[str, list[Description]]:
+    """What a cluster is called, and the descriptions with the image audit's fitted to the data."""
+    clusters = defaultdict(set)
+    for scene in scenes:
+        clusters[scene.count].add(scene.cluster)
+    noun = {(): "image", (0,): "clip", (1,): "image"}.get(tuple(clusters), "image set")
+    wording = wording_for(clusters, noun, settings.frames)
+    pairs = zip(probes, described, strict=True)
+    return noun, [replace(own, **wording) if type(p) is ImageAudit else own for p, own in pairs]
 
 
 def _declared(probe: Probe) -> list[Any]:

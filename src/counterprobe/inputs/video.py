@@ -30,7 +30,9 @@ _WAVE_RATE = 8000
 _SHORTFALL = 0.5, 0.1
 
 
-def spaced_frames(path: Path, count: int) -> list[Image]:
+def spaced_frames(
+    path: Path, count: int, since: float = 0, before: float = math.inf
+) -> list[Image]:
     """The pictures in the middles of `count` equal stretches of a clip, upright and in RGB.
 
     Only these are kept in memory. Raises `Undecodable` for a clip that is broken or cut short.
@@ -48,6 +50,9 @@ def spaced_frames(path: Path, count: int) -> list[Image]:
                 start, end = min(start, max(time, 0)), max(end, until)
     if start > end or falls_short(file_end, stated):
         raise Undecodable(f"The recording {path.name} is cut short. Copy it again.")
+    start, end = max(start, since), min(end, before)
+    if start > end:
+        raise Undecodable(f"{path.name} has no picture from {since:g} to {before:g} s.")
     times = start + (np.arange(count) + 0.5) * (end - start) / count
     images = [_image_at(path, time) for time in times]
     if not all(images):

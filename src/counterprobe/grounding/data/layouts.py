@@ -155,6 +155,19 @@ def _statement_about_a_pair(fields: Fields) -> Fields:
     }
 
 
+def _without_solution(fields: Fields) -> Fields:
+    """MMMU keeps the pictures of a worked solution among those of its question."""
+    asked, solution = f"{fields.get('question')}{fields.get('options')}", fields.get("explanation")
+    marks = re.finditer(r"<image (\d+)>", str(solution))
+    return {f"image_{mark[1]}": None for mark in marks if mark[0] not in asked and mark[1] != "1"}
+
+
+def _stretch(fields: Fields) -> Fields:
+    """Some of MVBench's tasks ask about only a part of their video."""
+    video, start, end = (fields.get(name) for name in ("video", "start", "end"))
+    return {} if None in (video, start, end) else {"video": f"{video}#t={start},{end}"}
+
+
 LAYOUTS = {
     "llava": Layout(fits=_is_dialogue, rewrite=_turns),
     "mathvista": Layout("decoded_image", columns={"image": "decoded_image"}),
@@ -162,7 +175,15 @@ LAYOUTS = {
         "identifier sentence", columns={"label": ""}, rewrite=_each(_statement_about_a_pair)
     ),
     "blink": Layout("sub_task prompt image_1", columns={"question": "prompt"}),
-    "mmmu": Layout("id image_1 options"),
+    "mmmu": Layout("id image_1 options", rewrite=_each(_without_solution)),
+    "mvbench": Layout(
+        "video candidates", columns={"choices": "candidates"}, rewrite=_each(_stretch)
+    ),
+    "nextqa": Layout(
+        "video qid a0 a1",
+        columns={"answer_from_0": "answer"},
+        rewrite=_each(lambda fields: {"choices": [fields.get(f"a{n}") for n in range(5)]}),
+    ),
     "scienceqa": Layout(
         "choices answer",
         lambda table: "skill" in table.found or any(map(_own_folder, table.rows)),

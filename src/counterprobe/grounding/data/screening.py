@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ from counterprobe.grounding.data.placement import (
 )
 from counterprobe.grounding.data.question import Question, boxes_identity
 from counterprobe.grounding.data.shapes import Mask
-from counterprobe.grounding.data.shown import ClipFile, Shown, in_one_picture
+from counterprobe.grounding.data.shown import ClipFile, Shown, file_and_stretch, in_one_picture
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import reach
 from counterprobe.runs import Skip
@@ -239,13 +240,13 @@ class _Shelf:
         named = {(i, q.origin.alias) for q in askable for i in q.images if isinstance(i, str)}
         found = self._search(ImageFolder(root), named)
         self._some_in_place = any(isinstance(f, Found) and not f.searched for f in found.values())
-        if videos := {(question.video, "") for question in askable if question.video}:
+        if videos := {(file_and_stretch(q.video)[0], "") for q in askable if q.video}:
             from counterprobe.inputs.video import VIDEO_SUFFIXES
 
             clips = self._search(ImageFolder(root, VIDEO_SUFFIXES), videos)
         for question in askable:
             if question.video:
-                reads = [self._read_found(question, clips[question.video, ""])]
+                reads = [self._read_found(question, clips[file_and_stretch(question.video)[0], ""])]
             else:
                 reads = [
                     self._read(image)
@@ -299,13 +300,15 @@ class _Shelf:
                 f"count as {len(first):,}."
             )
         sets = {frozenset(linked[r.digest] for r in reads) for _, reads in self._reads.values()}
-        for one, *others in sets:
+        # The stretches of one video belong together.
+        stretches = (tuple(own) for _, own in groupby(small, lambda digest: digest.split()[0]))
+        for one, *others in (*sets, *stretches):
             for other in others:
                 linked.merge(one, other)
         if len(sets) > (count := len({linked[min(own)] for own in sets})):
             self._doubts.general.append(
-                f"Records that share an image are not independent, so these {len(sets):,} sets of "
-                f"images count as {count:,}."
+                f"Records that share an image or a video are not independent, so the {len(sets):,} "
+                f"different things that they show count as {count:,}."
             )
         return {digest: least for own in linked.subsets() for least in [min(own)] for digest in own}
 
@@ -346,14 +349,16 @@ class _Shelf:
         if found.shortened or (found.searched and self._some_in_place):
             sentence = "An image is not where its record says, and was found by its file name."
             self._doubts.add(question, sentence, example=f"{question.image} as {found.path}")
-        return self._read(ClipFile(path, self._frames) if question.video else path)
+        if question.video:
+            return self._read(ClipFile(path, self._frames, file_and_stretch(question.video)[1]))
+        return self._read(path)
 
     def _read(self, file: ImageFile | ClipFile) -> _Read | Unusable:
         if file not in self._by_file:
             try:
                 if isinstance(file, ClipFile):
                     sheet = in_one_picture(file.read())
-                    digest = image_digest(file.path)
+                    digest = f"{image_digest(file.path)} {file.stretch}"
                     thumbnail = Thumbnail.of(file, Header(sheet.size, kind="video"), sheet)
                     self._by_digest.setdefault(digest, _Read(digest, thumbnail))
                 else:

@@ -1,5 +1,7 @@
 """What a question shows: one image, several, or the frames of a clip."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +29,8 @@ Shown = Image.Image | Sequence[Image.Image] | Clip | None
 class ClipFile(NamedTuple):
     path: Path
     frames: int
+    stretch: tuple[float, float] = (0, math.inf)
+    """The seconds between which it is shown."""
 
     @property
     def name(self) -> str:
@@ -38,12 +42,19 @@ class ClipFile(NamedTuple):
         from counterprobe.inputs.video import Video, spaced_frames
 
         try:
-            frames = spaced_frames(self.path, self.frames)
-            seconds = Video.at(self.path).picture_length or self.frames
+            frames = spaced_frames(self.path, self.frames, *self.stretch)
+            length = Video.at(self.path).picture_length or self.stretch[0] + self.frames
         except Undecodable as error:
             raise Unusable("video_unreadable", str(error)) from None
+        seconds = min(length, self.stretch[1]) - self.stretch[0]
         # A stream may change its size on the way.
         return Clip([frame.resize(frames[0].size) for frame in frames], seconds)
+
+
+def file_and_stretch(video: str) -> tuple[str, tuple[float, float]]:
+    """`a.mp4#t=1.5,17` names a part of a file, as a web address does."""
+    part = re.fullmatch(r"(.*)#t=(\d+\.?\d*),(\d+\.?\d*)", video)
+    return (part[1], (float(part[2]), float(part[3]))) if part else (video, (0, math.inf))
 
 
 def images_of(shown: Shown) -> tuple[Image.Image, ...]:

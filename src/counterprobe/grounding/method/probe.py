@@ -69,7 +69,8 @@ class Description:
     paths: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """For each `path` in the trials' `at`: its `finding`, `title`, `target`, `control` and `route`.
     A path that is listed without a `finding` gets an estimate and no verdict. One that has
-    `onward` edits every layer from its window's first on."""
+    `onward` edits every layer from its window's first on, and one that has `among` is corrected
+    as one of so many tests. `above` and `negligible` say what follows from those verdicts."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod

@@ -100,7 +100,7 @@ def caveats(run: StoredRun, probes: Sequence[Description]) -> list[str]:
         "A verdict compares the target with its controls. Only “negligible” shows no effect.",
         "Findings are not corrected for one another.",
     ]
-    if "layers" in run.tables or any(probe.paths for probe in probes):
+    if "layers" in run.tables or any(p.paths and "donors" not in p.needs for p in probes):
         notes.append(
             "A finding quotes the layer with the largest effect, which flatters that figure; its "
             "interval allows for the choice."

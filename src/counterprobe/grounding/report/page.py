@@ -59,7 +59,7 @@ def describe(run: StoredRun) -> Page:
     return Page(
         title=f"What do {model}'s answers depend on?",
         subtitle=f"{counted(len(samples), 'question')} on "
-        f"{counted(samples['cluster'].nunique(), 'image')} from "
+        f"{_clusters(run, samples)} from "
         f"{'the demo' if is_demo else source.name}"
         + (f", read as {layout}" if (layout := run.recorded.get("layout")) else ""),
         sections=[Section(title, list(blocks(run, probes))) for title, blocks in SECTIONS.items()],
@@ -69,6 +69,10 @@ def describe(run: StoredRun) -> Page:
         opening=_opening(run, samples, probes, model, readings, headlines),
         readings=readings,
     )
+
+
+def _clusters(run: StoredRun, samples: pd.DataFrame) -> str:
+    return counted(samples["cluster"].nunique(), run.recorded.get("cluster_noun", "image"))
 
 
 def _readings(
@@ -87,6 +91,8 @@ def _readings(
                 titles[f"{name}_{kind}"] = title, "The same, with only some controls"
             for path, wording in probe.paths.items():
                 title = capitalised(wording.get("target", path))
+                if "donors" in probe.needs:
+                    title = wording.get("title", title) + (f" ({what})" if what else "")
                 titles[probe.finding(readout.name, path) or ""] = title, group
     found = {}
     for name, own in run.findings.items():
@@ -144,7 +150,7 @@ def _opening(
     return Opening(
         asked=f"{model}, a model that reads images and text, was asked "
         f"{counted(len(samples), 'question')} about "
-        f"{counted(samples['cluster'].nunique(), 'image')}.",
+        f"{_clusters(run, samples)}.",
         example=f"For example: “{shortened(row['question'], 200)}”{choices and f' ({choices})'} "
         f"{answered(row, preview)}",
         did=did + (f" The report has {counted(len(others), 'more experiment')}." if others else ""),

@@ -1,6 +1,7 @@
 """Each of the report's figures, with its caption and its numbers."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -49,13 +50,16 @@ def on_answers(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]
     for probe in probes:
         if summary := run.metrics.get("summaries", {}).get(probe.name):
             yield Text(summary)
-        single = {}
+        single, parts = {}, {}
         for readout in dict.fromkeys([ACCURACY, *map(readout_named, probe.readouts)]):
             rows, groups = (
                 stored(run, readout.effects_table + end, probe=probe.name, readout=readout.name)
                 for end in ("", "_by_group")
             )
             rows, groups = (t.reindex(columns=t.columns.union(["layer"])) for t in (rows, groups))
+            if "donors" in probe.needs and len(rows) and rows["path"].is_unique:
+                parts[readout] = pd.concat([rows.assign(group=None), groups]).dropna(subset="path")
+                rows, groups = (t[t["path"].isna()] if len(t) else t for t in (rows, groups))
             if len(rows) == 1 and readout.scale == "linear":
                 whole = [rows.assign(group="all questions"), groups]
                 single[readout] = pd.concat(whole, ignore_index=True)
@@ -65,6 +69,8 @@ def on_answers(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]
         if views := {r: single.pop(r) for r in list(single) if r.table == ACCURACY.table}:
             yield _single(run, probe, views)
         yield from (_single(run, probe, {readout: rows}) for readout, rows in single.items())
+        if parts := {readout: rows for readout, rows in parts.items() if len(rows)}:
+            yield _parts(probe, parts)
         if len(rows := stored(run, "letters", probe=probe.name).drop(columns="probe")):
             caption = (
                 "How often the model picks each letter over all orders, with a 95 % interval, and "
@@ -73,6 +79,20 @@ def on_answers(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]
             headings = {"as_published": "picked in the published order"}
             numbers = Table(rows, headings=headings, units=dict.fromkeys(rows.columns[1:], "%"))
             yield Plot(f"{probe.name}_letters", figures.letters_figure(rows), caption, [numbers])
+
+
+def _parts(probe: Description, effects: dict[Readout, pd.DataFrame]) -> Plot:
+    """One point for each path, such as each image that was swapped alone."""
+    numbers, drawn = [], {}
+    for readout, rows in effects.items():
+        rows = rows.assign(path=[_path_title(probe, path) for path in rows["path"]])
+        name = capitalised(figures.effect_name(readout, unit=False))
+        numbers.append(_effects_table(rows.reset_index(drop=True), readout.unit, name))
+        whole = rows[rows["group"].isna()]
+        drawn[readout] = whole.assign(group=whole["path"])
+    caption = "What is lost when only one thing about what the model is shown changes."
+    figure = figures.answer_figure(replace(probe, title="What is needed?"), drawn, None)
+    return Plot(f"{probe.name}_parts", figure, caption, numbers)
 
 
 def _by_column(

@@ -132,6 +132,8 @@ def _pictures(
     probes: Mapping[str, Description],
 ) -> list[tuple[str, Image.Image]]:
     pictures, drawn = [], set()
+    if preview.sheet:
+        pictures.append(("As asked", stored_picture(run.path, sample, preview.sheet)))
     # A folder of the first release has one pair of regions, and does not say whose.
     unnamed: Any = {"probe": "", "path": None, "pictures": {}} | vars(preview)
     for shown in preview.shown or [unnamed]:
@@ -145,7 +147,7 @@ def _pictures(
                 blue = f"the object of question {partner}, with which this one is paired"
             caption = f"{capitalised(wording['target'])}. Blue is {blue}"
             pictures.append((caption, one.with_regions(image)))
-        if shown["pictures"] and "target" not in shown["pictures"]:
+        if shown["pictures"] and "target" not in shown["pictures"] and not preview.sheet:
             pictures.append((capitalised(wording["target"]), image))
         for role, name in shown["pictures"].items():
             pictures.append((capitalised(wording[role]), stored_picture(run.path, sample, name)))

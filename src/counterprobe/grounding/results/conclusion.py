@@ -23,7 +23,7 @@ from counterprobe.grounding.results.routes import route_summary
 from counterprobe.grounding.results.series import Series, layer_ranges
 from counterprobe.grounding.results.served import server_in_words, server_outcome
 from counterprobe.grounding.results.stored import stored_samples, stored_series
-from counterprobe.report import counted
+from counterprobe.report import counted, percent
 from counterprobe.runs import Finding, Outcome, StoredRun
 
 # Findings come in the order of their units: right answers, confidence, and then the rest.
@@ -152,7 +152,14 @@ def _right_answers(draft: Draft, probe: Description, every: Sequence[Series]) ->
             draft.metrics["leaks"] = leaks_in_words(found, asked, "this model")
             listed = answers.answered_without_image(series, draft.samples, found)
             draft.add("answered_without_image", listed, probe=probe.name)
-        if series.donors is not None or not series.with_every_score().is_scored.any():
+        is_part = series.path is not None and "donors" in probe.needs
+        if is_part and len(series.columns) == 1:
+            means = answers.right_by_variant(series, draft.samples).mean()
+            detail = (
+                f"It is right {percent(means['target'])} of the time, against "
+                f"{percent(means['control'])}."
+            )
+        if is_part or series.donors is not None or not series.with_every_score().is_scored.any():
             right = series.of_right_answers(draft.run.settings["margin"])
             table = draft.add_effects(right)
             if right.finding:

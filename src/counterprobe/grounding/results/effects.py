@@ -80,21 +80,24 @@ def _tests(series: Series, seed: int, resamples: int) -> list[Contrast]:
     values, clusters = series.values, series.units["cluster"].to_numpy(str)
     options: dict[str, Any] = {"seed": seed, "resamples": resamples}
     options |= {"margin": margin_of(series), "largest": series.readout.largest}
+    paths = int(series.wording("among") or 1)
     if series.donors is not None and not series.is_ratio and values.shape[2] == 1:
         # A user's probe may leave some donors out, and then has ordinary controls.
         with suppress(InputError):
-            return [donor_contrast(values[..., 0], series.donors, **options)]
+            found = donor_contrast(values[..., 0], series.donors, alpha=ALPHA / paths, **options)
+            return [among(found, paths)]
     # Where the samples have different columns, each is tested alone, with Bonferroni's correction.
     absent = np.isnan(values)
     together = (absent.all(axis=2) == absent.any(axis=2)).all()
     parts = [values] if together else np.split(values, values.shape[2], axis=2)
-    options |= {"scale": series.readout.scale, "floor": series.floor, "alpha": ALPHA / len(parts)}
+    count = paths * len(parts)
+    options |= {"scale": series.readout.scale, "floor": series.floor, "alpha": ALPHA / count}
     tests = []
     for part in parts:
         # Indexing would copy a large run's scores.
         has = slice(None) if (known := ~np.isnan(part[:, 0, 0])).all() else known
         found = contrast(part[has, 0], part[has, 1:], clusters=clusters[has], **options)
-        tests.append(among(found, len(parts)))
+        tests.append(among(found, count))
     return tests
 
 

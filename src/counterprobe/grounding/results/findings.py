@@ -17,7 +17,7 @@ CONTROL_KINDS = {
 }
 # An effect on the answer is slight below this many nats, or this share of the largest beside it.
 SLIGHT_NATS, _SLIGHT_SHARE = 0.1, 0.2
-_OF_THE_IMAGE = {"above": ", so the image is used", "negligible": ", so the image is not needed"}
+_OF_THE_IMAGE = {"above": "the {} is used", "negligible": "the {} is not needed"}
 
 
 def leading_row(table: pd.DataFrame) -> pd.DataFrame:
@@ -57,7 +57,7 @@ def finding(
         {key: row[key] for key in ("verdict", "effect", "low", "high", "p", "untested", "more")}
         | {"unit": series.readout.unit, "margin": margin_of(series), "good": "above"}
         | {"target": series.wording("target"), "control": control or series.wording("control")}
-        | {"where": where(leading), "clusters": row["images"], "noun": "image"}
+        | {"where": where(leading), "clusters": row["images"], "noun": series.noun}
     )
     if series.edits_target and not found.untested:
         detail = detail or turned_wrong(leading.iloc[0])
@@ -92,9 +92,10 @@ def _claim(series: Series, table: pd.DataFrame, found: Finding, largest: float) 
     anywhere = ", wherever it was measured" * several
     if found.verdict == "unclear":
         return f"It is not shown that {says('more or less')}{anywhere}."
-    so = _OF_THE_IMAGE.get(found.verdict, "") * (
-        series.donors is not None and found.unit == "points"
-    )
+    so = series.wording(found.verdict)
+    if series.donors is not None and found.unit == "points":
+        so = so or _OF_THE_IMAGE.get(found.verdict, "").format(series.noun)
+    so = so and f", so {so}"
     if found.verdict == "negligible":
         return f"{capitalised(says('hardly more or less'))}{anywhere}{so}."
     slight = is_slight(series, table["effect"], largest)

@@ -56,6 +56,11 @@ class Series:
         return self.probe.finding(self.readout.name, self.path)
 
     @property
+    def noun(self) -> str:
+        """What a cluster is."""
+        return str(self.recorded.get("cluster_noun", "image"))
+
+    @property
     def is_ratio(self) -> bool:
         return self.readout.scale == "log"
 
