@@ -50,6 +50,7 @@ nav:
       - docs/grounding.md
       - docs/audit.md
       - docs/grounding-inputs.md
+      - docs/several.md
       - docs/models.md
       - docs/look.md
   - Codes:

@@ -162,7 +162,7 @@ def test_a_tiny_model_masks_and_attends_within_the_image_of_the_box(tiny, go):
     probes = ["image", "words", "regions", "attention", "flow"]
     options = {"probes": probes, "controls": 2, "window": 9, "previews": 1, "device": "cpu"}
     fast, plain = (
-        go(Grounding(questions, tiny("qwen2_5_vl"), engine=engine, **options), engine)
+        go(Grounding(questions, tiny("qwen25"), engine=engine, **options), engine)
         for engine in ("fast", "plain")
     )
     assert fast.table("skipped").empty and fast.recorded["engine"] == "fast"
