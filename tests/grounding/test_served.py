@@ -207,6 +207,15 @@ def test_failures_that_pass_change_nothing(serve, audit):
     assert run.table("answer_scores").equals(clean.table("answer_scores"))
 
 
+def test_a_loading_model_is_waited_for_but_not_for_ever(serve, audit, monkeypatch):
+    monkeypatch.setattr(connection, "_LONGEST_PAUSE", 0.001)
+    tries = count()
+    loading = serve(lambda a: sees_red(a) if next(tries) > 30 else (503, "Loading model"))
+    assert audit(loading, half_red(4)).summary["counts"]["done"] == 4
+    with pytest.raises(RunError, match="HTTP 429: Tomorrow"):
+        audit(serve(lambda _: (429, "Tomorrow", {"Retry-After": 86400})), half_red(4), "other")
+
+
 def test_retry_after_is_obeyed(serve, audit):
     times = []
 
@@ -346,6 +355,14 @@ def test_painting_finds_the_object(serve, audit, answers):
     boxes = [(8 * (n % 6), 8 * (n // 4), 16, 16) for n in range(24)]
     run = audit(serve(answers), about_boxes(boxes), probes=["pixels"])
     assert [found.verdict for found in run.findings.values()] == ["above"]
+
+
+def test_runs_with_and_without_scores_report_and_compare(serve, audit, tmp_path):
+    scored, matched = audit(serve(), name="scored"), audit(serve(writes("{}")), name="matched")
+    assert "matched as text" in matched.report().read_text()
+    both = counterprobe.compare([scored, matched], tmp_path / "both")
+    assert "image_accuracy" in set(both.table("differences")["measure"])
+    assert "image" not in set(both.table("differences")["measure"])
 
 
 def test_a_random_control_is_drawn_anew_for_each_image(serve, audit):

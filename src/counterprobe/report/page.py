@@ -3,13 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 from markupsafe import Markup
-from matplotlib.figure import Figure
 
 from counterprobe.stats import Verdict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 News = Literal["good", "bad", "unsettled", "neutral"]
 """What a result means for someone who hopes that the model works as it should."""
@@ -48,7 +50,7 @@ class Plot:
     """A figure, which is also saved as `figures/NAME.png` and `.pdf`, with its numbers as CSV."""
 
     name: str
-    figure: Figure
+    figure: "Figure"
     caption: str
     numbers: Sequence[Table] = ()
     """Everything that the figure draws, in the figure's own units."""

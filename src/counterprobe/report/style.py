@@ -1,4 +1,9 @@
-"""One look for every figure. The colours are Okabe and Ito's colour-blind safe set."""
+"""One look for every figure. The colours are Okabe and Ito's colour-blind safe set.
+
+matplotlib is imported on first use, so that a run starts half a second sooner.
+"""
+
+from __future__ import annotations
 
 import io
 import warnings
@@ -7,19 +12,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import matplotlib
 import numpy as np
-from matplotlib import font_manager
-from matplotlib.axes import Axes
-from matplotlib.axis import Axis
-from matplotlib.figure import Figure
-from matplotlib.rcsetup import cycler
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from counterprobe.arrays import Floats
 from counterprobe.runs.files import write_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.figure import Figure
 
 TARGET = "#D55E00"
 CONTROL = "#0072B2"
@@ -43,6 +46,10 @@ PHONE_WIDTH = 3.9
 @contextmanager
 def plot_style() -> Iterator[None]:
     """Build and save figures inside this. It leaves the user's own settings as they were."""
+    import matplotlib
+    from matplotlib import font_manager
+    from matplotlib.rcsetup import cycler
+
     installed = set(font_manager.get_font_names())
     settings: Any = {
         "font.family": [font for font in _FONTS if font in installed],
@@ -77,18 +84,22 @@ def can_wrap(text: str) -> bool:
 
 def log_axis(axis: Axis, *, base: int = 10, suffix: str = "") -> None:
     """Label a logarithmic axis in plain text, since its own labels need mathematical text."""
+    from matplotlib.ticker import LogLocator, NullLocator
+
     axis.set_major_locator(LogLocator(base=base))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}{suffix}"))
+    axis.set_major_formatter(lambda value, _: f"{value:.3g}{suffix}")
     axis.set_minor_locator(NullLocator())
 
 
 def percent_axis(axis: Axis) -> None:
     """Label shares in per cent. The axis's own label gives the unit."""
-    axis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}".replace("-", "−")))
+    axis.set_major_formatter(lambda share, _: f"{100 * share:g}".replace("-", "−"))
 
 
 def ratio_axis(axes: Axes, ratios: Floats) -> None:
     """A logarithmic y axis that shows 1× and all the finite `ratios`."""
+    from matplotlib.ticker import MaxNLocator
+
     shown = np.append(ratios[np.isfinite(ratios) & (ratios > 0)], [0.9, 1.1])
     low, high = shown.min() / 1.1, shown.max() * 1.1
     axes.set(yscale="log", ylim=(low, high))

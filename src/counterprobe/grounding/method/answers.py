@@ -80,9 +80,9 @@ class Expected:
             return bare(text) in map(bare, right) if text else None
         found = (find(text, self.kind) for find in (said_first, said_last))
         said = {match[1].capitalize() for match in found if match}
-        if self.kind == "choice" and not said:
+        if self.kind == "choice" and (len(bare(text)) > 1 or not said):
             lettered = zip(ascii_uppercase, self.choices, strict=False)
-            said = {letter for letter, choice in lettered if bare(choice) == bare(text)}
+            said = {letter for letter, choice in lettered if bare(choice) == bare(text)} or said
         return said <= {*right} if len(said) == 1 and said <= {*right, *wrong} else None
 
 

@@ -17,7 +17,7 @@ from counterprobe.errors import InputError, RunError
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.edits import image_marks
-from counterprobe.grounding.served.connection import Connection, Failure
+from counterprobe.grounding.served.connection import TRIES, Connection, Failure
 from counterprobe.grounding.served.replies import Completion, Reply
 from counterprobe.report import listed
 
@@ -106,9 +106,9 @@ class Chat:
             try:
                 completion = self._post(content, options, given)
             except Failure as failure:
-                self._require_service()
+                self._require_service(patient=not failure.patience)
                 if failure.may_pass:
-                    completion = self._post(content, options, given, tries=1)
+                    completion = self._post(content, options, given, tries=1, patient=False)
                 elif tokens >= LONG:
                     # The limit may be more than this model's context has left.
                     unlimited = {name: v for name, v in options.items() if "max_" not in name}
@@ -136,9 +136,9 @@ class Chat:
         try:
             completion, self.options = self._post(self._greeting, best), best
         except Failure as failure:
-            if failure.status in (0, 401):
+            if failure.status in (0, 401) or failure.patience:
                 raise
-            completion = self._post(self._greeting, {}, tries=2 if failure.may_pass else 8)
+            completion = self._post(self._greeting, {}, tries=2 if failure.may_pass else TRIES)
             for ways in _WAYS:
                 for options in (self.options | way for way in ways):
                     with suppress(Failure):
@@ -146,14 +146,14 @@ class Chat:
                         break
         return completion
 
-    def _require_service(self) -> None:
+    def _require_service(self, *, patient: bool) -> None:
         try:
-            self._post(self._greeting, self.options, tries=4)
+            self._post(self._greeting, self.options, tries=4, patient=patient)
         except Failure as failure:
             raise self.connection.explained(failure) from None
 
     def _post(
-        self, content: Content, options: dict[str, Any], given: str = "", **patience: int
+        self, content: Content, options: dict[str, Any], given: str = "", **patience: Any
     ) -> Completion:
         messages = [{"role": "user", "content": content}]
         messages += [{"role": "assistant", "content": given}] if given else []
@@ -169,7 +169,7 @@ class Chat:
     def _get(self, path: str) -> dict[str, Any]:
         """Not every server has these pages, and not every key may read them."""
         try:
-            found = self.connection.send(path, None, json.loads, tries=4)
+            found = self.connection.send(path, None, json.loads, tries=4, patient=False)
         except Failure as failure:
             if not failure.status:
                 raise self.connection.explained(failure) from None

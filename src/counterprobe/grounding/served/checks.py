@@ -146,10 +146,11 @@ def _in_words(facts: Mapping[str, Any], repeats: int) -> dict[str, Any]:
         same += " That is noise, which the tests allow for."
     warnings = []
     if not facts["sees"]:
+        doubt = "does not seem to look" if facts["repeats"] else "could not be shown to look"
         warnings.append(
-            "The server does not seem to look at images: in the checks before the run, other "
-            "images made no difference to its answers. Make sure that it serves a vision model "
-            "with its image encoder (--mmproj in llama.cpp), or the findings describe that fault."
+            f"The server {doubt} at images: in the checks before the run, other images changed its "
+            "answers no more than asking again did. Make sure that it serves a vision model with "
+            "its image encoder (--mmproj in llama.cpp), or the findings describe that fault."
         )
     if "temperature" not in facts["options"]:
         warnings.append("The server refuses temperature 0, so its answers may be sampled.")

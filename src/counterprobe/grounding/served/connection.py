@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from itertools import count
 from typing import Any, TypeVar
 
 import httpx2
@@ -22,8 +21,8 @@ from counterprobe.report import shortened
 KEY = "COUNTERPROBE_API_KEY"
 TRIES = 8
 FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 8.0
-# In seconds. A server that says it is busy or loading is given much longer than one that fails.
-_PATIENCE, _TIMEOUT = 600, httpx2.Timeout(900, connect=5)
+# Seconds to wait while nothing is answered, for a server that says it is loading or busy.
+_LOADING, _BUSY = 600, {429: 120, 503: 45}
 _PASSING = 408, 409, 425, 429
 _RESUME = "Finished work is kept: repeat the command to resume."
 
@@ -39,7 +38,8 @@ class Failure(Exception):
         # llama.cpp answers 500 to an image that it has no encoder for.
         lasting = "insufficient_quota" in said or (status >= 500 and "not supported" in said)
         self.may_pass = not lasting and (status in (0, *_PASSING) or status >= 500)
-        self.is_busy = self.may_pass and bool(status == 429 or wait or "loading" in said)
+        busy = max(_BUSY.get(status, 0), min(3 * wait, _LOADING))
+        self.patience = self.may_pass * (_LOADING if re.search(r"\bloading", said) else busy)
 
 
 class Connection:
@@ -64,7 +64,7 @@ class Connection:
         self.address = str(self._url.copy_with(query=None))
         self._own, self._clients = threading.local(), list[httpx2.Client]()
         self._certificates = url.scheme == "https" and httpx2.create_ssl_context()
-        self._answered, self._said_so = 0.0, False
+        self._answered, self._slowest, self._said_so = 0.0, 0.0, False
         self.closed = threading.Event()
 
     def close(self) -> None:
@@ -78,28 +78,36 @@ class Connection:
             text = text.replace(secret, "…") if len(secret) >= shortest else text
         return text
 
-    def send(self, path: str, body: Any, parse: Callable[[bytes], _T], tries: int = TRIES) -> _T:
+    def send(
+        self,
+        path: str,
+        body: Any,
+        parse: Callable[[bytes], _T],
+        tries: int = TRIES,
+        *,
+        patient: bool = True,
+    ) -> _T:
         """POST the body, or GET without one. What may pass is tried again, with back-off."""
-        began = time.monotonic()
-        for attempt in count(1):
+        began, pause = time.monotonic(), FIRST_PAUSE
+        while True:
             try:
-                return self._once(path, body, parse)
+                return self._once(path, body, parse, time.monotonic() - began)
             except Failure as failure:
-                pause = min(FIRST_PAUSE * 2 ** min(attempt - 1, 16), _LONGEST_PAUSE)
-                pause = max(pause * random.uniform(0.8, 1.2), failure.wait)
-                if failure.is_busy:
-                    waited = time.monotonic() - max(began, self._answered)
-                    if waited + pause > _PATIENCE:
-                        raise self.explained(failure) from None
-                    if waited + pause > 5 and not self._said_so:
+                wait = max(pause * random.uniform(0.8, 1.2), failure.wait)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                idle = time.monotonic() + wait - max(began, self._answered)
+                if failure.patience > (0 if patient else _LOADING - 1):
+                    tries *= idle <= failure.patience
+                    if tries and idle > 5 and not self._said_so:
                         self._said_so = True
                         say(f"Waiting for the server ({failure}).", aside=True)
                 else:
                     # An address that has never answered is probably wrong.
                     tries -= 1 if failure.status or self._answered else 3
-                if not failure.may_pass or tries <= 0 or self.closed.wait(pause):
+                is_late = time.monotonic() + wait - began > _LOADING
+                is_hopeless = tries <= 0 or is_late or not failure.may_pass
+                if is_hopeless or self.closed.wait(wait):
                     raise
-        raise AssertionError
 
     def explained(self, failure: Failure, hint: str = "") -> Exception:
         """For a failure that every request would have."""
@@ -119,28 +127,32 @@ class Connection:
             return RunError(f"{server} has stopped answering ({failure}). {_RESUME}")
         return InputError(f"{server} refuses a plain question about an image ({failure}). {hint}")
 
-    def _once(self, path: str, body: Any, parse: Callable[[bytes], _T]) -> _T:
+    def _once(self, path: str, body: Any, parse: Callable[[bytes], _T], spent: float) -> _T:
         if not hasattr(self._own, "client"):
             # One for each thread, since a shared pool slows down with many connections. A proxy
             # is used only under TLS, where it cannot see the images.
             self._own.client = httpx2.Client(
                 headers=self._headers,
-                timeout=_TIMEOUT,
                 follow_redirects=False,
                 verify=self._certificates,
                 trust_env=bool(self._certificates),
             )
             self._clients.append(self._own.client)
         url = self._url.copy_with(path=posixpath.normpath(f"{self._url.path}/{path}"))
+        # A request that hangs is told from a slow one by how long the others took.
+        longest = max(60, 10 * self._slowest, 2 * spent) if self._answered else _LOADING
+        timeout, began = httpx2.Timeout(longest, connect=5), time.monotonic()
         try:
             method, content = ("GET", None) if body is None else ("POST", to_json(body))
-            response = self._own.client.request(method, url, content=content)
+            response = self._own.client.request(method, url, content=content, timeout=timeout)
         except httpx2.HTTPError as error:
             raise Failure(0, self.hidden(str(error) or type(error).__name__)) from None
         if response.is_success:
             with suppress(ValueError):
                 found = parse(response.content)
-                self._answered = time.monotonic() if body else self._answered
+                if body:
+                    self._answered = time.monotonic()
+                    self._slowest = max(self._slowest, self._answered - began)
                 return found
         text = re.sub(r"base64,[\w+/=\\]*", "base64,…", self.hidden(response.text))
         text = shortened(" ".join(text.split()), 300)

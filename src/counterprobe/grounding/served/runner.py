@@ -79,7 +79,7 @@ class ServedModel:
         self._failure: Exception | None = None
         self._usage, self._earlier = Counter[str](), dict[str, Any]()
         self._found: checks.Found | None = None
-        self._asked: dict[Hashable, Future[Reply | Unusable]] = {}
+        self._asked: dict[Hashable, Future[Reply | Unusable] | Reply | Unusable] = {}
         self._refused: dict[Hashable, Unusable] = {}
         self._encoders = ThreadPoolExecutor(4)
         # Threads take turns, but for waiting, so that no probe has to be safe for threads.
@@ -161,8 +161,8 @@ class ServedModel:
         found = checks.Found(self._greeting.bound is not None, self._greeting.reasons)
 
         def ask(requests: Sequence[Request]) -> list[Reply | Unusable]:
-            futures = self._submit(requests, found, _pictures(requests), together=True)
-            return [future.result() for future in futures]
+            keys = self._submit(requests, found, _pictures(requests), together=True)
+            return list(map(self._reply, keys))
 
         facts = checks.examine(found, self._chat, self._greeting, own, ask, self._earlier)
         self._found, self.facts["server"] = found, facts
@@ -177,10 +177,10 @@ class ServedModel:
         found = self._found
         assert found is not None
         pictures = _pictures(requests)
-        futures = self._submit(requests, found, pictures)
+        keys = self._submit(requests, found, pictures)
         self._turn.release()
         try:
-            replies = [future.result() for future in futures]
+            replies = list(map(self._reply, keys))
         finally:
             self._turn.acquire()
         self.facts["usage"] = dict(self._usage)
@@ -193,6 +193,12 @@ class ServedModel:
             reply.reading(r.expected, scored=found.scored) if isinstance(reply, Reply) else reply
             for r, reply in zip(requests, replies, strict=True)
         ]
+
+    def _reply(self, key: Hashable) -> Reply | Unusable:
+        if isinstance(found := self._asked[key], Future):
+            # A future takes several times the memory of its reply.
+            found = self._asked[key] = found.result()
+        return found
 
     def _fail(self, failure: Exception) -> None:
         self._failure = self._failure or failure
@@ -217,32 +223,33 @@ class ServedModel:
         pictures: Mapping[ReplaceImage, Pictures | Unusable],
         *,
         together: bool = False,
-    ) -> list[Future[Reply | Unusable]]:
-        futures, groups = [], defaultdict[Any, list[tuple[str, Call]]](list)
+    ) -> list[Hashable]:
+        keys, groups = list[Hashable](), defaultdict[Any, list[tuple[str, Call]]](list)
         encoded = cache(lambda own: self._encoders.submit(list, map(data_url, own.images)))
         for request in requests:
             text, own = self.prompt_text(request.message), pictures[request.message.shown]
-            futures.append(future := Future[Reply | Unusable]())
             try:
                 if isinstance(own, Unusable):
                     raise own
                 image_marks(text, 0 if own.is_clip else len(own.images))
             except Unusable as fault:
-                future.set_result(fault)
+                keys.append(fault.args)
+                self._asked[fault.args] = Unusable(*fault.args)
                 continue
             given = request.expected.answer if "tokens" in request.signals else ""
             most = request.generate * (request.generate > SHORT)
             draw, kind = "" if found.repeats else request.draw, request.expected.kind
             key = xxh3_128_digest(repr((own.digest, text, most, given, draw, kind)).encode())
-            futures[-1] = self._asked.setdefault(key, future)
-            if futures[-1] is future:
+            keys.append(key)
+            if key not in self._asked:
+                future = self._asked[key] = Future[Reply | Unusable]()
                 ask = partial(self._ask, found, text, encoded(own), own.is_clip, request.expected)
                 groups[own.digest].append((text, (future, partial(ask, most, given))))
         # By content, so that a question's own image gets no other place in line than a donor.
         for digest, calls in sorted(groups.items(), key=lambda group: (not group[0], group[0])):
             in_order = [call for _, call in sorted(calls, key=lambda call: call[0])]
             self._dispatcher.submit(in_order, together=together or not digest)
-        return futures
+        return keys
 
     def _ask(
         self,
