@@ -52,6 +52,7 @@ nav:
       - docs/grounding-inputs.md
       - docs/several.md
       - docs/models.md
+      - docs/servers.md
       - docs/look.md
   - Codes:
       - docs/codes.md

@@ -31,5 +31,5 @@ def said_first(text: str, kind: Kind) -> re.Match[str] | None:
 def said_last(text: str, kind: Kind) -> re.Match[str] | None:
     """In a conclusion such as `so the answer is B`, or as the whole last sentence."""
     stated = re.finditer(rf"{_CONCLUDED}\W{{0,9}}(?i:option )?{_WORDS[kind]}", text)
-    alone = re.finditer(rf"(?:\n|[.!] )\W{{0,9}}{_WORDS[kind]}\W*$", text)
+    alone = re.finditer(rf"(?:\n|[.!] |, so\b)\W{{0,9}}{_WORDS[kind]}\W*$", text)
     return [None, *stated, *alone][-1]

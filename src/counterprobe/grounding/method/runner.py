@@ -190,9 +190,11 @@ class Model(Protocol):
 
     def reach(self) -> None:
         """Fail now, if that is quick to find out and the run would fail anyway."""
+        return
 
     def resume(self, recorded: Mapping[str, Any]) -> None:
         """Go on from an earlier run's facts. Refuse if it has changed in what no digest shows."""
+        return
 
     def close(self) -> Mapping[str, Any]:
         """Stop all work, and give the last facts for the manifest."""

@@ -14,7 +14,6 @@ from counterprobe.grounding.method.edits import InnerEdit
 from counterprobe.grounding.method.runner import Abilities, Identity, Model, Runner, Signal
 from counterprobe.grounding.settings import Grounding
 from counterprobe.inputs.digests import object_digest
-from counterprobe.models.hub import locate_model
 
 EVERYTHING = Abilities(
     "a local model", {edit.__name__ for edit in get_args(InnerEdit)}, set(get_args(Signal))
@@ -47,6 +46,8 @@ class LocalModel(Model):
         return EVERYTHING
 
     def identify(self, settings: Grounding) -> Identity:
+        from counterprobe.models.hub import locate_model
+
         if not isinstance(settings.model, str | Path):
             from counterprobe.models.loading import loaded_source
 

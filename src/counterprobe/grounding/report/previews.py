@@ -10,7 +10,6 @@ from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from PIL import Image, ImageColor, ImageDraw
 
 from counterprobe.arrays import Floats
@@ -76,6 +75,8 @@ class Preview:
         return canvas
 
     def with_attention(self, image: Image.Image, layer: int) -> Image.Image:
+        from matplotlib import colormaps
+
         canvas = self._dim_unseen(image.convert("L").convert("RGB"))
         weights = np.asarray((self.attention or [])[layer - 1])
         colours = colormaps["viridis"](weights / weights.max(), alpha=0.65, bytes=True)

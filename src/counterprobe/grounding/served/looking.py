@@ -3,6 +3,7 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -45,12 +46,16 @@ def look_at(name: str, image: Image.Image, question: str, settings: LookSettings
             expected = Expected("yes_no", said[1].lower())
         else:
             clean = ask(expected := Expected("open", answer))
+
+        def painted(tile: Any) -> Reply:
+            return ask(expected, shown=tile.pixels())
+
         stretches, side = words_of(question), settings.tiles
         shorter = (" ".join((question[:a] + question[b:]).split()) for a, b in stretches)
         tiles = (tile.replacement for tile in painted_tiles(image, side))
         asked = [pool.submit(ask, expected, text) for text in shorter]
         asked += [pool.submit(ask, expected, shown=Image.new("RGB", image.size, GREY))]
-        asked += [pool.submit(lambda t: ask(expected, shown=t.pixels()), tile) for tile in tiles]
+        asked += [pool.submit(painted, tile) for tile in tiles]
         replies = [clean, *(future.result() for future in asked)]
     scores = np.array([_score(reply, expected, clean) for reply in replies])
     words, (grey,), cells = np.split(scores[1:], [len(stretches), len(stretches) + 1])

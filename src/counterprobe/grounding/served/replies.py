@@ -108,9 +108,8 @@ class Reply:
             reading.pieces, log_p = zip(*self.given, strict=True)
             reading.token_log_p = [np.array(log_p)]
         elif scored and expected.answer and wrong and self.bound is not None:
-            right, wrong = ({_word(text, expected) for text in own} for own in (right, wrong))
-            words = [*sorted(right), *sorted(wrong)]
-            reading.log_p = np.array([self.listed.get(word, self.bound) for word in words])
+            right, wrong = (sorted({_word(t, expected) for t in own}) for own in (right, wrong))
+            reading.log_p = np.array([self.listed.get(w, self.bound) for w in (*right, *wrong)])
             reading.right, reading.only_bounds = len(right), not self.listed
         return reading
 
@@ -150,7 +149,7 @@ def _given(completion: Completion, text: str) -> tuple[tuple[str, float], ...]:
     tokens: list[tuple[str, float]] = []
     left = "".join(text.split())
     for entry in reversed(completion.prompt_logprobs or []):
-        own = next(iter((entry or {}).values()), {})
+        own: dict[str, Any] = next(iter((entry or {}).values()), {})
         piece = str(own.get("decoded_token") or "").replace("▁", " ").replace("Ġ", " ")
         if not (left and "logprob" in own and left.endswith(bare := "".join(piece.split()))):
             break

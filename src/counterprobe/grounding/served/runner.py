@@ -70,10 +70,10 @@ class ServedModel:
     concurrency: int | None = None
 
     abilities = Abilities("a served model", signals={"answer", "probabilities"}, lead_in=False)
-    layers = attention_layers = ()
 
     def __post_init__(self) -> None:
         self.facts: dict[str, Any] = {}
+        self.layers = self.attention_layers = Positions()
         # A block may hold a single request. Threads that are not needed wait in `working_on`.
         self.threads = (self.concurrency or _MOST_SLOTS) + 2
         self._failure: Exception | None = None
