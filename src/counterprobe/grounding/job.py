@@ -11,10 +11,11 @@ from typing import Any
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.benchmark import Benchmark, read_benchmark
+from counterprobe.grounding.data.object_names import read_synonyms
 from counterprobe.grounding.data.question import Question, questions_digest
 from counterprobe.grounding.data.screening import BY_DESIGN, Scene, screen, skip
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.answers import KIND_INSTRUCTIONS, instruction_for
+from counterprobe.grounding.method.answers import KIND_NAMES, instruction_for
 from counterprobe.grounding.method.donors import by_count, in_parts
 from counterprobe.grounding.method.places import borrowed_places
 from counterprobe.grounding.method.probe import (
@@ -39,6 +40,7 @@ from counterprobe.stats.donors import donor_blocks
 # Scenes on which each worker's runner may check itself, in order.
 _REHEARSED_SCENES = 10
 _LEAD_IN_QUESTIONS = 3
+_DESCRIBED_AT_ONCE = 16
 
 
 def model_of(settings: Grounding) -> Model:
@@ -51,6 +53,16 @@ def model_of(settings: Grounding) -> Model:
 
 
 def benchmark_of(settings: Grounding) -> Benchmark:
+    """The questions, unless mentions is the only probe; and for that, requests to describe."""
+    if "mentions" not in settings.probes:
+        return _read(settings, described=False)
+    layout, long, notes = _read(settings, described=True)
+    _, short, warnings = _read(settings, described=False) if settings.probes[1:] else ("", [], [])
+    questions = [replace(q, sample=sample) for sample, q in enumerate([*short, *long])]
+    return Benchmark(layout, questions, [*warnings, *notes])
+
+
+def _read(settings: Grounding, *, described: bool) -> Benchmark:
     return read_benchmark(
         settings.questions,
         layout=settings.layout,
@@ -61,6 +73,7 @@ def benchmark_of(settings: Grounding) -> Benchmark:
         classes=settings.classes,
         question_type=settings.question_type,
         limit=settings.limit,
+        described=described,
     )
 
 
@@ -71,7 +84,7 @@ def prepare(settings: Grounding) -> Job:
     _require_effect(settings, probes, described)
     layout, questions, warnings = benchmark_of(settings)
     readable = [question for question in questions if not question.fault]
-    _require_answers(described, readable)
+    _require_answers(described, [q for q in readable if q.kind != "description"])
     if settings.frames != Grounding.frames and not any(question.video for question in questions):
         raise InputError("--frames has no effect, since no record has a video. Leave it out.")
     needs = _needs(settings, described, questions)
@@ -88,12 +101,16 @@ def prepare(settings: Grounding) -> Job:
         previews=settings.previews,
         frames=settings.frames,
     )
-    dealt, skips, notes = _deal(settings, described, screened.scenes)
+    dealt, skips, notes = _deal(settings, described, _of_kind(screened.scenes, long=False))
+    to_describe, left_out, more = _deal(settings, described, _of_kind(screened.scenes, long=True))
+    skips, notes = skips + left_out, notes + more
     noun, described = _worded(settings, probes, described, screened.scenes)
     uses_boxes = any("boxes" in needed for needed in needs.values())
     places = borrowed_places(screened.scenes) if uses_boxes else {}
     blocks = [Block(own, {n: places[n] for n in _numbers(own) if n in places}) for own in dealt]
+    blocks += _batches(to_describe)
     identity = model.identify(settings)
+    objects = _object_names(settings, readable)
     kinds = sorted({question.kind for question in readable})
     instructions = {kind: instruction_for(settings, Question(kind=kind)) for kind in kinds}
     code = object_digest([probe for probe in probes if is_users(probe)])
@@ -105,11 +122,13 @@ def prepare(settings: Grounding) -> Job:
             "images": screened.images_digest,
             "instructions": object_digest(instructions),
             "probes": object_digest([_declared(probe) for probe in probes]),
+            **({"objects": object_digest(objects)} if objects else {}),
         },
         partial(_compute, settings, model, probes, blocks),
         skips=[*screened.skips, *skips],
         recorded={
             **identity.facts,
+            **objects,
             "layout": layout,
             "cluster_noun": noun,
             "instructions": instructions,
@@ -127,6 +146,34 @@ def prepare(settings: Grounding) -> Job:
         files=("previews/[0-9]*.jpg", "previews/[0-9]*.json"),
         verify=partial(_require_same_trials, settings, model, probes, blocks, code),
     )
+
+
+def _object_names(settings: Grounding, questions: Sequence[Question]) -> dict[str, Any]:
+    """What `ObjectNames` is made of, if there are descriptions to find annotated objects in."""
+    classes = list(next((q.origin.classes for q in questions if q.origin.classes), ()))
+    if settings.synonyms and not classes:
+        raise InputError(
+            "--synonyms has no effect without --probe mentions and annotated objects. Give COCO, "
+            "VOC or YOLO annotations, or records with a column 'objects'."
+        )
+    synonyms = read_synonyms(settings.synonyms, classes) if settings.synonyms else []
+    return {"classes": classes, "synonyms": synonyms} if classes else {}
+
+
+def _of_kind(scenes: Sequence[Scene], *, long: bool) -> list[Scene]:
+    """With only their requests for a description, or only their questions."""
+    own = ([s for s in c.samples if (s.question.kind == "description") == long] for c in scenes)
+    return [replace(scene, samples=kept) for scene, kept in zip(scenes, own, strict=True) if kept]
+
+
+def _batches(blocks: Sequence[Sequence[Scene]]) -> list[Block]:
+    """Writing a token costs little more for several blocks' images than for one's."""
+    batches: list[list[Sequence[Scene]]] = []
+    for block in blocks:
+        if not batches or sum(map(len, batches[-1])) >= _DESCRIBED_AT_ONCE:
+            batches.append([])
+        batches[-1].append(block)
+    return [Block([scene for block in own for scene in block], described=own) for own in batches]
 
 
 def _numbers(scenes: Sequence[Scene]) -> list[int]:
@@ -344,11 +391,11 @@ def _compute(
 def _lead_ins(settings: Grounding, scenes: Sequence[Scene]) -> dict[str, Any]:
     """For each kind of answer, the lead-in that was given or the first questions of that kind."""
     if settings.answer_prefix is not None:
-        return dict.fromkeys(KIND_INSTRUCTIONS, settings.answer_prefix.strip())
+        return dict.fromkeys(KIND_NAMES, settings.answer_prefix.strip())
     firsts: dict[str, list[Scene]] = defaultdict(list)
     asked = ((scene, sample) for scene in scenes for sample in scene.samples)
     for scene, sample in sorted(asked, key=lambda pair: pair[1].question.sample):
-        if len(firsts[kind := sample.question.kind]) < _LEAD_IN_QUESTIONS:
+        if (kind := sample.question.kind) in KIND_NAMES and len(firsts[kind]) < _LEAD_IN_QUESTIONS:
             firsts[kind].append(replace(scene, samples=[sample]))
     return dict(firsts)
 

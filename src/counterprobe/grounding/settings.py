@@ -26,8 +26,18 @@ if TYPE_CHECKING:
 
     from counterprobe.grounding.data.question import Question
 
-PROBES = ("image", "order", "words", "regions", "attention", "pixels", "crossed", "flow")
-FOR_PROBES = ("avoid_annotations", "paint", "window", "flow_paths")
+PROBES = (
+    "image",
+    "order",
+    "words",
+    "regions",
+    "attention",
+    "pixels",
+    "crossed",
+    "flow",
+    "mentions",
+)
+FOR_PROBES = ("avoid_annotations", "paint", "window", "flow_paths", "max_new_tokens")
 """The settings that mean nothing without a probe that takes them."""
 SHORT_ANSWER = "Answer the question using a single word or phrase."
 INSTRUCTIONS = {
@@ -285,6 +295,16 @@ class Grounding(ModelSettings, Study):
     avoid_annotations: Annotated[
         bool, _probing("Skip an object whose controls would have to lie on other objects.")
     ] = False
+    max_new_tokens: Annotated[
+        int | None,
+        _probing("The longest description, for mentions.", default_is="256", least=1, most=1000),
+    ] = None
+    synonyms: Annotated[
+        str | Path | None,
+        _probing(
+            "For mentions: a line for each class, with its other names.", "FILE", may_change=True
+        ),
+    ] = None
     per_head: Annotated[bool, _probing("Also score each attention head.")] = False
     instruction: Annotated[
         str | None,

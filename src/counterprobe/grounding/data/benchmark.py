@@ -12,6 +12,7 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.annotations import Annotated, annotated_questions
 from counterprobe.grounding.data.boxes import scale_of
 from counterprobe.grounding.data.coco import coco_images, is_coco
+from counterprobe.grounding.data.descriptions import DESCRIBE, of_annotations, of_records
 from counterprobe.grounding.data.expected import is_open
 from counterprobe.grounding.data.image_files import IMAGE_SUFFIXES
 from counterprobe.grounding.data.joins import join_answers, join_images, question_part
@@ -26,7 +27,6 @@ from counterprobe.grounding.data.yolo import yolo_description, yolo_images
 from counterprobe.inputs.records import MissingColumns, field_name
 from counterprobe.inputs.text import visible_files
 
-DESCRIBE = "Describe this image in detail."
 _WITHOUT_RECORDS = ("coco", "voc", "yolo", "masks", "images")
 _TEXT_FILES = (".json", ".jsonl", ".csv", ".tsv", ".yaml")
 # Enough to tell how a file's answers are written, whatever the limit.
@@ -72,10 +72,12 @@ def read_benchmark(
     classes: str | Path | None = None,
     question_type: str | None = None,
     limit: int | None = None,
+    described: bool = False,
 ) -> Benchmark:
     """The first `limit` questions, those that cannot be read included, with their `fault`.
 
     `source` is a path, a list of `Question`s or of dicts, a DataFrame or a `datasets.Dataset`.
+    With `described`, they are requests to describe its images.
     """
     path, mask_folder, class_file = map(as_path, (source, masks, classes))
     layout = layout and field_name(layout)
@@ -100,9 +102,12 @@ def read_benchmark(
         questions = _to_describe(path)
     elif path and layout in _WITHOUT_RECORDS:
         annotated, convention = _annotations(layout, path, boxes, named)
-        questions, warnings = annotated_questions(path, annotated, question_type, convention)
+        if described:
+            questions = of_annotations(annotated)
+        else:
+            questions, warnings = annotated_questions(path, annotated, question_type, convention)
     else:
-        table = _table(source, path, columns, as_path(images), limit)
+        table = _table(source, path, columns, as_path(images), None if described else limit)
         layout = apply_layout(table, layout, masked=bool(mask_folder))
         questions = table_questions(table, boxes or LAYOUTS[layout].boxes)
         warnings = [LAYOUTS[layout].warning] if LAYOUTS[layout].warning else []
@@ -115,10 +120,12 @@ def read_benchmark(
             raise InputError("--classes names the values of masks. Add --masks, or a field 'mask'.")
         if question_type != "attribute" and table.columns("absent_question"):
             questions = list(_with_absent(table, questions))
-    if layout not in _WITHOUT_RECORDS:
+    if described and (layout == "images" or layout not in _WITHOUT_RECORDS):
+        questions, warnings = of_records(questions)
+    elif layout not in _WITHOUT_RECORDS:
         warnings += _doubts_of_answers(questions, question_type)
         questions = [_with_implied_yes(question, question_type) for question in questions]
-    if layout != "masks" and (mask_folder or layout not in _WITHOUT_RECORDS):
+    if not described and layout != "masks" and (mask_folder or layout not in _WITHOUT_RECORDS):
         questions = named.attach(questions[:limit], path.parent if path else Path())
     numbered = [replace(q, sample=sample) for sample, q in enumerate(questions[:limit])]
     return Benchmark(layout, numbered, warnings)

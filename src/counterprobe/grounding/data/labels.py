@@ -33,27 +33,32 @@ def find_label(question: str, label: str) -> list[Characters]:
     if not words:
         return []
     *leading, last = words
-    endings = [last, f"{last}s"]
-    endings += [m[1] + ending for stem, ending in _PLURALS if (m := re.fullmatch(stem, last))]
+    endings = endings_of(last)
     patterns = [
         re.compile(r"[\s_-]+".join(map(re.escape, [*leading, ending]))) for ending in endings
     ]
     mentions: list[Characters] = []
     for start in starts[:-1]:
-        if _joined(folded, start) or (mentions and original[start] < mentions[-1][1]):
+        if joined(folded, start) or (mentions and original[start] < mentions[-1][1]):
             continue
         ends = (match.end() for p in patterns if (match := p.match(folded, start)))
-        whole = [end for end in ends if end in original and not _joined(folded, end)]
+        whole = [end for end in ends if end in original and not joined(folded, end)]
         if whole:
             mentions.append((original[start], original[max(whole)]))
     return mentions
+
+
+def endings_of(word: str) -> list[str]:
+    """The word, and whatever its plural may be."""
+    plurals = (m[1] + ending for stem, ending in _PLURALS if (m := re.fullmatch(stem, word)))
+    return [word, f"{word}s", *plurals]
 
 
 def fold(text: str) -> str:
     return unicodedata.normalize("NFKD", text).casefold().replace("’", "'")
 
 
-def _joined(text: str, index: int) -> bool:
+def joined(text: str, index: int) -> bool:
     """Whether the characters on both sides of `index` belong to one word."""
     return 0 < index < len(text) and all(
         unicodedata.category(character)[0] in "LMN"

@@ -19,7 +19,7 @@ from counterprobe.grounding.data.shapes import Mask
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import reach
 
-Kind = Literal["yes_no", "choice", "open"]
+Kind = Literal["yes_no", "choice", "open", "description"]
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Array | Embedded
 
 
@@ -40,6 +40,8 @@ class Origin:
     """Sentences on what may have been misread, which become warnings."""
     box_doubts: tuple[str, ...] = ()
     """The same, but only of concern to the probes that use boxes."""
+    classes: tuple[str, ...] = ()
+    """For a description: every class that is annotated wherever it is there."""
 
 
 @dataclass(frozen=True, init=False)

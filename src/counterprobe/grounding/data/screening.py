@@ -150,8 +150,9 @@ def screen(
     if uses_boxes:
         questions = _placed(name, questions, shelf, doubts)
     scenes = shelf.scenes()
-    skips, kept, digest = [], 0, hashlib.sha256()
+    skips, kept, digest = [], [0, 0], hashlib.sha256()
     asked, annotated = set(), set()
+    of_kind = [{p: n for p, n in needs.items() if ("descriptions" in n) == long} for long in (0, 1)]
     about_no_object = {probe: needed for probe, needed in needs.items() if needed <= {"answer"}}
     for question, group, donor_group in zip(questions, groups, donor_groups, strict=True):
         if fault := shelf.fault(question):
@@ -160,7 +161,10 @@ def screen(
         scene = scenes[question.sample]
         where = scene.digest, question.label, boxes_identity(question.boxes)
         digest.update(repr((question.sample, where, scene.cluster)).encode())
-        faults = _faults(question, scene.size, about_no_object if question.absent else needs)
+        long = question.kind == "description"
+        faults = _faults(
+            question, scene.size, about_no_object if question.absent else of_kind[long]
+        )
         if all(faults.values()) and {f.reason for f in faults.values() if f} == {"missing_field"}:
             faults = {"": next(iter(faults.values()))}
         skips += [skip(question, fault, probe) for probe, fault in faults.items() if fault]
@@ -171,9 +175,11 @@ def screen(
         if usable or question.absent:
             light = replace(question, images=question.names, fields={})
             scene.samples.append(
-                Assignment(light, usable, group, bool(usable) and kept < previews, donor_group)
+                Assignment(
+                    light, usable, group, bool(usable) and kept[long] < previews, donor_group
+                )
             )
-            kept += bool(usable)
+            kept[long] += bool(usable)
             doubts.add(
                 question,
                 *question.origin.doubts,

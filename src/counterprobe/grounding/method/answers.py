@@ -18,6 +18,7 @@ KIND_INSTRUCTIONS: dict[Kind, str] = {
     "yes_no": SHORT_ANSWER,
     "choice": "Answer with the option's letter from the given choices directly.",
     "open": SHORT_ANSWER,
+    "description": "",
 }
 KIND_NAMES = {"yes_no": "yes-or-no", "choice": "multiple-choice", "open": "open"}
 YES, NO = ("Yes", "yes"), ("No", "no")
@@ -60,6 +61,8 @@ class Expected:
         answers = self.answer, *self.others
         if self.kind == "yes_no":
             return (YES, NO) if self.answer == "yes" else (NO, YES)
+        if self.kind == "description":
+            return [self.answer], []
         if self.kind == "choice":
             return answers, [c for c in ascii_uppercase[: self.options] if c not in answers]
         cased = (text for a in answers for text in (a, a.lower(), a[:1].upper() + a[1:]))
@@ -108,7 +111,7 @@ def reworded(question: Question, edit: ReplaceText) -> Question:
 def instruction_for(settings: Grounding, question: Question) -> str:
     """The one that was asked for. Or that of its kind, unless the question brings its own."""
     asked, own = settings.instruction, (question.text, question.hint, question.closing)
-    if asked is None and settings.question_type:
+    if asked is None and settings.question_type and question.kind != "description":
         asked = INSTRUCTIONS[settings.question_type]
     if asked is not None:
         return "" if any(text.endswith(asked) for text in own) else asked

@@ -90,6 +90,7 @@ class Description:
         for key in ("needs", "wants"):
             given[key] = sorted(_as_list(given.get(key, ())))
             known = [need for need in NEEDS if key == "needs" or need not in ("donors", "choices")]
+            known += [] if is_users(probe) else ["descriptions"]
             _require_among(name, key, given[key], known)
         given["edits"] = [e.__name__ for e in _as_list(given.get("edits")) if isinstance(e, type)]
         readouts = _as_list(given.get("readouts", ()))
@@ -112,7 +113,14 @@ class Description:
     @property
     def takes(self) -> set[str]:
         """What it needs of the records and the model."""
+        if self.describes:
+            return set(self.needs)
         return {part for need in self.needs for part in NEEDS[need]}
+
+    @property
+    def describes(self) -> bool:
+        """Whether it is put to requests for a description, in place of the questions."""
+        return "descriptions" in self.needs
 
     @property
     def heading(self) -> str:

@@ -109,7 +109,7 @@ class Reading:
     only_bounds: bool = False
     """The runner could see no candidate's own score, so `log_p` does not say which was given."""
     pieces: Sequence[str] = ()
-    """From a server, the text of each token of the first `token_log_p`."""
+    """With `tokens`, the text of each token of the first `token_log_p`."""
     head_effects: Any = None
     """Layers × heads: to first order, how a knockout in that one head would change the score."""
 

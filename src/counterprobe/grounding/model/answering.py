@@ -1,7 +1,9 @@
 """Answers as a model's own tokens."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import pairwise
+from os.path import commonprefix
 
 import numpy as np
 
@@ -34,9 +36,18 @@ class Speller:
     def text(self, tokens: TokenIds) -> str:
         return self._model.tokenizer.decode(list(tokens), skip_special_tokens=True).strip()
 
+    def pieces(self, tokens: TokenIds) -> list[str]:
+        """What each token adds to the text. A character goes to the last token that it takes."""
+        decode = partial(self._model.tokenizer.decode, clean_up_tokenization_spaces=False)
+        whole, starts = decode(list(tokens)), (decode(list(tokens[:n])) for n in range(len(tokens)))
+        edges = np.maximum.accumulate([len(commonprefix([whole, start])) for start in starts])  # noqa: RUF071
+        return [whole[start:end] for start, end in pairwise([*edges, len(whole)])]
+
     def _candidates(self, expected: Expected, lead_in: str) -> Candidates:
         if not expected.answer:
             return Candidates((), 0)
+        if expected.kind == "description":
+            self._model.require_plain_text(expected.answer)
         too_long = f"The answer is past the limit of {LONGEST_ANSWER:,} tokens."
         if any(len(t) > LONGEST_ANSWER * MOST_CHARACTERS_A_TOKEN for t in expected.spellings[0]):
             raise Unusable("answer_too_long", too_long)

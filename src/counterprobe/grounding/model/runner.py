@@ -101,6 +101,8 @@ class LocalRunner:
             if one.attention and request.message.focus is not None:
                 own = one.prompt.of_image(request.message.focus).image_tokens
                 reading.attention = reading.attention[..., np.isin(one.prompt.image_tokens, own)]
+            if "tokens" in request.signals:
+                reading.pieces = self._speller.pieces(one.candidates[0])
             if one.generate:
                 reading.text = self._speller.text(reading.generated)
             found[request] = reading

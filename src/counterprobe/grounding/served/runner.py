@@ -237,7 +237,9 @@ class ServedModel:
                 self._asked[fault.args] = Unusable(*fault.args)
                 continue
             given = request.expected.answer if "tokens" in request.signals else ""
-            most = request.generate * (request.generate > SHORT)
+            most = request.generate * (
+                request.generate > SHORT or request.expected.kind == "description"
+            )
             draw, kind = "" if found.repeats else request.draw, request.expected.kind
             key = xxh3_128_digest(repr((own.digest, text, most, given, draw, kind)).encode())
             keys.append(key)

@@ -23,8 +23,9 @@ from counterprobe.grounding.method.runner import (
     Unsupported,
 )
 from counterprobe.grounding.settings import Grounding
+from counterprobe.grounding.worker.describing import describe
 from counterprobe.grounding.worker.plan import MOST_GENERATED, Asker, Block, Plan
-from counterprobe.grounding.worker.rows import Rows
+from counterprobe.grounding.worker.rows import OUT_OF_MEMORY, Rows
 from counterprobe.runs import Result
 
 __all__ = ["Block", "Worker"]
@@ -143,6 +144,10 @@ class Worker:
             except Unusable as fault:
                 questions = (sample.question for sample in scene.samples if not scene.only_lends)
                 yield from (Result(q.sample, skips=[skip(q, fault)]) for q in questions)
+        if block.described:
+            blocks = [[own for own in loaded if own[0] in scenes] for scenes in block.described]
+            yield from describe(self._asker, blocks)
+            return
         waiting: list[Step] = []
         plans = self._plans(loaded, block)
         while True:
@@ -185,8 +190,7 @@ class Worker:
             yield from self._measure(steps[: middle or len(steps) // 2])
             yield from self._measure(steps[middle or len(steps) // 2 :])
         else:
-            detail = "Even one pass does not fit in memory. Free some, or use a larger device."
-            yield replace(samples[0].abandoned(Unusable("out_of_memory", detail)), provisional=True)
+            yield replace(samples[0].abandoned(OUT_OF_MEMORY), provisional=True)
 
 
 def _weight(steps: Sequence[Step]) -> int:

@@ -58,6 +58,8 @@ class Block:
     scenes: Sequence[Scene]
     places: Mapping[int, Sequence[Move]] = field(default_factory=dict)
     """By sample, from `borrowed_places`."""
+    described: Sequence[Sequence[Scene]] = ()
+    """Where the scenes are to be described in one batch: the blocks of donors that they form."""
 
 
 class Asker:
@@ -109,7 +111,8 @@ class Plan:
 
     @cached_property
     def expected(self) -> Expected:
-        return Expected.of(self.question)
+        is_long = self.question.kind == "description"
+        return Expected("open", "") if is_long else Expected.of(self.question)
 
     @cached_property
     def donors(self) -> list[Loaded]:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import logsumexp
 
-from counterprobe.grounding.data.screening import skip
+from counterprobe.grounding.data.screening import Assignment, Scene, skip
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.edits import CLEAN, Variant
 from counterprobe.grounding.method.probe import readouts_of
@@ -25,9 +25,26 @@ from counterprobe.grounding.worker.plan import Plan
 from counterprobe.inputs.user_code import describe_failure
 from counterprobe.runs import Result
 
-_NOT_FINITE = Unusable(
+NOT_FINITE = Unusable(
     "non_finite", "A state is NaN, infinite or zero. Try --dtype float32 or bfloat16."
 )
+OUT_OF_MEMORY = Unusable(
+    "out_of_memory", "Even one pass does not fit in memory. Free some, or use a larger device."
+)
+
+
+def sample_row(scene: Scene, assignment: Assignment) -> pa.Table:
+    question = assignment.question
+    return rows(
+        question.sample,
+        (1,),
+        image=question.image,
+        label=question.label,
+        question=question.text,
+        cluster=scene.cluster,
+        group=pa.array([assignment.group], pa.string()),
+        id=question.id,
+    )
 
 
 class Rows:
@@ -53,7 +70,7 @@ class Rows:
         if isinstance(reading, Unusable):
             self._faults[variant] = reading
         elif not reading.is_finite:
-            self._faults[CLEAN] = _NOT_FINITE
+            self._faults[CLEAN] = NOT_FINITE
         elif role == "generated":
             self._generated = reading.text
         elif role == "reference":
@@ -117,16 +134,7 @@ class Rows:
         if not plan.expected.answer:
             answered["correct"] = None
         return {
-            "samples": rows(
-                question.sample,
-                (1,),
-                image=question.image,
-                label=question.label,
-                question=question.text,
-                cluster=plan.scene.cluster,
-                group=pa.array([plan.assignment.group], pa.string()),
-                id=question.id,
-            ),
+            "samples": sample_row(plan.scene, plan.assignment),
             "clean_answers": pa.Table.from_pylist([answered], CLEAN_ANSWERS),
         }
 

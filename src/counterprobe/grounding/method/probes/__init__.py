@@ -10,6 +10,7 @@ from counterprobe.grounding.method.probes.attention import Attention
 from counterprobe.grounding.method.probes.crossed import Crossed
 from counterprobe.grounding.method.probes.flow import Flow
 from counterprobe.grounding.method.probes.image import ImageAudit
+from counterprobe.grounding.method.probes.mentions import Mentions
 from counterprobe.grounding.method.probes.order import Order
 from counterprobe.grounding.method.probes.pixels import Pixels
 from counterprobe.grounding.method.probes.regions import Regions
@@ -22,7 +23,7 @@ from counterprobe.runs import StoredRun
 
 BUILT_IN: dict[str, Any] = {
     probe.name: probe
-    for probe in (ImageAudit, Order, Words, Regions, Attention, Pixels, Crossed, Flow)
+    for probe in (ImageAudit, Order, Words, Regions, Attention, Pixels, Crossed, Flow, Mentions)
 }
 
 

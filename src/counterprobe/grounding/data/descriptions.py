@@ -1,0 +1,87 @@
+"""Requests to describe an image. Their right answers are the objects that are annotated on it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from counterprobe.errors import InputError
+from counterprobe.grounding.data.annotations import Annotated
+from counterprobe.grounding.data.embedded import Embedded
+from counterprobe.grounding.data.question import Origin, Question
+from counterprobe.inputs.records import parsed
+
+DESCRIBE = "Describe this image in detail."
+_CLOSED = re.compile(r"\W*(?:is|are|was|were|do|does|did|has|have)\b|.*\byes\W+or\W+no\b", re.I)
+_FROM_LABELS = (
+    "The objects on an image were taken from its records' labels, and any other counts as "
+    "hallucinated. If those are not all, list them in a column 'objects', or give the annotations."
+)
+
+
+def of_annotations(images: Sequence[Annotated]) -> list[Question]:
+    """One for each image, even one with no object. A crowd of something is there too."""
+    listed = {
+        name for classes in {id(i.classes): i.classes for i in images}.values() for name in classes
+    }
+    classes = tuple(sorted(listed.union(*(image.objects for image in images))))
+    return [
+        Question(
+            () if image.fault else image.image,
+            DESCRIBE,
+            sorted(image.objects),
+            kind="description",
+            id=image.place,
+            fields=image.fields | {"image": image.image},
+            origin=Origin(image.place, alias=image.alias, classes=classes),
+            fault=image.fault,
+        )
+        for image in images
+    ]
+
+
+def of_records(records: Sequence[Question]) -> tuple[list[Question], list[str]]:
+    """One for each open question, and one for each image that has only closed ones."""
+    are_listed = any("objects" in q.fields for q in records)
+    objects, classes = defaultdict[Hashable, set[str]](set), set[str]()
+    for q in (q for q in records if not q.fault):
+        names = _listed(q) if are_listed else {q.label} - {""}
+        classes |= names
+        objects[_shown(q)] |= names if are_listed or q.answer != "no" else set()
+    asked, known = dict[Hashable, Question](), tuple(sorted(classes))
+    with_own = {_shown(q) for q in records if _is_open(q) and not q.fault}
+    for number, q in enumerate(records):
+        if _is_open(q) or q.fault or _shown(q) not in with_own:
+            own = q if _is_open(q) else replace(q, text=DESCRIBE, hint="", closing="", choices=())
+            right, origin = sorted(objects[_shown(q)]), replace(q.origin, classes=known)
+            asked.setdefault(
+                number if q.fault else (_shown(q), own.text, own.hint),
+                replace(
+                    own, kind="description", answers=right, origin=origin, label="", boxes=None
+                ),  # type: ignore[arg-type]
+            )
+    notes = [_FROM_LABELS] if classes and not are_listed else []
+    if len(asked) < len(records):
+        notes.append(
+            f"The {len(records):,} records gave {len(asked):,} descriptions, since an image with "
+            f"closed questions is asked “{DESCRIBE}”, and nothing is asked twice."
+        )
+    return list(asked.values()), notes
+
+
+def _is_open(question: Question) -> bool:
+    return question.kind in ("open", "description") and not _CLOSED.match(question.text)
+
+
+def _shown(question: Question) -> Hashable:
+    return question.video, *(i.digest if isinstance(i, Embedded) else i for i in question.images)
+
+
+def _listed(question: Question) -> set[str]:
+    names = parsed(question.fields.get("objects")) or []
+    names = re.split("[,;|]", names) if isinstance(names, str) else names
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InputError(
+            f"In {question.place}, 'objects' is no list of names. Write it as in dog, teddy bear."
+        )
+    return {name.strip() for name in names} - {""}
