@@ -24,7 +24,7 @@ def test_a_router_is_called_faithful_only_when_it_is(tmp_path, honest):
 
     audio, vision = np.random.default_rng(0).exponential(size=(2, 40, 12, 2))
     data = save(tmp_path / "d.npz", text=None, audio=audio, vision=vision)
-    run = counterprobe.run(Evidence(data, predict), tmp_path / "run")
+    run = counterprobe.run(Evidence(data, predict, fill="zero"), tmp_path / "run")
     assert (run.findings["router_deletion_auc"].verdict == "above") == honest
     assert ("by these tests" if honest else "not shown to be") in router_sentence(run.findings)
 
@@ -42,8 +42,9 @@ def test_a_routers_weight_on_padding_is_no_exposure(tmp_path):
 def test_the_report_has_every_figure_and_the_sentence_on_the_router(runs):
     run = runs["mofe"]
     assert escape(router_sentence(run.findings)) in run.report().read_text()
+    across = {"class_words", "class_times"}
     drawn = {path.stem for path in (run.path / "figures").glob("*.pdf")}
-    assert drawn == {"reliance", "shares", "deletion", "known_spans", "typical_card"}
+    assert drawn == {"reliance", "shares", "deletion", "known_spans", "typical_card", *across}
 
 
 def test_the_three_methods_are_compared(runs, tmp_path):

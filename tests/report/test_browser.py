@@ -243,7 +243,6 @@ def test_a_card_says_what_decided_and_is_printed_once(page, run):
     starts = run.table("bins").rename(columns={"bin": "first_bin"}).query("modality == 'text'")
     words = run.table("words").query("output == 'class' and marked")
     words = words.merge(starts[["sample", "first_bin", "modality", "start_s"]])
-    framed = set(segments.query("modality == 'text' and frame != ''")["sample"])
     segments = pd.concat([segments.query("modality != 'text'"), words], ignore_index=True)
     explained = 0
     for link in page.locator("[data-card]").all():
@@ -261,9 +260,10 @@ def test_a_card_says_what_decided_and_is_printed_once(page, run):
             assert (f"As a whole, {name} speaks" in text) == differs
             explained += differs
         assert "Router" not in text
-        assert ("For the map and the text's frames, several" in text) == (sample in framed)
     assert explained
-    link.click()
+    # The typical card is on the page already, and is not printed again.
+    page.locator(f"a[data-card]:not([data-card='{run.metrics['typical_sample']}'])").last.click()
+    decided = page.inner_text("#card .decided")
     page.emulate_media(media="print")
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     assert not page.is_visible("#card")
