@@ -5,7 +5,10 @@ from .data.unusable import Unusable as Unusable
 from .functions import check_model as check_model
 from .functions import look as look
 from .method.edits import Ablate as Ablate
+from .method.edits import Bias as Bias
+from .method.edits import Contrast as Contrast
 from .method.edits import Knockout as Knockout
+from .method.edits import NoiseImage as NoiseImage
 from .method.edits import Patch as Patch
 from .method.edits import ReplaceImage as ReplaceImage
 from .method.edits import ReplaceText as ReplaceText

@@ -4,7 +4,7 @@ import gc
 import pickle
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from counterprobe.grounding.data.screening import BY_DESIGN, Scene, screen, skip
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import KIND_NAMES, instruction_for
 from counterprobe.grounding.method.donors import by_count, in_parts
+from counterprobe.grounding.method.halves import SURVEY, choices
 from counterprobe.grounding.method.places import borrowed_places
 from counterprobe.grounding.method.probe import (
     NEEDS,
@@ -28,10 +29,12 @@ from counterprobe.grounding.method.probe import (
 )
 from counterprobe.grounding.method.probes import chosen_probes
 from counterprobe.grounding.method.probes.image import ImageAudit, wording_for
+from counterprobe.grounding.method.probes.vgrefine import VgRefine
 from counterprobe.grounding.method.runner import Model
 from counterprobe.grounding.model.local import LocalModel
 from counterprobe.grounding.settings import Grounding
 from counterprobe.grounding.worker import Block, Worker
+from counterprobe.grounding.worker.survey import Surveyor
 from counterprobe.inputs.digests import UNKNOWN, library_folders, object_digest
 from counterprobe.report import counted
 from counterprobe.runs import SAMPLES, Job, Skip, StoredRun, Task, Work
@@ -88,6 +91,7 @@ def prepare(settings: Grounding) -> Job:
     if settings.frames != Grounding.frames and not any(question.video for question in questions):
         raise InputError("--frames has no effect, since no record has a video. Leave it out.")
     needs = _needs(settings, described, questions)
+    _require_heads(probes, needs)
     # Only its trials show whether a user's probe must be refused before the first request.
     if not any(map(is_users, probes)):
         model.reach()
@@ -201,6 +205,8 @@ def _declared(probe: Probe) -> list[Any]:
     own = Description.of(probe)
     words = vars(own) if is_users(probe) else None
     functions = [readout.function or readout.name for readout in readouts_of(probe)]
+    if is_users(probe) and own.surveys:
+        functions.append(getattr(type(probe), "survey"))  # noqa: B009
     return [own.name, own.version, own.parameters, functions, words]
 
 
@@ -225,7 +231,9 @@ def _require_same_trials(
     own = {probe.name for probe in probes if is_users(probe)}
     stored = {found.sample: "" for found in skips if found.part in own}
     stored |= {row.sample: row.digest for rows in tables for row in rows.itertuples()}
-    worker = Worker(settings, model.open(settings), probes, (), run.recorded.get("lead_ins", {}))
+    chosen = choices(probes, run.results(SURVEY), settings.seed)
+    lead_ins = run.recorded.get("lead_ins", {})
+    worker = Worker(settings, model.open(settings), probes, (), lead_ins, chosen)
     for block in blocks:
         if (sample := worker.first_changed(block, stored)) is not None:
             raise InputError(
@@ -249,6 +257,15 @@ def _require_effect(
     asks_for_donors = settings.donors_by is not None or settings.donors != Grounding.donors
     if asks_for_donors and not any("donors" in probe.needs for probe in probes):
         raise InputError("--donors and --donors-by have no effect here. Add --probe image.")
+
+
+def _require_heads(probes: Sequence[Probe], needs: Container[str]) -> None:
+    refining = any(isinstance(probe, VgRefine) and probe.surveys for probe in probes)
+    if refining and wish(VgRefine.name, "boxes") not in needs:
+        raise InputError(
+            "The vgrefine probe chooses the heads that find annotated objects, and no record has "
+            "boxes. Run it on records that do, and then give that run here as --heads-from RUN."
+        )
 
 
 def _require_answers(probes: Sequence[Description], questions: Sequence[Question]) -> None:
@@ -375,17 +392,24 @@ def _compute(
     )
     lead_ins = work.recorded.get("lead_ins") or _lead_ins(settings, scenes)
     lead_ins = lead_ins if model.abilities.lead_in else {}
-    start = partial(_start, light, model, _Portable(probes), scenes[:_REHEARSED_SCENES], lead_ins)
-    tasks = [
-        Task(_numbers(b.scenes), b, [file for scene in b.scenes for file in scene.files])
-        for b in blocks
-    ]
+
+    def run(stage: str, kind: type[Worker], own: Sequence[Block], label: str, *more: Any) -> None:
+        first, found = scenes[:_REHEARSED_SCENES], work.recorded.get("lead_ins") or lead_ins
+        start = partial(_start, kind, light, model, _Portable(probes), first, found, *more)
+        tasks = [Task(_numbers(b.scenes), b, [f for s in b.scenes for f in s.files]) for b in own]
+        work.map(stage, tasks, start, label=label, threads=model.threads)
+        # The worker's cycles would keep its model in memory.
+        gc.collect()
+
     try:
-        work.map(SAMPLES, tasks, start, label="Questions", threads=model.threads)
+        if any(Description.of(probe).surveys for probe in probes):
+            places = {n: moves for block in blocks for n, moves in block.places.items()}
+            alone = [Block([s], {n: places.get(n, ()) for n in _numbers([s])}) for s in scenes]
+            run(SURVEY, Surveyor, alone, "Survey")
+        chosen = choices(probes, work.results(SURVEY), settings.seed)
+        run(SAMPLES, Worker, blocks, "Questions", chosen)
     finally:
         work.record(**model.close())
-    # The worker's cycles would keep the model in memory while the report is drawn.
-    gc.collect()
 
 
 def _lead_ins(settings: Grounding, scenes: Sequence[Scene]) -> dict[str, Any]:
@@ -400,7 +424,9 @@ def _lead_ins(settings: Grounding, scenes: Sequence[Scene]) -> dict[str, Any]:
     return dict(firsts)
 
 
-def _start(settings: Grounding, model: Model, probes: Any, *others: Any) -> Worker:
+def _start(
+    kind: type[Worker], settings: Grounding, model: Model, probes: Any, *others: Any
+) -> Worker:
     try:
         probes = pickle.loads(probes) if isinstance(probes, bytes) else probes
     except ImportError as error:
@@ -408,7 +434,7 @@ def _start(settings: Grounding, model: Model, probes: Any, *others: Any) -> Work
             f"A worker cannot load your probe ({error}). Only the probe's own file is sent to "
             "workers, so install what it imports there, or move that code into the file."
         ) from None
-    return Worker(settings, model.open(settings), probes, *others)
+    return kind(settings, model.open(settings), probes, *others)
 
 
 class _Portable(list[Probe]):

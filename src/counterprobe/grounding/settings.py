@@ -18,6 +18,7 @@ from counterprobe.options import (
     Seed,
     Settings,
     Study,
+    between_commas,
 )
 
 if TYPE_CHECKING:
@@ -27,17 +28,13 @@ if TYPE_CHECKING:
     from counterprobe.grounding.data.question import Question
 
 PROBES = (
-    "image",
-    "order",
-    "words",
-    "regions",
-    "attention",
-    "pixels",
-    "crossed",
-    "flow",
-    "mentions",
-)
-FOR_PROBES = ("avoid_annotations", "paint", "window", "flow_paths", "max_new_tokens")
+    "image", "order", "words", "regions", "attention", "pixels", "crossed", "flow", "heads",
+    "vgrefine", "vcd", "fastv", "mentions",
+)  # fmt: skip
+FOR_PROBES = (
+    "avoid_annotations", "paint", "window", "flow_paths", "heads", "heads_from", "keep",
+    "max_new_tokens",
+)  # fmt: skip
 """The settings that mean nothing without a probe that takes them."""
 SHORT_ANSWER = "Answer the question using a single word or phrase."
 INSTRUCTIONS = {
@@ -98,6 +95,16 @@ def _line_breaks(text: str) -> str:
 def _arrows(paths: Sequence[str]) -> list[str]:
     """A shell would take `>` for a redirection."""
     return [path.replace("-", ">") for path in paths]
+
+
+def _share(text: str) -> float:
+    try:
+        number = float(text.rstrip("% "))
+    except ValueError:
+        raise InputError(f"{text!r} is not a number, such as 0.25 or 25%.") from None
+    if "%" in text and number >= 100:
+        raise InputError(f"A share must be under 100%, not {text}.")
+    return number / 100 if "%" in text else number
 
 
 def _require_fit_for_server(settings: "LookSettings | Grounding") -> None:
@@ -269,7 +276,7 @@ class Grounding(ModelSettings, Study):
         int | None,
         _probing(
             "The most controls per question.",
-            default_is="16; 3 for pixels, 4 for flow",
+            default_is="16; 4 for flow and heads, 3 for pixels and repairs",
             least=1,
             most=MOST_CONTROLS,
         ),
@@ -290,6 +297,23 @@ class Grounding(ModelSettings, Study):
             "--path",
             default_is="all that the records allow",
             parse=_arrows,
+        ),
+    ] = None
+    heads: Annotated[
+        float | str | None,
+        _probing("Heads to block: a number, or a share.", "N|SHARE", default_is="5%", parse=_share),
+    ] = None
+    heads_from: Annotated[
+        str | Path | None,
+        _probing("An earlier run, whose heads vgrefine takes.", "RUN", may_change=True),
+    ] = None
+    keep: Annotated[
+        float | Sequence[float] | None,
+        _probing(
+            "The share of image tokens that fastv keeps. Repeat it for several.",
+            "SHARE",
+            default_is="0.25",
+            parse=lambda texts: [_share(text) for text in between_commas(texts)],
         ),
     ] = None
     avoid_annotations: Annotated[
@@ -361,6 +385,15 @@ class Grounding(ModelSettings, Study):
             )
         own = [probe for probe in given if not (isinstance(probe, str) and probe in PROBES)]
         object.__setattr__(self, "probes", (*(name for name in PROBES if name in named), *own))
+        if self.heads is not None:
+            object.__setattr__(self, "heads", heads := _share(str(self.heads)))
+            if not (0 < heads < 1 or (heads >= 1 and heads.is_integer())):
+                raise InputError(f"--heads is a whole number or a share under 1, not {heads:g}.")
+        if self.keep is not None:
+            shares = sorted(set(self.keep if isinstance(self.keep, Sequence) else [self.keep]))
+            if not (shares and all(0 < share < 1 for share in shares)):
+                raise InputError("--keep is a share between 0 and 1, such as 0.25 or 25%.")
+            object.__setattr__(self, "keep", tuple(shares))
         if not isinstance(self.columns, Mapping):
             if wrong := [pair for pair in self.columns if not all(pair.partition("="))]:
                 raise InputError(f"--column takes FIELD=NAME, as in answer=gt, not {wrong[0]!r}.")

@@ -76,6 +76,13 @@ class Expected:
         margin = score - float(np.logaddexp.reduce(log_p[right:]))
         return margin, margin > 0 if self.kind == "yes_no" else int(np.argmax(log_p)) < right
 
+    def named(self, candidates: int, right: int) -> list[str]:
+        """The answer that each candidate spells. It is empty for an open question."""
+        ours, others = self.spellings
+        if self.kind == "yes_no":
+            return [(ours if n < right else others)[0].lower() for n in range(candidates)]
+        return [*ours, *others][: candidates * (self.kind == "choice")]
+
     def judge(self, text: str) -> bool | None:
         """Whether a written answer is right. `None` if it is none of those that can be given."""
         right, wrong = self.spellings

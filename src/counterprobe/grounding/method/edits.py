@@ -3,6 +3,7 @@
 Tokens are positions in the prompt, counted from 0. Layers are numbered from 1.
 """
 
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -187,9 +188,21 @@ class Contrast:
             raise ValueError(f"beta must be from 0 to 1, not {self.beta}")
 
 
+@dataclass(frozen=True, init=False)
+class Bias:
+    """Add these nats to the scores of these answers: `yes`, `no` or a choice's letter."""
+
+    nats: tuple[tuple[str, float], ...]
+
+    def __init__(self, nats: Mapping[str, float]) -> None:
+        if not all(re.fullmatch("yes|no|[A-Z]", a) and math.isfinite(n) for a, n in nats.items()):
+            raise ValueError("a Bias gives yes, no or a capital letter a finite number")
+        object.__setattr__(self, "nats", tuple(sorted((a, float(n)) for a, n in nats.items() if n)))
+
+
 InnerEdit = Ablate | Knockout | Patch | NoiseImage | Contrast
 """Those that need the model's inside, which not every runner reaches."""
-Edit = ReplaceImage | ReplaceText | InnerEdit
+Edit = ReplaceImage | ReplaceText | Bias | InnerEdit
 
 
 @dataclass(frozen=True, init=False)

@@ -71,6 +71,13 @@ class Description:
     A path that is listed without a `finding` gets an estimate and no verdict. One that has
     `onward` edits every layer from its window's first on, and one that has `among` is corrected
     as one of so many tests. `above` and `negligible` say what follows from those verdicts."""
+    repair: bool = False
+    """Its target should give more right answers than its controls, and than the plain model."""
+    surveys: bool = False
+    """Whether a first stage calls its `survey(sample)` on every question and its `choose(surveyed)`
+    on each half of the images. By default, whether it has these methods."""
+    chooses_by_result: bool = True
+    """Whether `choose` favours what did best, which ties the two halves' results together."""
     parameters: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -81,7 +88,8 @@ class Description:
                 f"{type(probe).__name__} is not a probe. A probe has a name, readouts and a "
                 "method trials(sample, rng); see docs/architecture.md."
             )
-        if not re.fullmatch(r"[A-Za-z]\w{0,59}", name, re.ASCII) or name.lower() in RESERVED_NAMES:
+        is_taken = is_users(probe) and name.lower() in RESERVED_NAMES
+        if not re.fullmatch(r"[A-Za-z]\w{0,59}", name, re.ASCII) or is_taken:
             raise InputError(
                 f"A probe cannot be called {name!r}. Its name becomes a file's, so use letters, "
                 "digits and underscores, and not the name of one of the run's tables."
@@ -92,6 +100,11 @@ class Description:
             known = [need for need in NEEDS if key == "needs" or need not in ("donors", "choices")]
             known += [] if is_users(probe) else ["descriptions"]
             _require_among(name, key, given[key], known)
+        given.setdefault("surveys", hasattr(probe, "survey"))
+        if given["surveys"] and not callable(getattr(probe, "choose", None)):
+            raise InputError(f"The probe {name} has a survey, so it needs choose(surveyed) too.")
+        if given.get("repair"):
+            given["needs"] = sorted({*given["needs"], "answer"})
         given["edits"] = [e.__name__ for e in _as_list(given.get("edits")) if isinstance(e, type)]
         readouts = _as_list(given.get("readouts", ()))
         named = [readout for readout in readouts if not callable(readout)]
@@ -101,6 +114,8 @@ class Description:
             raise InputError(f"The probe {name} has two readouts of one name. Rename one.")
         if {"answer", "accuracy"} <= set(names):
             raise InputError(f"The probe {name} reads both answer and accuracy. Keep one.")
+        if given.get("repair") and names[0] not in ("answer", "accuracy"):
+            raise InputError(f'The probe {name} is a repair, so its first readout is "answer".')
         own = fields(probe) if is_dataclass(probe) else ()
         given["parameters"] = {f.name: getattr(probe, f.name) for f in own}
         # A parameter may be called `target`, `title` or `paths` without being wording.

@@ -15,7 +15,7 @@ from scipy.special import log_softmax
 from counterprobe.arrays import Floats, as_floats
 from counterprobe.grounding.data.question import Question
 from counterprobe.grounding.method.answers import Expected, reworded
-from counterprobe.grounding.method.edits import CLEAN, Selection, Trial, Variant
+from counterprobe.grounding.method.edits import CLEAN, Bias, Selection, Trial, Variant
 from counterprobe.grounding.method.letters import by_letter
 from counterprobe.grounding.method.measures import (
     attention_scores,
@@ -174,6 +174,9 @@ class Answer(Readout):
     def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Row:
         edit = variant.rewording
         expected = Expected.of(reworded(kept.question, edit) if edit else kept.question)
+        names = expected.named(len(reading.log_p), reading.right)
+        for bias in (dict(edit.nats) for edit in variant.edits if isinstance(edit, Bias) and names):
+            reading = replace(reading, log_p=reading.log_p + [bias.get(a, 0) for a in names])
         letters = by_letter(expected, reading, kept.question.choices) if expected.answer else []
         return self._judged(expected, reading, clean) | {"letters": letters}
 

@@ -17,7 +17,7 @@ from counterprobe.arrays import Bools, Floats, Integers
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected
-from counterprobe.grounding.method.edits import InnerEdit, Positions, ReplaceImage
+from counterprobe.grounding.method.edits import InnerEdit, Knockout, Positions, ReplaceImage
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.method.spans import Tokens
 from counterprobe.grounding.settings import Grounding
@@ -82,6 +82,8 @@ class Request:
     """Answer greedily, under the edits, in at most this many tokens besides the lead-in's."""
     draw: str = ""
     """A model that does not repeat itself is asked the same again for each other value."""
+    attribute: Knockout | None = None
+    """Read the `head_effects` of this knockout."""
 
 
 @dataclass

@@ -1,32 +1,69 @@
 """One question as a probe sees it: its tokens, its object, and matched controls for each."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
-from counterprobe.arrays import Bools
+from counterprobe.arrays import Bools, Floats
 from counterprobe.grounding.data.boxes import Box, Boxes
 from counterprobe.grounding.data.question import Kind, Question
 from counterprobe.grounding.data.screening import NO_FOCUS, Scene
 from counterprobe.grounding.data.shown import Shown, images_of
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected
-from counterprobe.grounding.method.edits import Positions, ReplaceText, Selection
+from counterprobe.grounding.method.edits import (
+    CLEAN,
+    Bias,
+    Contrast,
+    Positions,
+    ReplaceText,
+    Selection,
+    Variant,
+)
 from counterprobe.grounding.method.painting import Area, free_moves
 from counterprobe.grounding.method.places import Move
 from counterprobe.grounding.method.regions import Cells, Grid, draw, matched_cells
-from counterprobe.grounding.method.runner import Layout, Message, Runner, Unsupported
+from counterprobe.grounding.method.runner import (
+    Layout,
+    Message,
+    Reading,
+    Runner,
+    Signal,
+    Unsupported,
+)
 from counterprobe.grounding.method.spans import exchanged, matched_spans
 from counterprobe.grounding.settings import Grounding
+from counterprobe.stats import random_stream
 
 _CONTROLS = 16
 _CONTROLS_PER_PLACE = 4
 _EXCHANGES_TRIED = 8
+
+
+class Ask(NamedTuple):
+    """A pass that a probe reads before it chooses its trials."""
+
+    signal: Signal
+    variant: Variant = CLEAN
+    general: bool = False
+    blocked: Positions | None = None
+    """For the heads' effects: the tokens whose knockout is estimated. Empty means the image."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it names no token, and so means the same for every question on the image."""
+        return not self.blocked and not _names_tokens(self.variant)
+
+
+def _names_tokens(variant: Variant) -> bool:
+    others = (edit.other for edit in variant.edits if isinstance(edit, Contrast))
+    return bool(variant.selection) or any(map(_names_tokens, others))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +101,8 @@ class Sample:
     _runner: Runner
     _settings: Grounding
     _declares_boxes: bool
+    _read: Callable[[Ask], Reading]
+    _chosen: Any
     skipped: list[tuple[str, Unusable]] = field(default_factory=list, init=False)
 
     @property
@@ -128,6 +167,57 @@ class Sample:
     @property
     def label_tokens(self) -> Positions:
         return self._layout.tokens.of_label(self.label)
+
+    @property
+    def object_tokens(self) -> Selection:
+        if not (cells := np.flatnonzero(self._cells(self._question.boxes)).tolist()):
+            raise Unusable("cropped_out", "The model's centre crop removes the object.")
+        return self.region(cells)
+
+    @property
+    def attention_layers(self) -> Positions:
+        return self._inside(self._runner.attention_layers or None)
+
+    @property
+    def image_seed(self) -> int:
+        """For a draw that all the questions on this image share."""
+        return int(random_stream(self._settings.seed, "image", self._scene.digest).integers(2**31))
+
+    @property
+    def chosen(self) -> Any:
+        """What the probe's `choose` made of its `survey` of the other half of the images."""
+        if isinstance(self._chosen, Unusable):
+            raise Unusable(*self._chosen.args)
+        return self._chosen
+
+    def attention(self, *, general: bool = False) -> Floats:
+        """The last prompt token's, unedited: `attention_layers` × heads × `image_tokens`.
+
+        With `general`, under a request to describe the image.
+        """
+        self._inside(self.image_tokens)
+        return self._read(Ask("attention", general=general)).attention.astype(float)
+
+    def on_grid(self, values: ArrayLike) -> Floats:
+        """Values over `image_tokens` on the last axis, summed into rows × columns of cells."""
+        shape = *np.shape(values)[:-1], self._grid.rows, self._grid.columns
+        return self._layout.by_cell(values).reshape(shape)
+
+    def head_effects(self, tokens: Sequence[int]) -> Floats:
+        """`attention_layers` × heads: about how far the answer's score would fall if, in that one
+        head, the `text_tokens` could not attend to these. It takes one backward pass."""
+        blocked = () if (own := tuple(map(int, tokens))) == self.image_tokens else own
+        effects = self._read(Ask("answer", blocked=blocked)).head_effects
+        return -effects[np.array(self.attention_layers) - 1].astype(float)
+
+    def scores(self, variant: Variant = CLEAN) -> dict[str, float]:
+        """The log-probability of `yes` and `no`, or of each letter, among these answers."""
+        if variant.rewording or any(isinstance(edit, Bias) for edit in variant.edits):
+            raise ValueError("scores() takes no variant with a ReplaceText or a Bias")
+        reading = self._read(Ask("answer", variant))
+        names = np.array(Expected.of(self._question).named(len(reading.log_p), reading.right))
+        log_p = reading.log_p - np.logaddexp.reduce(reading.log_p)
+        return {str(a): float(np.logaddexp.reduce(log_p[names == a])) for a in np.unique(names)}
 
     @property
     def view(self) -> Box:

@@ -166,6 +166,8 @@ class LocalRunner:
             among_candidates=is_margin and not logits and "probabilities" not in signals,
             states=logits or "states" in signals,
             attention="attention" in signals,
+            attribute=request.attribute,
+            right=spelt.right,
         )
 
     def _try_fast_engine(self, requests: Sequence[Request]) -> bool:

@@ -111,7 +111,8 @@ def caveats(run: StoredRun, probes: Sequence[Description]) -> list[str]:
     notes += [readout.caveat for readout in readouts if readout.caveat]
     notes += [probe.caveat for probe in probes if probe.caveat]
     unshifted: set[int] = set()
-    for table in {"divergence", *(probe.name for probe in probes)}.intersection(run.tables):
+    watching = (probe.name for probe in probes if "attention" in probe.readouts)
+    for table in {"divergence", *watching}.intersection(run.tables):
         for rows in run.table_in_batches(table, ["sample", "shifted"]):
             unshifted.update(rows["sample"][~rows["shifted"]].unique())
     if unshifted:

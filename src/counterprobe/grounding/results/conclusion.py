@@ -17,8 +17,10 @@ from counterprobe.grounding.method.probes import stored_probes
 from counterprobe.grounding.results import answers
 from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects
 from counterprobe.grounding.results.findings import CONTROL_KINDS, finding, largest_effect
+from counterprobe.grounding.results.heads import surveyed_heads
 from counterprobe.grounding.results.leaks import blind_evidence, leaks, leaks_in_words
 from counterprobe.grounding.results.order import letter_rates, order_in_words
+from counterprobe.grounding.results.repairs import judge_repair
 from counterprobe.grounding.results.routes import route_summary
 from counterprobe.grounding.results.series import Series, layer_ranges
 from counterprobe.grounding.results.served import server_in_words, server_outcome
@@ -61,10 +63,11 @@ class Draft:
                 self.add("accuracies", rows, probe=probe, group=group)
         return dict(zip(whole["variant"], whole["accuracy"], strict=True))
 
-    def add_effects(self, series: Series) -> pd.DataFrame:
+    def add_effects(self, series: Series, against: str = "") -> pd.DataFrame:
         """Test a series, whole and in each group, and return the whole's `effects`."""
         table, name = effects(series, self.seed), series.readout.effects_table
-        labels = {"probe": series.probe.name, "path": series.path, "readout": series.readout.name}
+        probe = "_".join(filter(None, (series.probe.name, against)))
+        labels = {"probe": probe, "path": series.path, "readout": series.readout.name}
         self.add(name, table, **labels)
         left_out = len(series.units) if self.groups else 0
         for group, members in self.groups.items():
@@ -102,8 +105,9 @@ def conclude(run: StoredRun) -> Outcome:
     for probe in stored_probes(run):
         series = list(stored_series(run, probe, draft.samples))
         before = len(draft.findings)
+        others = judge_repair(draft, probe, series)
         for step in STEPS:
-            step(draft, probe, series)
+            step(draft, probe, others)
         if not series and len(draft.findings) == before:
             draft.warnings.append(
                 f"The {probe.name} probe has no usable sample; the skips say why."
@@ -226,4 +230,5 @@ STEPS: tuple[Callable[[Draft, Description, Sequence[Series]], None], ...] = (
     _curves,
     _paths,
     _heads,
+    surveyed_heads,
 )

@@ -1,10 +1,12 @@
 """The test of a series: each column's target against its controls."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtr, ndtri
 
 from counterprobe.arrays import Bools, Floats
 from counterprobe.errors import InputError
@@ -92,13 +94,21 @@ def _tests(series: Series, seed: int, resamples: int) -> list[Contrast]:
     parts = [values] if together else np.split(values, values.shape[2], axis=2)
     count = paths * len(parts)
     options |= {"scale": series.readout.scale, "floor": series.floor, "alpha": ALPHA / count}
+    # Each half is tested on the other's choice, so at worst the two count as one half.
+    widening = 2**0.5 if series.probe.surveys and series.probe.chooses_by_result else 1
+    options["alpha"] = float(_widened(options["alpha"], widening))
     tests = []
     for part in parts:
         # Indexing would copy a large run's scores.
         has = slice(None) if (known := ~np.isnan(part[:, 0, 0])).all() else known
         found = contrast(part[has, 0], part[has, 1:], clusters=clusters[has], **options)
-        tests.append(among(found, count))
+        tests.append(among(replace(found, p=_widened(found.p, 1 / widening)), count))
     return tests
+
+
+def _widened(p: Any, factor: float) -> Any:
+    """The two-sided p of a normal deviate that lies `factor` times as far out."""
+    return p if factor == 1 else 2 * ndtr(ndtri(p / 2) * factor)
 
 
 def _at_noise_floor(series: Series) -> Bools:

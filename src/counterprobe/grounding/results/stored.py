@@ -71,7 +71,7 @@ def series_of_rows(
         units,
         rows[LABELS].groupby(column_of).first(),
         spread("score", compared),
-        edits_target=edited,
+        edits_target=edited and not probe.repair,
         correct=spread("correct", compared) if rows["correct"].notna().any() else None,
         donors=donors,
         baselines={name: spread("correct", [name])[:, 0, 0] for name in others},

@@ -13,6 +13,7 @@ from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected, shared_lead_in
 from counterprobe.grounding.method.donors import Loaded
 from counterprobe.grounding.method.edits import ReplaceImage, Variant
+from counterprobe.grounding.method.halves import Choices
 from counterprobe.grounding.method.probe import Probe
 from counterprobe.grounding.method.runner import (
     ImageRefused,
@@ -46,6 +47,7 @@ class Worker:
         probes: Sequence[Probe],
         first: Sequence[Scene],
         lead_ins: Mapping[str, str | Sequence[Scene]],
+        choices: Mapping[str, Choices] | None = None,
     ) -> None:
         """Every worker checks its runner on the `first` scenes, so that all come to the same.
 
@@ -53,6 +55,7 @@ class Worker:
         """
         self.runner, self._asker = runner, Asker(runner, settings, probes)
         self._first, self._lead_ins = first, lead_ins
+        self._asker.choices = choices or {}
 
     def __call__(self, block: Block) -> Iterator[Result]:
         facts = self.runner.facts

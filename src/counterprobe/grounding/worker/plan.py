@@ -5,7 +5,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, is_dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from PIL import Image
@@ -24,6 +24,7 @@ from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected, after_question, reworded
 from counterprobe.grounding.method.donors import Loaded, donors_of
 from counterprobe.grounding.method.edits import CLEAN, ReplaceImage, Trial, Variant
+from counterprobe.grounding.method.halves import NO_CHOICES, Choices
 from counterprobe.grounding.method.places import Move
 from counterprobe.grounding.method.probe import (
     NEEDS,
@@ -38,14 +39,14 @@ from counterprobe.grounding.method.probe import (
 from counterprobe.grounding.method.probes import require_able
 from counterprobe.grounding.method.readouts import ANSWER, Readout
 from counterprobe.grounding.method.runner import Message, Request, Runner, Signal, Unsupported
-from counterprobe.grounding.method.sample import Sample
+from counterprobe.grounding.method.sample import Ask, Sample
 from counterprobe.grounding.settings import Grounding
+from counterprobe.grounding.worker.ahead import Ahead
 from counterprobe.inputs.digests import object_digest
 from counterprobe.inputs.user_code import describe_failure
 from counterprobe.runs import Skip
 from counterprobe.stats import random_stream
 
-REFERENCE_QUESTION = "Write a general description of the image."
 MOST_GENERATED = {True: 16, False: 4}
 """Tokens of the clean answer, by whether it is an open one."""
 _MOST_REHEARSED = 6
@@ -67,6 +68,8 @@ class Asker:
 
     def __init__(self, runner: Runner, settings: Grounding, probes: Sequence[Probe]) -> None:
         self.runner, self.settings = runner, settings
+        self.ahead = Ahead(runner, self.message)
+        self.choices: Mapping[str, Choices] = {}
         self.probes = {probe.name: (probe, Description.of(probe)) for probe in probes}
         self.lead_ins: dict[str, str] = {}
 
@@ -143,9 +146,8 @@ class Plan:
             "generated": Request(self.message, self.expected, generate=most),
         }
         if any(readout.watches for readout in readouts):
-            general = self.asker.message(self.shown, Question(text=REFERENCE_QUESTION))
-            message = replace(general, lead_in="", focus=self.message.focus)
-            requests["reference"] = Request(message, self.expected, {"attention"})
+            ask = Ask("attention", general=True)
+            requests["reference"] = self.asker.ahead.request(self.shown, self.question, ask)
         return requests
 
     def rehearsal(self) -> list[Request]:
@@ -294,6 +296,8 @@ class Plan:
             self.asker.runner,
             self.asker.settings,
             any("boxes" in NEEDS[need] for need in (*described.needs, *described.wants)),
+            partial(self.asker.ahead.read, (self.scene, self.shown), self.question),
+            self.asker.choices.get(probe.name, NO_CHOICES).for_cluster(self.scene.cluster),
         )
 
 

@@ -8,12 +8,16 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.method.probe import Description, Probe, readouts_of
 from counterprobe.grounding.method.probes.attention import Attention
 from counterprobe.grounding.method.probes.crossed import Crossed
+from counterprobe.grounding.method.probes.fastv import FastV
 from counterprobe.grounding.method.probes.flow import Flow
+from counterprobe.grounding.method.probes.heads import Heads
 from counterprobe.grounding.method.probes.image import ImageAudit
 from counterprobe.grounding.method.probes.mentions import Mentions
 from counterprobe.grounding.method.probes.order import Order
 from counterprobe.grounding.method.probes.pixels import Pixels
 from counterprobe.grounding.method.probes.regions import Regions
+from counterprobe.grounding.method.probes.vcd import Vcd
+from counterprobe.grounding.method.probes.vgrefine import VgRefine
 from counterprobe.grounding.method.probes.words import Words
 from counterprobe.grounding.method.runner import Abilities, Unsupported
 from counterprobe.grounding.settings import FOR_PROBES, Grounding
@@ -21,10 +25,8 @@ from counterprobe.inputs.user_code import describe_failure, load_name, split_ref
 from counterprobe.options import declared
 from counterprobe.runs import StoredRun
 
-BUILT_IN: dict[str, Any] = {
-    probe.name: probe
-    for probe in (ImageAudit, Order, Words, Regions, Attention, Pixels, Crossed, Flow, Mentions)
-}
+_DIAGNOSES = ImageAudit, Order, Words, Regions, Attention, Pixels, Crossed, Flow, Heads, Mentions
+BUILT_IN: dict[str, Any] = {probe.name: probe for probe in (*_DIAGNOSES, VgRefine, Vcd, FastV)}
 
 
 def chosen_probes(settings: Grounding, abilities: Abilities) -> list[Probe]:
@@ -98,6 +100,7 @@ def _require_distinct(probes: list[Description]) -> None:
     for probe in probes:
         findings = (probe.finding(r, path) for r in probe.readouts for path in (None, *probe.paths))
         names = {name.lower() for name in (probe.name, *findings) if name}
+        names |= {f"{name}_vs_plain" for name in names if probe.repair}
         if twice := sorted(names & seen):
             raise InputError(
                 f"Two probes have the name {twice[0]!r}, for themselves or for a finding. Give "
