@@ -39,7 +39,8 @@ def test_a_model_that_only_writes_is_audited_on_its_right_answers(play):
     rows = run.table("answer_scores").set_index("variant")
     assert rows["score"].isna().all()
     assert rows.loc["target", "correct"].all()
-    assert rows.loc["no_image", "correct"].isna().all()
+    assert not rows.loc["no_image", "correct"].any()
+    assert rows.loc["no_image", "unmatched"].notna().all()
     assert run.findings["image_accuracy"].verdict == "above"
     assert "image" not in run.findings
     assert run.recorded["prompt"] == f"Is there red?\n{SHORT_ANSWER}"

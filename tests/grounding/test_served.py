@@ -339,6 +339,35 @@ def test_a_run_resumes_after_the_server_went_away_but_not_with_another_model(
         audit(serve(lambda _: completion("No", {"No": 0.9, "Yes": 0.01})), questions)
 
 
+def test_a_server_that_comes_back_with_other_weights_stops_the_run(serve, audit, tmp_path):
+    served = count()
+
+    def answers(asked):
+        if (number := next(served)) == 60:
+            return 503, "Loading model"
+        return sees_red(asked) if number < 60 else completion("No", {"No": 0.9, "Yes": 0.001})
+
+    with pytest.raises(InputError, match="has changed since this run began"):
+        audit(serve(answers), half_red(text="Is there red in {}?"), concurrency=1)
+    scores = counterprobe.Run(tmp_path / "run").table("answer_scores")["score"]
+    assert scores.abs().to_numpy() == pytest.approx(math.log(8))
+
+
+def test_several_images_are_audited(serve, audit):
+    pairs = [
+        Question([scene(n, BOX, red=n % 2), scene(99 + n)], "Is <image 1> red?", answer)
+        for n, answer in enumerate(["no", "yes"] * 12)
+    ]
+    found = audit(serve(), pairs).findings
+    assert (found["image_1"].verdict, found["image_2"].effect) == ("above", 0)
+
+
+def test_option_order_is_audited(serve, audit):
+    questions = [Question(scene(n), "Which?", "A", choices=["cat", "dog"]) for n in range(12)]
+    run = audit(serve(lambda _: completion("A. It is.")), questions, probes=["order"])
+    assert (run.findings["order"].verdict, run.findings["order"].effect) == ("above", 1)
+
+
 def test_probes_that_need_the_inside_are_refused_before_any_request(serve, audit):
     server = serve()
     inner = probe(lambda _: [Trial(Variant(Ablate([1])), Variant(Ablate([2])))])

@@ -109,8 +109,8 @@ def require_same(
         change = "it gives other answers to the same questions"
     if change:
         raise InputError(
-            f"This folder holds another run: the model behind the name {chat.name} has changed "
-            f"({change}). Restore it to resume, or choose another --out."
+            f"The model behind the name {chat.name} has changed since this run began ({change}). "
+            "Restore it to resume, or choose another --out."
         )
 
 

@@ -66,6 +66,8 @@ class Connection:
         self._certificates = url.scheme == "https" and httpx2.create_ssl_context()
         self._answered, self._slowest, self._said_so = 0.0, 0.0, False
         self.closed = threading.Event()
+        self.was_away = False
+        """Whether the server may have been restarted since it first answered."""
 
     def close(self) -> None:
         self.closed.set()
@@ -93,10 +95,12 @@ class Connection:
             try:
                 return self._once(path, body, parse, time.monotonic() - began)
             except Failure as failure:
+                is_loading = failure.patience == _LOADING
+                self.was_away |= bool(self._answered) and (is_loading or not failure.status)
                 wait = max(pause * random.uniform(0.8, 1.2), failure.wait)
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 idle = time.monotonic() + wait - max(began, self._answered)
-                if failure.patience > (0 if patient else _LOADING - 1):
+                if is_loading or (patient and failure.patience):
                     tries *= idle <= failure.patience
                     if tries and idle > 5 and not self._said_so:
                         self._said_so = True

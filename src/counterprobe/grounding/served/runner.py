@@ -4,17 +4,16 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import islice
 from typing import Any
 
-from PIL import Image
 from xxhash import xxh3_128_digest
 
 from counterprobe.errors import RunError, say
-from counterprobe.grounding.data.shown import Clip
+from counterprobe.grounding.data.shown import Clip, images_of
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.edits import Positions, ReplaceImage, image_marks
@@ -45,9 +44,7 @@ class Pictures:
     def __init__(self, shown: ReplaceImage) -> None:
         own = shown.pixels()
         self.is_clip = isinstance(own, Clip)
-        own = own.frames if isinstance(own, Clip) else own
-        images = [own] if isinstance(own, Image.Image) else own or ()
-        self.images = [image if image.mode == "RGB" else image.convert("RGB") for image in images]
+        self.images = [i if i.mode == "RGB" else i.convert("RGB") for i in images_of(own)]
         self.digest = tuple((image.size, xxh3_128_digest(image.tobytes())) for image in self.images)
 
 
@@ -61,7 +58,7 @@ def _pictures(requests: Sequence[Request]) -> dict[ReplaceImage, Pictures | Unus
     return pictures
 
 
-@dataclass
+@dataclass(repr=False)
 class ServedModel:
     """Both the `Model` and its one `Runner`, which all of a run's threads share."""
 
@@ -183,6 +180,11 @@ class ServedModel:
             replies = list(map(self._reply, keys))
         finally:
             self._turn.acquire()
+        if self._chat.connection.was_away:
+            chat = Chat(self.address, self.name, self._usage)
+            with closing(chat.connection):
+                checks.require_same(self.facts["server"], chat, [chat.greet()])
+            self._chat.connection.was_away = False
         self.facts["usage"] = dict(self._usage)
         by_image: dict[Hashable, dict[str, Reply | Unusable]] = defaultdict(dict)
         for request, reply in zip(requests, replies, strict=True):
@@ -237,9 +239,9 @@ class ServedModel:
                 self._asked[fault.args] = Unusable(*fault.args)
                 continue
             given = request.expected.answer if "tokens" in request.signals else ""
-            most = request.generate * (
-                request.generate > SHORT or request.expected.kind == "description"
-            )
+            # A question's own answer is read from the request that scores it.
+            is_long = request.generate > SHORT or request.expected.kind == "description"
+            most = request.generate * is_long
             draw, kind = "" if found.repeats else request.draw, request.expected.kind
             key = xxh3_128_digest(repr((own.digest, text, most, given, draw, kind)).encode())
             keys.append(key)
