@@ -22,8 +22,8 @@ _DENIED = re.compile(
     r"(?: (?:an?|any|other|visible|(?:signs?|trace|evidence|presence) of))*"
     r"(?:(?: [\w-]+){1,2},)*(?:(?: [\w-]+){0,2} n?or)?(?: (?:an?|any|other|visible))* $"
 )
-# These are adjectives or verbs too, and name a thing only where they end a noun phrase.
-_AMBIGUOUS = {"orange", "remote", "bear", "bears"}
+# These are adjectives too, and name a thing only where they end a noun phrase.
+_AMBIGUOUS = {"orange", "remote"}
 _OPENS_PHRASE = re.compile(r"\b(?:an?|one|the|single|whole|half|sliced|peeled|fresh|ripe) $")
 _ENDS_PHRASE = re.compile(
     r"\s*(?:$|[.;:)]|(?:,|,? and|,? or) (?:an?|the|some|two|several|which)\b"
@@ -57,6 +57,8 @@ def read_synonyms(path: str | Path, classes: Iterable[str]) -> list[list[str]]:
 
 
 def _lines(text: str) -> list[list[str]]:
+    # As in YAML, a dash goes on with the line before.
+    text = re.sub(r"\n\s*- ", ",", text)
     return [cells for line in text.splitlines() if (cells := _cells(line.partition("#")[0]))]
 
 
@@ -93,9 +95,6 @@ class ObjectNames:
         for name in longest_first:
             self._by_letter.setdefault(name[0], []).append(name)
 
-    def object_of(self, name: str) -> str | None:
-        return self._objects.get(_key(name))
-
     def find(self, text: str) -> list[Mention]:
         """In order. What is denied, as in "there are no people", is not mentioned."""
         pieces = [" " if re.match(_GAP, letter) else fold(letter) for letter in text]
@@ -123,7 +122,7 @@ class ObjectNames:
 
 
 def _forms(name: str) -> list[str]:
-    """Its plurals, and the singular of a class such as `skis`."""
+    """The name, and its plurals."""
     start, _, last = name.rpartition(" ")
     endings = [*endings_of(last), _IRREGULAR.get(last, last)]
     return [f"{start} {ending}".strip() for ending in endings]

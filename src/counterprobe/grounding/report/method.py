@@ -29,7 +29,8 @@ _SERVED = (
 
 def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
     settings, recorded = run.settings, run.recorded
-    readouts = dict.fromkeys(readout_named(name) for probe in probes for name in probe.readouts)
+    on_questions = [probe for probe in probes if not probe.describes]
+    readouts = dict.fromkeys(readout_named(name) for p in on_questions for name in p.readouts)
     instructions = recorded.get("instructions", {})
     after = [f"“{text}”" for text in dict.fromkeys(instructions.values()) if text]
     source = f"revision {recorded['model_revision'][:12]}, {recorded.get('dtype')}"
@@ -52,7 +53,7 @@ def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
     for mask in (mask for mask in _MASKS if mask in masks.values()):
         users = listed(name for name in masks if masks[name] == mask)
         paragraphs.append(f"For {users}, masked tokens were {_MASKS[mask]}.")
-    if any("donors" in probe.needs for probe in probes):
+    if any("donors" in probe.needs for probe in on_questions):
         within = f" with the same {settings['donors_by']}" if settings["donors_by"] else ""
         paragraphs.append(
             f"Images{within} were dealt at random into blocks of {settings['donors'] + 1} or a few "

@@ -10,6 +10,7 @@ from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.probes import stored_probes
 from counterprobe.grounding.method.readouts import ACCURACY, readout_named
 from counterprobe.grounding.report import plots
+from counterprobe.grounding.report.descriptions import descriptions
 from counterprobe.grounding.report.method import caveats, lead_in_notes, method
 from counterprobe.grounding.report.previews import stored_previews, to_jpeg
 from counterprobe.grounding.report.questions import answered, cards, question_list
@@ -103,10 +104,13 @@ def _readings(
     sized = (
         name
         for name in found
-        if is_tested(run.findings[name]) and run.findings[name].unit != "points"
+        if name != "mentions"
+        and is_tested(run.findings[name])
+        and run.findings[name].unit != "points"
     )
     if first := next((name for name in sized if found[name].group == _ANSWER), None):
-        scales = {"probability" if kind == "open" else "odds" for kind in samples["kind"]}
+        kinds = set(samples["kind"]) - {"description"}
+        scales = {"probability" if kind == "open" else "odds" for kind in kinds}
         found[first] = replace(found[first], meaning=_NATS.format(" or ".join(sorted(scales))))
     return found
 
@@ -142,6 +146,9 @@ def _opening(
         did = (
             "We asked each question again with other questions' images, a grey image and no image."
         )
+    elif probe.describes:
+        did = "We measured how much less likely each word that it wrote is with other images."
+        did = did if "description_words" in run.tables else "We read what it wrote."
     elif probe.paths or probe.target == Description.target:
         did = "We changed one part of the model's work at a time, and measured what that costs."
     else:
@@ -166,7 +173,7 @@ def _plain_answer(run: StoredRun, probe: Description, found: Finding) -> str:
     if not found.claim:
         return found.text
     if (summary := run.metrics.get("summaries", {}).get(probe.name)) and not found.untested:
-        return str(summary)
+        return f"{summary} {found.claim}" if probe.describes else str(summary)
     rows, size = plots.stored(run, "answer_effects", probe=probe.name), ""
     if shares := run.metrics.get("accuracies", {}).get(probe.name):
         blind = f", and {percent(shares['no_image'])} with none" if "no_image" in shares else ""
@@ -200,7 +207,8 @@ def _what_was_done(run: StoredRun, probes: Sequence[Description]) -> Iterator[Bl
     if any((shares := run.metrics.get("controls_on_objects", {})).values()):
         each = listed(f"{percent(share)} for {probe}" for probe, share in shares.items())
         yield Text(f"The share of control cells that lie on other annotated objects is {each}.")
-    yield from cards(run, stored_samples(run), probes, plots.most_attended_layer(run))
+    asked = stored_samples(run).query("kind != 'description'")
+    yield from cards(run, asked, probes, plots.most_attended_layer(run))
 
 
 def _answers(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
@@ -215,6 +223,7 @@ def _answers(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
 
 SECTIONS: dict[str, Callable[[StoredRun, Sequence[Description]], Iterable[Block]]] = {
     "Effects on the answer": plots.on_answers,
+    "Which words came from the image?": descriptions,
     "Questions answered with no image": _without_image,
     "Inside the model, by layer": plots.by_layer,
     "What was done to each question": _what_was_done,

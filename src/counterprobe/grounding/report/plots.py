@@ -47,7 +47,7 @@ def stored(run: StoredRun, table: str, **labels: str) -> pd.DataFrame:
 
 def on_answers(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]:
     """And on any other readout whose trials have labels."""
-    for probe in probes:
+    for probe in (probe for probe in probes if not probe.describes):
         if summary := run.metrics.get("summaries", {}).get(probe.name):
             yield Text(summary)
         single, parts = {}, {}

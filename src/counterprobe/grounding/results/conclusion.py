@@ -19,6 +19,7 @@ from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects
 from counterprobe.grounding.results.findings import CONTROL_KINDS, finding, largest_effect
 from counterprobe.grounding.results.heads import surveyed_heads
 from counterprobe.grounding.results.leaks import blind_evidence, leaks, leaks_in_words
+from counterprobe.grounding.results.mentions import conclude_mentions
 from counterprobe.grounding.results.order import letter_rates, order_in_words
 from counterprobe.grounding.results.repairs import judge_repair
 from counterprobe.grounding.results.routes import route_summary
@@ -103,6 +104,9 @@ def conclude(run: StoredRun) -> Outcome:
     draft.add_accuracies(None)
     draft.add_summary("answers", answers.in_words(draft.metrics))
     for probe in stored_probes(run):
+        if probe.describes and "descriptions" in run.tables:
+            conclude_mentions(draft, probe)
+            continue
         series = list(stored_series(run, probe, draft.samples))
         before = len(draft.findings)
         others = judge_repair(draft, probe, series)

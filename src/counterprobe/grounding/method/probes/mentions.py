@@ -15,6 +15,21 @@ class Mentions:
     needs, readouts = ("descriptions", "donors"), ("answer",)
     target, control = "the objects that are there", "the hallucinated ones"
     title = "Do true mentions depend on the image more than hallucinated ones?"
+    caveat = (
+        "Objects are found in a description by their names, which can err either way. One that the "
+        "labellers left out counts as hallucinated, so read the cards before you quote CHAIR."
+    )
+
+    @property
+    def method(self) -> str:
+        return (
+            f"Each description was written greedily, in at most {self.max_new_tokens:,} tokens. A "
+            "word's dependence is its log-probability with the own image, less its mean with a few "
+            "other images that were dealt at random, its donors. Annotated classes are found by "
+            "their names, longest first, with plurals and a model-written list of synonyms. CHAIR "
+            "is as in Rohrbach et al. (2018), whose “sentence” is a whole description. The finding "
+            "regresses each object's first mention on its truth and a free curve over its position."
+        )
 
     def trials(self, sample: Sample, rng: np.random.Generator) -> list[Trial]:
         """There are none before the model has written its text."""
