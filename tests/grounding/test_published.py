@@ -227,6 +227,7 @@ def test_mmmu_blink_and_nlvr2_as_published():
     prompt = "Two views. Which is closer?\n(A) left\n(B) right"
     blink = pair | {"sub_task": "Depth", "question": "Which?", "prompt": prompt, "answer": "(B)"}
     nlvr2 = {"identifier": "dev-8-0-1", "sentence": "Two dogs.", "label": "False"}
+    nlvr2 |= {"right_url": "https://example.org/dogs.png", "query": "two dogs 4"}
     records = [mmmu, blink | {"choices": ["left", "right"]}, nlvr2]
     layouts, (first, second, third) = zip(
         *((found.layout, found.questions[0]) for found in map(read_benchmark, zip(records))),
@@ -236,6 +237,8 @@ def test_mmmu_blink_and_nlvr2_as_published():
     assert (first.id, first.choices) == ("v_1", ("<image 2>", "<image 1>"))
     assert [image.read_bytes() for image in first.images] == [c["bytes"] for c in CELLS[:2]]
     assert (second.text, second.answer) == ("Two views. Which is closer?", "B")
+    (hidden,) = read([records[1] | {"answer": "hidden"}])
+    assert (hidden.answers, hidden.fault) == ((), None)
     assert (third.images, third.answer) == (("dev-8-0-img0.png", "dev-8-0-img1.png"), "no")
 
 

@@ -160,7 +160,7 @@ def test_a_tiny_model_masks_and_attends_within_the_image_of_the_box(tiny, go):
     options = {"label": "red", "boxes": BOX, "box_image": 2}
     questions = pairs(2, "Is red in <image 2> or <image 1> here?", **options)
     probes = ["image", "words", "regions", "attention", "flow"]
-    options = {"probes": probes, "controls": 2, "window": 9, "previews": 1, "device": "cpu"}
+    options = {"probes": probes, "controls": 2, "window": 3, "previews": 1, "device": "cpu"}
     fast, plain = (
         go(Grounding(questions, tiny("qwen25"), engine=engine, **options), engine)
         for engine in ("fast", "plain")
@@ -244,6 +244,7 @@ def test_the_published_video_benchmarks_and_the_pictures_of_a_solution(tmp_path)
     read = [read_benchmark(source).questions[0] for source in sources]
     assert [q.video for q in read] == ["4100", "xYz", "Z.mp4#t=1.5,17"]
     assert {(q.answer, q.choices[1].rstrip(".")) for q in read} == {("B", "a push")}
+    assert read_benchmark([{"file_name": "a.MP4", "text": "Why?"}]).questions[0].video == "a.MP4"
     mmmu = {"id": "v_1", "question": "<image 1> Why?", "options": "[]", "answer": "wind"}
     mmmu |= {"image_1": "a.png", "image_2": "b.png", "explanation": "See <image 2>."}
     assert read_benchmark([mmmu]).questions[0].images == ("a.png",)

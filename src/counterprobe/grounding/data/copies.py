@@ -14,7 +14,6 @@ from PIL import Image, ImageFilter
 
 from counterprobe.arrays import Array, Float32s
 from counterprobe.grounding.data.images import Header, ImageFile, Size, load_image
-from counterprobe.grounding.data.shown import ClipFile, in_one_picture
 
 _SIDE = 32
 _DETAIL_SIDE = 384
@@ -37,19 +36,14 @@ _LOSSLESS = ("PNG", "BMP", "DICOM", "PPM")
 
 
 class Thumbnail(NamedTuple):
-    file: ImageFile | ClipFile
+    file: ImageFile
     header: Header
     pixels: bytes
 
     @classmethod
-    def of(cls, file: ImageFile | ClipFile, header: Header, image: Image.Image) -> "Thumbnail":
+    def of(cls, file: ImageFile, header: Header, image: Image.Image) -> "Thumbnail":
         small = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8)
         return cls(file, header, small.convert("L").tobytes())
-
-    def whole(self) -> Image.Image:
-        """Clips are compared by all their frames, laid side by side."""
-        file = self.file
-        return in_one_picture(file.read()) if isinstance(file, ClipFile) else load_image(file)
 
     @property
     def is_lossless(self) -> bool:
@@ -79,7 +73,9 @@ def find_copies(thumbnails: Sequence[Thumbnail]) -> list[int]:
     greys = np.frombuffer(b"".join(t.pixels for t in thumbnails), np.uint8).reshape(
         -1, _SIDE, _SIDE
     )
-    search, loaded = _Search(greys), lru_cache(2)(lambda index: thumbnails[index].whole())
+    search, loaded = _Search(greys), lru_cache(2)(lambda index: load_image(thumbnails[index].file))
+    # A clip is a sheet of its frames, which no crop or mirror maps onto another's.
+    search.busy[[thumbnail.header.kind == "video" for thumbnail in thumbnails]] = 0
     tried: set[tuple[int, int]] = set()
     left = asking = list(groups)
     # A crowd of copies hides all others from its members, so look again with one of each.

@@ -12,7 +12,7 @@ from counterprobe.grounding.data.choices import choices_in, names_a_choice, read
 from counterprobe.grounding.data.embedded import LONGEST_REFERENCE, Embedded
 from counterprobe.grounding.data.expected import CLOSED_ANSWERS, as_list, as_text, is_open, single
 from counterprobe.grounding.data.labels import find_label
-from counterprobe.grounding.data.table import RECORD_KEY, Fields, Table
+from counterprobe.grounding.data.table import RECORD_KEY, Fields, Table, image_number
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import Record
 
@@ -146,7 +146,7 @@ def _statement_about_a_pair(fields: Fields) -> Fields:
     asked = f"Is this statement about the left and the right image true? {fields.get('sentence')}"
     pair = str(fields.get("identifier")).rpartition("-")[0]
     files = {f"image_{n + 1}": f"{pair}-img{n}.png" for n in (0, 1)}
-    has_own = any(isinstance(v, Embedded) or str(v).endswith(".png") for v in fields.values())
+    has_own = any(name in ("image", "images") or image_number(name) for name in fields)
     right = fields.get("answer", fields.get("label"))
     return {
         "question": fields.get("question", asked),
@@ -174,7 +174,11 @@ LAYOUTS = {
     "nlvr2": Layout(
         "identifier sentence", columns={"label": ""}, rewrite=_each(_statement_about_a_pair)
     ),
-    "blink": Layout("sub_task prompt image_1", columns={"question": "prompt"}),
+    "blink": Layout(
+        "sub_task prompt image_1",
+        columns={"question": "prompt"},
+        rewrite=_each(lambda fields: {"answer": None} if fields.get("answer") == "hidden" else {}),
+    ),
     "mmmu": Layout("id image_1 options", rewrite=_each(_without_solution)),
     "mvbench": Layout(
         "video candidates", columns={"choices": "candidates"}, rewrite=_each(_stretch)

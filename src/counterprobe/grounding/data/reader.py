@@ -1,6 +1,7 @@
 """From records whose columns are settled, and from a user's own `Question`s, to questions."""
 
 import itertools
+import mimetypes
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -145,9 +146,11 @@ def _draft(table: Table, record: Record, convention: str) -> _Draft:
         answers = [keyed_answer(answer, listed) for answer in written]
         question, choices = _with_choices(table, question, listed, answers)
         images = dict(_images(table, fields))
-        question = _shown(
-            replace(question, video=None if images else text("video") or None), images
-        )
+        video = None if images else text("video") or None
+        # A Hugging Face folder of videos names them in `file_name`, as one of images does.
+        if len(images) == 1 and str(mimetypes.guess_type(text("image"))[0]).startswith("video/"):
+            video, images = text("image"), {}
+        question = _shown(replace(question, video=video), images)
     except Unusable as fault:
         return _Draft(replace(question, fault=Unusable(*fault.args)))
     boxes = _boxes(table, fields, question.image, convention)

@@ -12,7 +12,7 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.benchmark import as_path, source_name
 from counterprobe.grounding.data.boxes import Boxes
 from counterprobe.grounding.data.copies import Thumbnail, find_copies
-from counterprobe.grounding.data.embedded import Embedded
+from counterprobe.grounding.data.embedded import Embedded, ImageStore
 from counterprobe.grounding.data.image_files import Found, ImageFolder, same_file_possible
 from counterprobe.grounding.data.images import (
     Header,
@@ -223,6 +223,7 @@ class _Doubts:
 class _Read(NamedTuple):
     """What one look at an image found."""
 
+    source: ImageFile | ClipFile
     digest: str
     thumbnail: Thumbnail
 
@@ -238,6 +239,7 @@ class _Shelf:
         self, root: Path, questions: Sequence[Question], doubts: _Doubts, frames: int
     ) -> None:
         self.root, self._doubts, self._frames = root, doubts, frames
+        self._sheets = ImageStore()
         self._by_digest: dict[str, _Read] = {}
         self._by_file: dict[ImageFile | ClipFile, _Read | Unusable] = {}
         self._faults = {q.sample: fault for q in questions if (fault := _unaskable(q))}
@@ -285,7 +287,7 @@ class _Shelf:
             if len(reads) > 1:
                 parts = [read.digest for read in reads], question.focus
                 digest = hashlib.sha256(repr(parts).encode()).hexdigest()
-            sources, size = tuple(r.thumbnail.file for r in reads), self.image(question).header.size
+            sources, size = tuple(r.source for r in reads), self.image(question).header.size
             scene = Scene(sources, size, digest, clusters[reads[0].digest][:16])
             by_sample[sample] = scenes.setdefault(digest, scene)
         return by_sample
@@ -363,15 +365,16 @@ class _Shelf:
         if file not in self._by_file:
             try:
                 if isinstance(file, ClipFile):
-                    sheet = in_one_picture(file.read())
+                    # Its copies are found by its frames, laid side by side.
+                    picture = self._sheets.take(in_one_picture(file.read()))
+                    picture = replace(picture, name=file.path.name)
                     digest = f"{image_digest(file.path)} {file.stretch}"
-                    thumbnail = Thumbnail.of(file, Header(sheet.size, kind="video"), sheet)
-                    self._by_digest.setdefault(digest, _Read(digest, thumbnail))
+                    header = read_header(picture)._replace(kind="video")
                 else:
-                    header, digest = read_header(file), image_digest(file)
-                    if digest not in self._by_digest:
-                        thumbnail = Thumbnail.of(file, header, load_image(file))
-                        self._by_digest[digest] = _Read(digest, thumbnail)
+                    picture, header, digest = file, read_header(file), image_digest(file)
+                if digest not in self._by_digest:
+                    thumbnail = Thumbnail.of(picture, header, load_image(picture))
+                    self._by_digest[digest] = _Read(file, digest, thumbnail)
                 self._by_file[file] = self._by_digest[digest]
             except Unusable as fault:
                 self._by_file[file] = Unusable(*fault.args)

@@ -32,10 +32,6 @@ class ClipFile(NamedTuple):
     stretch: tuple[float, float] = (0, math.inf)
     """The seconds between which it is shown."""
 
-    @property
-    def name(self) -> str:
-        return self.path.name
-
     def read(self) -> Clip:
         # Most benchmarks have no clip, and need not wait for the decoder's import.
         from counterprobe.inputs.audio import Undecodable
