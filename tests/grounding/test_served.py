@@ -368,6 +368,29 @@ def test_option_order_is_audited(serve, audit):
     assert (run.findings["order"].verdict, run.findings["order"].effect) == ("above", 1)
 
 
+@pytest.mark.parametrize("scores_text", [False, True])
+def test_descriptions_get_their_dependence_only_if_the_server_scores_text(
+    serve, audit, scores_text
+):
+    def answers(asked):
+        if "prompt_logprobs" not in asked.body or not scores_text:
+            return completion("A red box." if asked.is_red else "Only noise.")
+        words = asked.body["messages"][1]["content"].split()
+        scores = (-9 if word == "red" and not asked.is_red else -1 for word in words)
+        entries = [
+            {"7": {"logprob": score, "decoded_token": f" {word}"}}
+            for word, score in zip(words, scores, strict=True)
+        ]
+        return completion("") | {"prompt_logprobs": [None, *entries]}
+
+    questions = [Question(scene(n, BOX, red=n == 0), "Describe this.") for n in range(4)]
+    run = audit(serve(answers), questions, probes=["mentions"])
+    assert run.table("descriptions")["text"].tolist() == ["A red box.", *["Only noise."] * 3]
+    assert ("description_words" in run.tables) == scores_text
+    if scores_text:
+        assert run.table("description_words")["dependence"][:3].tolist() == [0, 8, 0]
+
+
 def test_probes_that_need_the_inside_are_refused_before_any_request(serve, audit):
     server = serve()
     inner = probe(lambda _: [Trial(Variant(Ablate([1])), Variant(Ablate([2])))])

@@ -12,6 +12,7 @@ _WORDS = {
     # "A" and "I" are also words.
     "choice": rf"([AI](?={_ENDS})|[B-HJ-Z](?![-.]\w)|[a-z](?=\W*$)){_ALONE}(?!['’]\w|, *[A-Z]\b)",
     "open": r"(?!)",
+    "description": r"(?!)",
 }
 _NAMED = r"(?i:(?:the |my )?(?:final |correct |best )?(?:answer|option|choice)(?: is)?\b\W*)"
 _CONCLUDED = r"(?:(?i:\banswer(?: is\b|\W{0,2}:))|\\boxed\{(?:\\text\{)?|<answer>)"

@@ -276,7 +276,7 @@ class ServedModel:
             if isinstance(reply, Unusable) or not reply.is_cut:
                 return reply
             is_enough = most or reply.bound is not None or said_first(reply.text, expected.kind)
-            if is_enough and not reply.reasons:
+            if (is_enough or not expected.answer) and not reply.reasons:
                 return reply
         reply = ask(LONG + most, scored=False)
         # What is cut off may be the middle of a thought, whose words are no answer.
