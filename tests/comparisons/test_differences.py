@@ -29,7 +29,7 @@ def test_a_planted_difference_is_found_where_it_is_and_nowhere_else():
     found = outcome.findings["words:b"]
     assert found.verdict == "above"
     assert found.low < 2 < found.high
-    assert "larger at 75–100 % of depth" in found.text
+    assert "higher at 75–100 % of depth" in found.text
     assert outcome.findings["words:c"].verdict == "unclear"
 
 
@@ -62,7 +62,7 @@ def test_only_samples_that_every_run_kept_count_in_any_of_them():
     assert effects["effect"][0] == pytest.approx(np.exp(runs["a"]["words"].effects[4:18].mean()))
     assert found.counts == {"total": 24, "done": 14, "skipped": {"not_in_every_run": 10}}
     assert [skip.sample for skip in found.skips if skip.place == "a"] == [0, 1, 2, 3, 18, 19]
-    assert "only 14 of the 20 questions in a" in found.outcome.warnings[0]
+    assert "Only 14 of the 20 questions in a" in found.outcome.warnings[0]
 
 
 def test_other_data_are_compared_without_pairs():
@@ -90,7 +90,7 @@ def test_runs_on_other_scales_get_no_figure_for_their_difference():
 
 def test_overlaps_with_nothing_in_common_are_refused():
     parts = {"a": range(10), "b": range(5, 15), "c": range(12, 22)}
-    with pytest.raises(InputError, match="no question has a words result in all"):
+    with pytest.raises(InputError, match=r"no question has a result for “Masking.*” in all"):
         compare_scores({name: run(part, [1], 1) for name, part in parts.items()}, 0)
 
 

@@ -2,10 +2,12 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import counterprobe
 from counterprobe import InputError
@@ -15,21 +17,18 @@ from counterprobe.grounding import Grounding
 from tests.codes import generated
 from tests.grounding.scenes import write_lines, write_scenes
 
+quietly = partial(counterprobe.run, report=False)
 
-@pytest.fixture(scope="module")
-def quietly():
-    """Runs a study without its report, which would take most of the time."""
 
-    def run(study, out):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(counterprobe.Run, "report", lambda self: None)
-            return counterprobe.run(study, out)
-
-    return run
+@pytest.fixture(autouse=True)
+def _undrawn(monkeypatch):
+    """Drawing is most of a comparison's time, and the browser's tests see the figures."""
+    monkeypatch.setattr(Figure, "savefig", lambda self, target, **_: target.write(b"drawn"))
+    monkeypatch.setattr("counterprobe.report.html.for_a_phone", lambda figure: None)
 
 
 @pytest.fixture(scope="module")
-def models(quietly, tiny, tmp_path_factory):
+def models(tiny, tmp_path_factory):
     """Two models. The second has the records in reverse, but for the first two."""
     folder = tmp_path_factory.mktemp("models")
     fewer = write_lines(folder / "fewer.jsonl", write_scenes(folder)[:1:-1])
@@ -70,7 +69,7 @@ def test_names_stay_text_and_a_second_comparison_replaces_the_first(models, tmp_
     name = "<i>$x_$</i>"
     again = counterprobe.compare(models, tmp_path, names=["_first", name])
     assert list(again.findings) == [
-        f"{m}:{name}" for m in ("words_answer", "words", "accuracy_unmasked")
+        f"{m}:{name}" for m in ("accuracy_unmasked", "words_answer", "words")
     ]
     assert "<i>" not in (tmp_path / "report.html").read_text() + again._repr_html_()
     assert not list(tmp_path.glob("tables/*.csv"))
@@ -93,9 +92,7 @@ def test_what_cannot_be_compared_is_refused_and_no_run_is_overwritten(models, tm
     assert "divergence" in b.tables
 
 
-def test_codes_that_know_more_letters_differ_and_equally_good_ones_do_not(
-    quietly, models, tmp_path
-):
+def test_codes_that_know_more_letters_differ_and_equally_good_ones_do_not(models, tmp_path):
     rng = np.random.default_rng(0)
     letters = rng.integers(4, size=(96, 80))
     records = [
@@ -121,7 +118,7 @@ def test_codes_that_know_more_letters_differ_and_equally_good_ones_do_not(
         counterprobe.compare([runs[0], models[0]], tmp_path / "mixed")
 
 
-def test_predictors_differ_in_what_they_use_but_not_in_the_scale_of_their_logits(quietly, tmp_path):
+def test_predictors_differ_in_what_they_use_but_not_in_the_scale_of_their_logits(tmp_path):
     import torch
 
     rng = np.random.default_rng(0)
@@ -145,7 +142,7 @@ def test_predictors_differ_in_what_they_use_but_not_in_the_scale_of_their_logits
     assert 0 < always.low < 0.6
 
 
-def test_one_file_with_other_weights_and_one_id_for_other_clips_are_told_apart(quietly, tmp_path):
+def test_one_file_with_other_weights_and_one_id_for_other_clips_are_told_apart(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from pathlib import Path\n"
         "def load():\n"
@@ -180,7 +177,7 @@ def test_one_set_of_codes_is_held_against_each_of_several(tmp_path):
     noise = [rng.integers(2, size=40) for _ in words]
     both = [np.stack(pair, axis=1) for pair in zip(noise, words, strict=True)]
     runs = [
-        counterprobe.run(Codes([{"word": w} for w in words], codes=codes), tmp_path / name)
+        quietly(Codes([{"word": w} for w in words], codes=codes), tmp_path / name)
         for name, codes in {"one": noise, "two": both}.items()
     ]
     for order, sign in ((runs, 1), (runs[::-1], -1)):
@@ -189,10 +186,10 @@ def test_one_set_of_codes_is_held_against_each_of_several(tmp_path):
         assert (rows["verdict"] != "unclear").tolist() == [False, True, True]
 
 
-def test_codes_that_list_only_some_of_their_sequences_are_refused(quietly, tmp_path):
+def test_codes_that_list_only_some_of_their_sequences_are_refused(tmp_path):
     texts, _ = generated.families(count=8, members=1, length=30)
     study = Codes(texts, codes=generated.knowing(texts, 1), k=1, shuffles=1)
-    runs = [counterprobe.run(study, tmp_path / name) for name in "ab"]
+    runs = [quietly(study, tmp_path / name) for name in "ab"]
     stopped = runs[0].summary | {"counts": {"total": 8, "done": 1, "skipped": {}}}
     (runs[0].path / "summary.json").write_text(json.dumps(stopped))
     with pytest.raises(InputError, match="Repeat its command"):

@@ -14,7 +14,7 @@ import counterprobe
 from counterprobe.codes import Codes
 from counterprobe.codes.report.page import describe as describe_codes
 from counterprobe.comparisons import figures as compared
-from counterprobe.comparisons.page import _opening
+from counterprobe.comparisons.opening import opening
 from counterprobe.evidence import Evidence
 from counterprobe.evidence.report.page import describe as describe_evidence
 from counterprobe.grounding import Grounding
@@ -118,19 +118,19 @@ def test_a_comparison_keeps_its_titles_apart_and_draws_no_controls_at_0_per_cent
     assert "controls" not in [text.get_text() for text in figure.legends[0].texts]
 
 
-@pytest.mark.parametrize(("p", "lead"), [(0.04, "Perhaps, in 1 of 10"), (0.001, "Yes, in 1 of 10")])
+@pytest.mark.parametrize(("p", "lead"), [(0.04, "Perhaps"), (0.001, "Yes.")])
 def test_one_clear_difference_among_many_is_no_plain_yes(p, lead):
     same = {"run": "b", "against": "a", "column": "effect", "effect": 0.5, "paired": True}
-    rows = {
-        n: SimpleNamespace(measure=n, untested="", p=1, verdict="unclear", **same)
-        for n in range(10)
-    }
-    rows[3].p, rows[3].verdict = p, "above"
-    about = {"title": "Paint", "axis": "loss (nats)", "unit": "", "asked": "", "meaning": ""}
-    effects = pd.DataFrame({"measure": 3, "run": ["a", "b"], "samples": 9})
-    answer = _opening(["a", "b"], dict.fromkeys(rows, about), effects, rows).answer
+    rows = [
+        SimpleNamespace(measure=n, untested="", p=1, verdict="unclear", **same) for n in range(10)
+    ]
+    rows[0].p, rows[0].verdict = p, "above"
+    about = {"title": "Paint", "unit": "nats", "more": "loses more", "leads": True, "noun": "box"}
+    measures = dict.fromkeys(range(10), about | {"asked": "", "meaning": ""})
+    effects = pd.DataFrame({"measure": 0, "run": ["a", "b"], "effect": [1, 1.5], "samples": 9})
+    answer = opening({name: {"digest": ""} for name in "ab"}, measures, effects, rows).answer
     assert answer.startswith(lead)
-    assert answer.endswith("Paint: b is 0.500 higher than a, measured as loss (nats).")
+    assert answer.endswith("Paint: b loses more than a, with 1.50 nats against 1.00 nats.")
 
 
 def test_the_opening_gives_no_digits_to_noise(quietly):

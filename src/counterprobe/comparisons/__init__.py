@@ -1,5 +1,5 @@
 """Several runs of one study in one report. See docs/compare.md."""
 
-from counterprobe.comparisons.scores import Scores, identities
+from counterprobe.comparisons.scores import Origin, Scores, identities
 
-__all__ = ["Scores", "identities"]
+__all__ = ["Origin", "Scores", "identities"]

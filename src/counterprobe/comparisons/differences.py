@@ -57,6 +57,9 @@ def difference(run: Matched, first: Matched, noisy: pd.DataFrame, seed: int) -> 
         at_floor = noisy["at_noise_floor"].to_numpy(float) @ np.concatenate(weights) > 0
         rows.loc[at_floor, "p"] = 1.0
         rows.loc[at_floor, _UNTESTED] = "unclear", "a run is at its noise floor", None
+    if first.scores.unit == "%":
+        bounds = rows[["low", "high"]]
+        rows[["low", "high"]] = bounds.clip(-1, 1).where(np.isfinite(bounds), bounds)
     if run.scores.scales.isdisjoint(first.scores.scales):
         rows[[*FIGURES, "p"]] = np.nan, -np.inf, np.inf, 1.0
         rows.loc[:, _UNTESTED] = "unclear", run.scores.other_scale, None

@@ -1,7 +1,7 @@
 """Writing a comparison as a run folder of its own."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +50,13 @@ def write_comparison(
     seed: int,
 ) -> None:
     """An earlier comparison in `folder` is replaced, since it holds no work of its own."""
-    found = compare_scores({name: scores_of(run) for name, run in runs.items()}, seed)
+    scores = {name: scores_of(run) for name, run in runs.items()}
+    if empty := [name for name, own in scores.items() if not own]:
+        raise InputError(f"There is no result to compare in {listed(empty)}; the skips say why.")
+    found = compare_scores(scores, seed)
     recorded = {
         "study": next(iter(runs.values())).study,
+        "runs": {name: asdict(next(iter(own.values())).origin) for name, own in scores.items()},
         "measures": found.measures,
         "differing_settings": _differing_settings(runs),
     }

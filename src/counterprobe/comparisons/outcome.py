@@ -18,12 +18,13 @@ from counterprobe.runs import Finding, Outcome, Skip
 
 _LEFT_OUT = "not_in_every_run"
 _SIZES = {
-    "above": "larger",
-    "below": "smaller",
-    "negligible": "hardly larger or smaller",
-    "unclear": "not shown to be larger or smaller",
+    "above": "higher",
+    "below": "lower",
+    "negligible": "hardly higher or lower",
+    "unclear": "not shown to be higher or lower",
 }
-_ABOUT = ("title", "axis", "unit", "asked", "meaning")
+_ABOUT = ("title", "axis", "unit", "asked", "meaning", "more", "leads", "noun")
+_ONLY_COLUMNS = ("effect", "unmasked", "accuracy", "bits")
 _COLUMNS = ["measure", "run", "column", "depth", "layer"]
 
 
@@ -32,7 +33,7 @@ class Comparison:
     outcome: Outcome
     skips: list[Skip]
     counts: dict[str, Any]
-    measures: dict[str, dict[str, str]]
+    measures: dict[str, dict[str, Any]]
     """The words that describe each measure."""
 
 
@@ -41,23 +42,26 @@ def compare_scores(runs: Mapping[str, Mapping[str, Scores]], seed: int) -> Compa
     first = next(iter(runs))
     tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
     findings: dict[str, Finding] = {}
-    warnings, measures = [], {}
+    measures = {}
+    # The titles of the measures that each warning is about.
+    notes: dict[str, list[str]] = defaultdict(list)
     for measure in dict.fromkeys(name for scores in runs.values() for name in scores):
         having = {name: scores[measure] for name, scores in runs.items() if measure in scores}
+        title = f"“{next(iter(having.values())).title}”"
         if lacking := [name for name in runs if name not in having]:
-            title = next(iter(having.values())).title
-            warnings.append(f"“{title}” was not measured in {listed(lacking)}.")
+            notes[f"Not measured in {listed(lacking)}, and so not compared there"].append(title)
         if first not in having or len(having) < 2:
             continue
         matched = match(having)
         if disjoint := [name for name, run in matched.items() if run.common.empty]:
             raise InputError(
                 f"Some of {listed(disjoint)} share samples, but no {having[first].noun} has a "
-                f"{measure} result in all of them. Compare fewer at a time."
+                f"result for {title} in all of them. Compare fewer at a time."
                 + having[first].overlap_advice
             )
         measures[measure] = {key: getattr(having[first], key) for key in _ABOUT}
-        warnings += _loss_warnings(measure, matched)
+        for loss in _losses(matched):
+            notes[loss].append(title)
         own = {name: own_effects(run) for name, run in matched.items()}
         for name, run in matched.items():
             labels = {"measure": measure, "run": name}
@@ -66,13 +70,12 @@ def compare_scores(runs: Mapping[str, Mapping[str, Scores]], seed: int) -> Compa
             if name != first:
                 rows = difference(run, matched[first], pd.concat([own[name], own[first]]), seed)
                 if rows.empty:
-                    warnings.append(
-                        f"{name} and {first} have no column of {measure} in common, so it is not "
-                        "compared. Give both runs the same "
-                        f"{'--layer or codebooks' if run.scores.alternatives else '--window'}."
-                    )
+                    flag = "--layer or codebooks" if run.scores.alternatives else "--window"
+                    note = f"Not compared, since {name} and {first} were run with another {flag}"
+                    notes[note].append(title)
                 tables["differences"].append(rows.assign(**labels, against=first))
                 findings |= _findings_of(measure, rows, matched, name, first)
+    warnings = [f"{note}: {listed(titles)}." for note, titles in notes.items()]
     if not findings:
         raise InputError(
             f"No other run has a result of the same kind as {first}. {' '.join(warnings)} "
@@ -98,7 +101,7 @@ def column_name(column: str) -> str:
 
 
 def column_title(title: str, column: str) -> str:
-    return title if column == "effect" else f"{title}, {column_name(column)}"
+    return title if column in _ONLY_COLUMNS else f"{title}, {column_name(column)}"
 
 
 def _keys_first(table: pd.DataFrame) -> pd.DataFrame:
@@ -119,10 +122,10 @@ def _counts(samples: pd.DataFrame) -> dict[str, Any]:
     return counts | ({"partly_skipped": partly} if partly else {})
 
 
-def _loss_warnings(measure: str, matched: Mapping[str, Matched]) -> list[str]:
+def _losses(matched: Mapping[str, Matched]) -> list[str]:
     return [
-        f"For {measure}, only {len(run.common):,} of the {counted(len(run.kept), run.scores.noun)} "
-        f"in {name} are in every run on its data, and so compared.{run.scores.overlap_advice}"
+        f"Only {len(run.common):,} of the {counted(len(run.kept), run.scores.noun)} in {name} are "
+        f"in every run on its data.{run.scores.overlap_advice} Compared on just those"
         for name, run in matched.items()
         if run.kept.mean() < 0.8
     ]
@@ -148,7 +151,7 @@ def _findings_of(
         fields |= row[["verdict", "effect", "low", "high", "p"]].to_dict() | shared
         more = None if pd.isna(row["more"]) else int(row["more"])
         found = Finding(**fields, untested=row["untested"] or None, more=more)
-        claim = f"{title}: against {first}, in {name} it is {size}."
+        claim = f"{title}: against {first}, {name} is {size}."
         return stated(found, {found.verdict: claim}, basis)
 
     margin, unit = margin_of(scores), difference_unit(scores.unit)

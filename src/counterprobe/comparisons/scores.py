@@ -1,7 +1,7 @@
 """What a study hands over so that its runs can be compared, and the samples that they share."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
@@ -9,6 +9,15 @@ import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
 from counterprobe.arrays import Bools, Floats
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The names of a run's model and data, and the model's digest."""
+
+    model: str = ""
+    data: str = ""
+    digest: str = ""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -24,6 +33,11 @@ class Scores:
     """What the model was asked in this run, with an example, for a reader from another field."""
     meaning: str = ""
     """What is measured, in a plain sentence."""
+    more: str = "has a larger effect"
+    """What the run with the larger value does, before "than"."""
+    leads: bool = True
+    """Whether the first screen speaks of it. A run's measures come in order of importance."""
+    origin: Origin = field(default_factory=Origin)
     noun: str
     """What a sample is, such as `question`."""
     cluster: str = ""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,8 @@ def write_report(run: StoredRun, describe: Callable[[StoredRun], Page]) -> Path:
     readings |= {name: _plain_reading(name) for name in findings if name not in readings}
     readings = {n: replace(r, good=r.good or findings[n].good) for n, r in readings.items()}
     on_page = {n for s in sections for b in s.blocks if isinstance(b, Cards) for n in b.cards}
+    groups = _grouped({name: r for name, r in readings.items() if name not in headlines})
+    in_order = chain(headlines, *groups.values())
     html = render(
         __package__,
         "report.html.j2",
@@ -75,7 +78,8 @@ def write_report(run: StoredRun, describe: Callable[[StoredRun], Page]) -> Path:
         findings=findings,
         readings=readings,
         headlines=headlines,
-        groups=_grouped({name: r for name, r in readings.items() if name not in headlines}),
+        groups=groups,
+        first_in_nats=next((name for name in in_order if " nats" in findings[name].text), None),
         sections=_by_anchor(sections),
         plots=files,
         is_tested=is_tested,

@@ -126,6 +126,9 @@ class Opening:
     picture: bytes | None = None
     """A small JPEG of the example."""
     prompt: str = ""
+    table: Table | None = None
+    """In place of one model, the runs that are compared."""
+    untested: bool = False
 
 
 @dataclass(frozen=True)

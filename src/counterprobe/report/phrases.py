@@ -16,6 +16,8 @@ def number(value: float) -> str:
     # A donor test's interval that would cross zero stops at the smallest float instead.
     if 0 < abs(value) < 1e-300:
         return f"just {'above' if value > 0 else 'below'} 0"
+    # Effects that cancel leave the last bits of a sum.
+    value *= abs(value) > 5e-14
     text = f"{value:,.0f}" if 99.95 <= abs(value) < 1e9 else f"{value:#.3g}" if value else "0"
     return text.replace("-", "−")
 

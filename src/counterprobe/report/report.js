@@ -59,14 +59,27 @@
     const caption = Object.assign(document.createElement("p"), { className: "caption", textContent: image.alt });
     picture.lastElementChild.replaceChildren(large, caption);
     picture.showModal();
+    history.pushState(state({ enlarged: true }), "");
+  }
+
+  // Spans, since a fixed space would be missed by searches and carried along by copies.
+  function keepUnitsWithNumbers(parent) {
+    const amount = /(\d (?:%|(?:points?|nats?|bits?(?:\/s)?|m?s|seconds?|k?Hz)\b)|\b[np] [=<] \d)/;
+    const walker = document.createTreeWalker(parent, NodeFilter.SHOW_TEXT);
+    const texts = [];
+    while (walker.nextNode()) if (amount.test(walker.currentNode.data)) texts.push(walker.currentNode);
+    for (const text of texts.filter((text) => !text.parentNode.closest("style, svg, option, .amount"))) {
+      const span = (textContent) => Object.assign(document.createElement("span"), { className: "amount", textContent });
+      text.replaceWith(...text.data.split(amount).map((piece, index) => (index % 2 ? span(piece) : piece)));
+    }
   }
 
   function followAddress() {
-    picture.close();
     const source = /^#card-\d+$/.test(location.hash) && document.getElementById(location.hash.slice(1));
     if (!source) return card.close();
     card.lastElementChild.innerHTML = source.innerHTML;
     offerToEnlarge(card);
+    keepUnitsWithNumbers(card);
     if (!card.open) card.showModal();
     card.scrollTop = 0;
   }
@@ -77,6 +90,8 @@
     followAddress();
   }
 
+  addEventListener("popstate", () => picture.close());
+  picture.addEventListener("close", () => history.state?.enlarged && !picture.open && history.back());
   card.addEventListener("close", () => {
     if (card.open || !location.hash.startsWith("#card-")) return;
     history.replaceState(state({ closedCard: true }), "", location.href.split("#")[0]);
@@ -122,6 +137,7 @@
   });
 
   offerToEnlarge(document);
+  keepUnitsWithNumbers(document.body);
   restoreFilters();
   followAddress();
 })();

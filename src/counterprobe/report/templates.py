@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from counterprobe.privacy import public
 from counterprobe.report import phrases
-from counterprobe.report.page import Table
+from counterprobe.report.page import Table, is_tested
 
 _HEADINGS = {"low": "95 % interval, low", "high": "95 % interval, high"}
 _MEDIA = {"pdf": "application/pdf", "csv": "text/csv"}
@@ -31,8 +31,12 @@ def in_units(table: Table) -> pd.DataFrame:
     """The rows as a reader gets them: in their units, under headings that name those."""
     units = dict.fromkeys(("low", "high"), table.units.get("effect", "")) | dict(table.units)
     headings = _HEADINGS | dict(table.headings)
-    columns = {}
-    for name, values in table.rows.items():
+    rows, columns = table.rows, {}
+    if {"verdict", "p", "high"} <= set(rows) and (rows["verdict"] == "unclear").any():
+        # “Unclear, p = 1” would read as the result of a test.
+        none = rows["verdict"].isin(["unclear"]) & ~is_tested(rows)
+        rows = rows.assign(verdict=rows["verdict"].mask(none, "untested"), p=rows["p"].mask(none))
+    for name, values in rows.items():
         unit, heading = units.get(name, ""), headings.get(name, str(name))
         heading += f" ({unit})" if unit else ""
         while heading in columns:

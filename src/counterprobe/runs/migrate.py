@@ -17,6 +17,7 @@ from counterprobe.privacy import longest_first, public
 FORMAT = 2
 
 _PATHS = "questions images masks classes sequences embeddings codes data predictor untrained videos"
+_MODELS = "model encoder embeddings codes predictor"
 _EVIDENCE_SETTINGS = {"fill": "zero", "widths": None, "donors": 7, "margin": 0.05, "by": None}
 _EVIDENCE_FACTS = {
     "widths": [1, 3, 5],
@@ -78,7 +79,36 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
         found["recorded"] = _EVIDENCE_FACTS | is_built_in | found["recorded"]
     if stored["study"] == "grounding":
         found["settings"].setdefault("margin", 0.05)
+    if stored["study"] == "compare":
+        found["recorded"] |= _of_comparison(found)
     return found
+
+
+def _of_comparison(found: dict[str, Any]) -> dict[str, Any]:
+    """It names a model or data only where the runs' differ, and has one accuracy twice."""
+    facts, names = found["recorded"], found["settings"]["runs"]
+
+    def named(keys: str, place: int) -> str:
+        own = (facts["differing_settings"].get(key, [None] * len(names)) for key in keys.split())
+        return next((str(values[place]) for values in own if values[place]), "the same in each")
+
+    runs = {
+        name: {"model": named(_MODELS, place), "data": named("questions sequences data", place)}
+        | {"digest": str([found["inputs"].get(f"{name}: {key}") for key in _MODELS.split()])}
+        for place, name in enumerate(names)
+    }
+    unknown = {
+        "unit": "",
+        "asked": "",
+        "meaning": "",
+        "more": "has a larger value",
+        "noun": "sample",
+    }
+    measures = {
+        name: unknown | {"leads": not name.endswith("_accuracy")} | facts["measures"][name]
+        for name in sorted(facts["measures"], key=lambda name: name != "accuracy")
+    }
+    return {"runs": runs, "measures": measures}
 
 
 def table(stored: dict[str, Any], name: str, rows: pd.DataFrame) -> pd.DataFrame:

@@ -1,11 +1,13 @@
 """A codes run as `counterprobe compare` takes it."""
 
+from pathlib import Path
+
 import pandas as pd
 
 from counterprobe.arrays import Bools, Floats
 from counterprobe.codes.results.comparisons import LABEL, accuracies, compare
 from counterprobe.codes.tables import Candidate, candidates_in
-from counterprobe.comparisons import Scores, identities
+from counterprobe.comparisons import Origin, Scores, identities
 from counterprobe.errors import InputError
 from counterprobe.runs import StoredRun
 from counterprobe.stats.verdicts import columns_of
@@ -59,9 +61,19 @@ def _scores(
     scale = f"{facts['k']} {'amino acids' if facts['alphabet'] == 'protein' else 'bases'}"
     # The best of several was chosen on these very groups, so all are compared, each with its like.
     names = _names(candidates_in(facts)) if target.shape[1] > 1 else [measure]
+    kind = next(kind for kind in ("encoder", "embeddings", "codes") if run.settings.get(kind))
+    sources = facts.get("source") or run.settings[kind], facts.get("records")
+    model, data = (Path(str(name or run.settings["sequences"])).name for name in sources)
     return Scores(
-        title=f"Label {finding.removeprefix(LABEL)}" if is_label else "Transfer",
-        axis="bits less the control's" if is_label else "accuracy less the transfer control's",
+        title=f"What the codes tell of “{finding.removeprefix(LABEL)}”"
+        if is_label
+        else "Letters named in unseen sequences",
+        more="beats its control by more",
+        leads=finding == "transfer" or is_label,
+        origin=Origin(model, data, run.manifest["inputs"].get(kind, model)),
+        axis="information less the control's"
+        if is_label
+        else "accuracy less the transfer control's",
         noun="held-out group",
         samples=samples,
         effects=target - controls.mean(axis=1),
@@ -74,7 +86,7 @@ def _scores(
         else "their k or their alphabets differ",
         overlap_advice=" Each seed holds out other groups, unless the runs use --folds 4.",
         luck=controls,
-        unit="" if is_label else "points",
+        unit="bits" if is_label else "points",
         meaning=(
             "How many bits a code tells about the label in unseen data, less its control's."
             if is_label

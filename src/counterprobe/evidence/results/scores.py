@@ -1,18 +1,20 @@
 """An evidence run as `counterprobe compare` takes it."""
 
 from functools import partial
+from pathlib import PurePath
 
 import numpy as np
 import pandas as pd
 from scipy.stats import rankdata
 
 from counterprobe.arrays import Bools, Floats
-from counterprobe.comparisons import Scores, identities
+from counterprobe.comparisons import Origin, Scores, identities
 from counterprobe.evidence.data.layouts import split_name
 from counterprobe.evidence.results.tester import Tester
 from counterprobe.evidence.results.wording import asked, value_name
 from counterprobe.evidence.tables import MEASURES
 from counterprobe.runs import StoredRun
+from counterprobe.stats.intervals import accuracy_interval
 from counterprobe.stats.verdicts import ALPHA
 
 
@@ -60,10 +62,35 @@ def scores(run: StoredRun) -> dict[str, Scores]:
         split=lambda rows: rows.split.map(split_name),
     )
     about = tester.clusters.rename("cluster").reset_index().set_axis(identities(clips))
-    measure = partial(Scores, noun="sample", samples=about, asked=asked(run, predictions))
+    model, data = (PurePath(str(run.settings[key])).name for key in ("predictor", "data"))
+    origin = Origin(model, data, run.manifest["inputs"]["predictor"])
+    measure = partial(
+        Scores, noun="sample", samples=about, asked=asked(run, predictions), origin=origin
+    )
     explained = value_name(output, value)
-    return {
+    accuracy = {}
+    if (known := predictions["label"].notna().to_numpy()).any():
+        right = (predictions["predicted"] == predictions["label"])[known].astype(float)
+        clusters = tester.clusters.set_axis(predictions.index)
+
+        def shares_right(chosen: Bools) -> pd.DataFrame:
+            figures = *accuracy_interval(right[chosen], clusters), np.nan, None
+            return pd.DataFrame([figures], columns=["effect", "low", "high", "p", "verdict"])
+
+        accuracy["accuracy"] = measure(
+            title="Right predictions",
+            unit="%",
+            more="is better",
+            axis="accuracy",
+            samples=about[known],
+            effects=right.to_numpy()[:, None],
+            test=shares_right,
+            columns=["effect"],
+            margin=run.settings["margin"],
+        )
+    return accuracy | {
         "wins": measure(
+            more="is explained better",
             title="Wins over random spans",
             unit="points",
             meaning="It is how much more often the marked moments beat random ones than lose.",
@@ -74,6 +101,7 @@ def scores(run: StoredRun) -> dict[str, Scores]:
         ),
         "drop": measure(
             title="Drop beyond random spans",
+            leads=False,
             meaning="It is how much more hiding the marked moments costs than hiding random ones.",
             axis=f"drop in the {explained}, top less random",
             effects=drops[:, 0] - drops[:, 1:].mean(axis=1),
@@ -84,7 +112,8 @@ def scores(run: StoredRun) -> dict[str, Scores]:
             "intensities; --value probability in both runs gives classes a common one",
         ),
         "share": measure(
-            title="Shapley share",
+            title="Share of the output",
+            more="leans on it more",
             unit="%",
             meaning="It is how much of the output's movement each modality accounts for.",
             axis="mean share of the Shapley values",

@@ -1,22 +1,26 @@
 """A grounding run as `counterprobe compare` takes it."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from counterprobe.arrays import Bools
-from counterprobe.comparisons import Scores, identities
+from counterprobe.comparisons import Origin, Scores, identities
 from counterprobe.grounding.method.probes import stored_probes
+from counterprobe.grounding.method.readouts import ACCURACY
 from counterprobe.grounding.results import answers
 from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects, margin_of
 from counterprobe.grounding.results.series import Series, column_names
 from counterprobe.grounding.results.stored import stored_samples, stored_series
-from counterprobe.report import counted
+from counterprobe.report import capitalised, shortened
 from counterprobe.runs import StoredRun
 from counterprobe.stats import contrast
 
 _FIGURES = ["effect", "low", "high", "p", "verdict"]
+_SUBJECTS = {"nats": "confidence"}
+_VARIANTS = {"clean": "unmasked", "control": "donors", "no_image": "no image"}
 
 
 def scores(run: StoredRun) -> dict[str, Scores]:
@@ -27,36 +31,49 @@ def scores(run: StoredRun) -> dict[str, Scores]:
     # Scores of different answers to one question are not a pair.
     with_answer = asked.assign(kind=samples["kind"], answer=samples["answer"].str.casefold())
     answered_as = pd.Series(identities(with_answer), samples.index)
+    model = Path(str(run.recorded.get("model_name", run.settings["model"]))).name
+    data = Path(str(run.settings["questions"])).name
     shared = {
         "noun": "question",
         "cluster": "image",
-        "asked": f"The model was asked {counted(len(samples), 'question')} about images, such as "
-        f"“{samples['question'].iloc[0]}”",
+        "asked": "The questions are about images, such as "
+        f"“{shortened(samples['question'].iloc[0], 200)}”",
+        "origin": Origin(model, data, run.manifest["inputs"].get("model", model)),
     }
 
     def keyed(chosen: Any) -> pd.DataFrame:
         rows = samples.loc[chosen, ["cluster"]].reset_index(names="sample")
         return rows.set_axis(pd.Index(answered_as[chosen]))
 
-    on_answers, by_layer, accuracies = {}, {}, {}
-    of_shares = shared | {"margin": run.settings["margin"]}
+    accuracies, on_answers, by_layer, further = {}, {}, {}, {}
+    margin = run.settings["margin"]
+    of_shares = shared | {"margin": margin}
     if len(right := answers.right_by_variant(None, samples)) and "clean_answers" in run.tables:
-        accuracies["accuracy"] = _accuracy(
-            right, keyed(right.index), {"clean": "unmasked"}, seed, of_shares
-        )
+        about = of_shares | {"title": "Right answers"}
+        accuracies["accuracy"] = _accuracy(right, keyed(right.index), seed, about)
     for series in (s for probe in stored_probes(run) for s in stored_series(run, probe, samples)):
         name = series.finding or f"{series.probe.name} {series.path}"
         if series.means:
             by_layer[name] = curve_scores(series, known_as, seed, shared)
         elif not series.is_ratio and (found := _series_scores(series, answered_as, seed, shared)):
             on_answers[name] = found
-        if series.donors is not None and series.correct is not None:
-            right = answers.right_by_variant(series, samples).drop(columns="clean")
-            names = {"target": "own image", "control": "donors", "no_image": "no image"}
-            if len(right):
-                own = keyed(right.index)
-                accuracies[f"{name}_accuracy"] = _accuracy(right, own, names, seed, of_shares)
-    return on_answers | by_layer | accuracies
+        if series.correct is None or series.readout is ACCURACY or len(series.columns) > 1:
+            continue
+        # The unedited answers are `accuracy` already, and must not count twice.
+        right = answers.right_by_variant(series, samples)
+        right = right.drop(columns=["clean", "target"])
+        if "donors" in series.probe.needs or series.donors is not None:
+            gains = series.of_right_answers(margin)
+            if found := _series_scores(gains, answered_as, seed, shared):
+                accuracies[f"{name}_gain"] = found
+        if len(right) and series.donors is not None and series.path is None:
+            about = of_shares | {"title": "Right answers without its own image", "leads": False}
+            further[f"{name}_accuracy"] = _accuracy(right, keyed(right.index), seed, about)
+        elif "circular" in right:
+            about = of_shares | {"title": "Right answers in every order of the choices"}
+            right = right[["circular", "majority"]]
+            accuracies[f"{name}_accuracy"] = _accuracy(right, keyed(right.index), seed, about)
+    return accuracies | on_answers | by_layer | further
 
 
 def curve_scores(series: Series, known_as: pd.Series, seed: int, shared: Any) -> Scores:
@@ -99,13 +116,17 @@ def _series_scores(series: Series, known_as: pd.Series, seed: int, shared: Any) 
         # A path without controls has an estimate, and no verdict.
         return found[_FIGURES].assign(verdict=found["verdict"].to_numpy(object, na_value=None))
 
-    what = series.readout.subject or series.readout.name
-    target = series.wording("target") if series.finding else f"the path {series.path}"
+    what = _SUBJECTS.get(series.readout.unit) or series.readout.subject or series.readout.name
+    target = series.wording("target")
+    if series.path is not None and "target" not in series.probe.paths.get(series.path, {}):
+        target = f"the path “{series.probe.paths.get(series.path, {}).get('title', series.path)}”"
     return Scores(
-        title=f"Effect of {target} on {what}",
+        title=f"{capitalised(what)} {'lost by' if series.edits_target else 'gained from'} {target}",
+        leads=series.finding is not None,
+        more="loses more" if series.edits_target else "gains more",
         axis=f"effect on {what}",
         unit=series.readout.unit,
-        meaning=f"How much more {what} depends on {target} than on what it is held against.",
+        meaning=f"Each run holds {target} against {series.wording('control')}.",
         samples=samples,
         margin=margin_of(series),
         largest=series.readout.largest,
@@ -116,9 +137,7 @@ def _series_scores(series: Series, known_as: pd.Series, seed: int, shared: Any) 
     )
 
 
-def _accuracy(
-    right: pd.DataFrame, samples: pd.DataFrame, names: dict[str, str], seed: int, shared: Any
-) -> Scores:
+def _accuracy(right: pd.DataFrame, samples: pd.DataFrame, seed: int, shared: Any) -> Scores:
     clusters, variants = samples.set_index("sample")["cluster"], right.drop(columns="majority")
 
     def test(chosen: Bools) -> pd.DataFrame:
@@ -127,18 +146,21 @@ def _accuracy(
         majority = np.broadcast_to(
             right["majority"].to_numpy()[chosen, None, None], (len(own), 1, own.shape[1])
         )
-        found = contrast(own, majority, clusters=clusters[chosen], scale="linear", seed=seed)
+        options = {"scale": "linear", "seed": seed, "margin": shared["margin"]}
+        found = contrast(own, majority, clusters=clusters[chosen], **options)
         rows = answers.accuracies(own, clusters).rename(columns={"accuracy": "effect"})
-        return rows.assign(p=found.p, verdict=found.verdict)[_FIGURES]
+        rows = rows.assign(p=found.p, verdict=found.verdict)
+        rows.loc[pd.notna(list(found.reason)), ["p", "verdict"]] = np.nan, None
+        return rows[_FIGURES]
 
     return Scores(
-        title="Right answers" if variants.shape[1] == 1 else "Right answers with each image",
+        more="is better",
         axis="accuracy",
         unit="%",
-        meaning="The share of right answers. Its verdict is against the majority answer.",
+        meaning="A run's own verdict is against always giving the commonest answer.",
         samples=samples,
         effects=variants.to_numpy(),
         test=test,
-        columns=[names.get(name, name) for name in variants],
+        columns=[_VARIANTS.get(name, name) for name in variants],
         **shared,
     )
