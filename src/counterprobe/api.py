@@ -16,8 +16,17 @@ from counterprobe.report.html import run_html, write_report
 from counterprobe.report.spreadsheet import write_csv
 from counterprobe.runs import StoredRun, Study, Work, migrate
 from counterprobe.runs.cluster import executor_for
+from counterprobe.runs.extending import withdraw
 from counterprobe.runs.files import require_ours, require_writable, superseding, write_json, written
-from counterprobe.runs.folder import CAPTIONS, MANIFEST, REPORT, SUMMARY, gather, is_behind
+from counterprobe.runs.folder import (
+    CAPTIONS,
+    MANIFEST,
+    REPORT,
+    SUMMARY,
+    gather,
+    is_behind,
+    write_outcome,
+)
 from counterprobe.runs.manifest import TABLES, begin, discard_journals, locked, settings_of
 
 _PACKAGES = {
@@ -43,11 +52,12 @@ class Run(StoredRun):
                 self._gather()
 
     @checked
-    def report(self, *, csv: bool = False) -> Path:
+    def report(self, *, csv: bool = False, by: str | None = None) -> Path:
         """Write `report.html` and the figures, and return the page's path.
 
         An unfinished run is reported as far as it got. With `csv`, each table is also written
-        as `tables/NAME.csv`.
+        as `tables/NAME.csv`. With `by`, a grounding run becomes what it would have been with that
+        setting.
         """
         with locked(self.path):
             self.manifest, folder = StoredRun(self.path).manifest, self.report_folder
@@ -57,6 +67,8 @@ class Run(StoredRun):
             # The page would show someone else's picture as one of the run's.
             shown = (path for path in written(self.path) if path.suffix in (".jpg", ".json"))
             require_writable(*written(figures), *copies, *shown)
+            if by is not None and by != self.settings.get("by"):
+                self._regroup(by)
             self._gather()
             if csv:
                 for name in self.tables:
@@ -64,7 +76,22 @@ class Run(StoredRun):
             with superseding(figures):
                 return write_report(self, _part(self.study, "page").describe)
 
+    def _regroup(self, by: str) -> None:
+        if self.study != "grounding":
+            raise InputError(
+                f"Only a grounding run can be broken down afterwards, and this is one of "
+                f"{self.study}. Give --by to the command that made it, if that has one."
+            )
+        _part(self.study, "stored").require_field(self, by)
+        require_writable(self.path / MANIFEST, self.path / SUMMARY, *written(self.path / "tables"))
+        withdraw(self)
+        self.settings["by"] = by
+        write_json(self.path / MANIFEST, self.manifest)
+
     def _gather(self) -> None:
+        if "counts" in self.manifest and not (self.path / SUMMARY).exists():
+            outcome = _part(self.study, "conclusion").conclude(self)
+            write_outcome(self.path, self.study, self.manifest["counts"], outcome, complete=True)
         # An old run's findings stay as they were stored, as long as they cover its results.
         if (
             is_behind(self)
@@ -133,8 +160,8 @@ def run(
                     with suppress(Exception):
                         gather(folder, _part(study.name, "conclusion").conclude, complete=False)
                     raise
-                _finish(folder, manifest)
-            discard_journals(folder)
+                _finish(folder, manifest, extendable=job.extension is not None)
+            discard_journals(folder, extendable=job.extension is not None)
     finished = Run(folder)
     if report:
         finished.report()
@@ -172,8 +199,8 @@ def compare(
     return comparison
 
 
-def _finish(folder: Path, manifest: dict[str, Any]) -> None:
-    gather(folder, _part(manifest["study"], "conclusion").conclude, complete=True)
+def _finish(folder: Path, manifest: dict[str, Any], *, extendable: bool) -> None:
+    gathered = gather(folder, _part(manifest["study"], "conclusion").conclude, complete=True)
     stored = StoredRun(folder)
     if not (counts := stored.summary["counts"])["done"]:
         reasons = ", ".join(f"{reason} {count}" for reason, count in counts["skipped"].items())
@@ -182,7 +209,9 @@ def _finish(folder: Path, manifest: dict[str, Any]) -> None:
             f"No sample was usable ({reasons}). The first, {first.place or first['sample']}: "
             f"{first.detail} All are listed in {folder / 'tables' / 'skipped.parquet'}."
         )
-    write_json(folder / MANIFEST, manifest | {"state": "complete"})
+    write_json(
+        folder / MANIFEST, manifest | {"state": "complete"} | (gathered if extendable else {})
+    )
 
 
 def _part(study: str, module: str) -> ModuleType:

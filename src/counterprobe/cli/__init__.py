@@ -16,7 +16,6 @@ from counterprobe.cli.options import App, study_command
 from counterprobe.codes.settings import Codes
 from counterprobe.errors import InputError, RunError, printable, say
 from counterprobe.evidence.settings import Evidence
-from counterprobe.grounding.settings import Grounding
 
 app = App(
     no_args_is_help=True,
@@ -27,7 +26,7 @@ app = App(
 )
 app.command()(shared.demo)
 app.command()(grounding.look)
-app.command()(study_command(Grounding))
+app.command()(grounding.grounding)
 app.command()(grounding.audit)
 app.command()(grounding.check)
 

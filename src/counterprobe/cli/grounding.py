@@ -1,4 +1,4 @@
-"""counterprobe look, audit and check"""
+"""counterprobe grounding, look, audit and check"""
 
 from dataclasses import fields
 from pathlib import Path
@@ -7,11 +7,40 @@ from typing import Annotated, Any
 from typer import Exit
 
 from counterprobe.cli.options import KeepGoing, Scheduler, Workers, command
-from counterprobe.errors import say
+from counterprobe.errors import InputError, say
 from counterprobe.grounding.settings import Grounding, LookSettings, ModelSettings
 from counterprobe.options import Option
 
 _MODEL = "A transformers image-text model, by Hub name or folder."
+DryRun = Annotated[
+    bool, Option("Show a prompt, the skips, the cost and the interval to expect, and ask nothing.")
+]
+
+
+@command(Grounding)
+def grounding(
+    out: Annotated[
+        Path | None, Option("The run folder. Repeating a command resumes it.", "RUN")
+    ] = None,
+    dry_run: DryRun = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    keep_going: KeepGoing = False,
+    **settings: Any,
+) -> None:
+    """Does a vision-language model's answer depend on the image, on an object or on a word?"""
+    study = Grounding(**settings)
+    if dry_run:
+        from counterprobe.grounding import outline
+
+        say(outline.dry_run(study))
+    elif out is None:
+        raise InputError("Give --out the run folder, or add --dry-run.")
+    else:
+        from counterprobe.api import run
+        from counterprobe.cli.terminal import show
+
+        show(run(study, out, workers=workers, scheduler=scheduler, keep_going=keep_going))
 
 
 @command(LookSettings)

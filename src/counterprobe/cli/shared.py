@@ -34,13 +34,14 @@ def demo(
 def report(
     folder: Annotated[Path, Option("A run folder, finished or not.", "RUN", positional=True)],
     csv: Annotated[bool, Option("Also write each table as CSV.")] = False,
+    by: Annotated[str | None, Option("Break a grounding run down by this field.", "FIELD")] = None,
 ) -> None:
     """Write a run's HTML report and figures again."""
     from counterprobe.api import Run
     from counterprobe.cli.terminal import show
 
     run = Run(folder)
-    run.report(csv=csv)
+    run.report(csv=csv, by=by)
     show(run)
 
 

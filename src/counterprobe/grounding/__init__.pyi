@@ -25,5 +25,6 @@ from .method.probe import Probe as Probe
 from .method.probes.order import rotations as rotations
 from .method.sample import Neighbour as Neighbour
 from .method.sample import Sample as Sample
+from .outline import dry_run as dry_run
 from .report.seen import Seen as Seen
 from .settings import Grounding as Grounding

@@ -11,10 +11,12 @@ from typing import Any
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.benchmark import Benchmark, read_benchmark
+from counterprobe.grounding.data.fields import field_table
 from counterprobe.grounding.data.object_names import read_synonyms
-from counterprobe.grounding.data.question import Question, questions_digest
+from counterprobe.grounding.data.question import Kind, Question, questions_digest
 from counterprobe.grounding.data.screening import BY_DESIGN, Scene, screen, skip
 from counterprobe.grounding.data.unusable import Unusable
+from counterprobe.grounding.extension import Extension, contexts
 from counterprobe.grounding.method.answers import KIND_NAMES, instruction_for
 from counterprobe.grounding.method.donors import by_count, in_parts
 from counterprobe.grounding.method.halves import SURVEY, choices
@@ -32,12 +34,14 @@ from counterprobe.grounding.method.probes.image import ImageAudit, wording_for
 from counterprobe.grounding.method.probes.vgrefine import VgRefine
 from counterprobe.grounding.method.runner import Model
 from counterprobe.grounding.model.local import LocalModel
+from counterprobe.grounding.sampling import as_audited, drawn, in_drawn_order, within
 from counterprobe.grounding.settings import Grounding
 from counterprobe.grounding.worker import Block, Worker
 from counterprobe.grounding.worker.survey import Surveyor
 from counterprobe.inputs.digests import UNKNOWN, library_folders, object_digest
 from counterprobe.report import counted
 from counterprobe.runs import SAMPLES, Job, Skip, StoredRun, Task, Work
+from counterprobe.runs.extending import sample_results
 from counterprobe.stats.donors import donor_blocks
 
 # Scenes on which each worker's runner may check itself, in order.
@@ -81,7 +85,10 @@ def _read(settings: Grounding, *, described: bool) -> Benchmark:
 
 
 def prepare(settings: Grounding) -> Job:
-    model = model_of(settings)
+    return planned(settings, model_of(settings))[0]
+
+
+def planned(settings: Grounding, model: Model) -> tuple[Job, list[Probe], list[Block]]:
     probes = chosen_probes(settings, model.abilities)
     described = [Description.of(probe) for probe in probes]
     _require_effect(settings, probes, described)
@@ -112,24 +119,35 @@ def prepare(settings: Grounding) -> Job:
     uses_boxes = any("boxes" in needed for needed in needs.values())
     places = borrowed_places(screened.scenes) if uses_boxes else {}
     blocks = [Block(own, {n: places[n] for n in _numbers(own) if n in places}) for own in dealt]
-    blocks += _batches(to_describe)
+    to_write = [Block(own) for own in in_drawn_order(to_describe, settings.seed)]
+    asked, samples = _sampled(settings, questions, screened.readable, blocks, long=False)
+    written, others = _sampled(settings, questions, screened.readable, to_write, long=True)
+    taken_from_others, note = contexts(described, [*blocks, *to_write], samples), ""
+    blocks, samples = asked + _batches([block.scenes for block in written]), samples | others
+    if len(samples) < len(questions):
+        note = f"This is a random sample of {len(samples):,} of the {len(questions):,} questions."
+    extension = Extension(samples, taken_from_others, blocks)
+    fields = field_table([q for q in questions if q.sample in samples], settings.by)
     identity = model.identify(settings)
     objects = _object_names(settings, readable)
     kinds = sorted({question.kind for question in readable})
     instructions = {kind: instruction_for(settings, Question(kind=kind)) for kind in kinds}
     code = object_digest([probe for probe in probes if is_users(probe)])
-    return Job(
-        len(questions),
+    job = Job(
+        len(samples),
         {
             **identity.digests,
-            "questions": questions_digest(questions, settings.by, settings.donors_by),
-            "images": screened.images_digest,
-            "instructions": object_digest(instructions),
-            "probes": object_digest([_declared(probe) for probe in probes]),
+            **_digests(settings, questions, screened.readable, instructions),
+            **({"boxes": screened.images_digest} if uses_boxes else {}),
+            "fields": object_digest(fields.to_pydict()),
+            "probes": object_digest([probe.name for probe in probes]),
+            **{f"probe {p.name}": object_digest(_declared(settings, p)) for p in probes},
             **({"objects": object_digest(objects)} if objects else {}),
         },
-        partial(_compute, settings, model, probes, blocks),
-        skips=[*screened.skips, *skips],
+        partial(_compute, settings, model, probes, extension, screened.readable),
+        skips=[skip for skip in (*screened.skips, *skips) if skip.sample in samples],
+        tables={"fields": fields},
+        extension=extension,
         recorded={
             **identity.facts,
             **objects,
@@ -138,6 +156,8 @@ def prepare(settings: Grounding) -> Job:
             "instructions": instructions,
             "probes": [vars(description) for description in described],
             "probe_code": code,
+            "contexts": taken_from_others,
+            "sample": note,
             "input_warnings": [
                 *warnings,
                 *screened.warnings,
@@ -150,6 +170,45 @@ def prepare(settings: Grounding) -> Job:
         files=("previews/[0-9]*.jpg", "previews/[0-9]*.json"),
         verify=partial(_require_same_trials, settings, model, probes, blocks, code),
     )
+    return job, probes, blocks
+
+
+def _digests(
+    settings: Grounding,
+    questions: Sequence[Question],
+    scenes: Sequence[Scene],
+    instructions: Mapping[Kind, str],
+) -> dict[str, str]:
+    """The requests for descriptions have their own, so that mentions can be added to a run."""
+    digests = {}
+    for long, name in enumerate(("", " to describe")):
+        if own := [q for q in questions if (q.kind == "description") == long]:
+            shown = ((c, s) for c in _of_kind(scenes, long=bool(long)) for s in c.samples)
+            images = [(sample.question.sample, c.digest, c.cluster) for c, sample in shown]
+            after = [text for kind, text in instructions.items() if (kind == "description") == long]
+            digests[f"questions{name}"] = questions_digest(own, settings.donors_by)
+            digests[f"images{name}"] = object_digest(sorted(images))
+            digests[f"instructions{name}"] = object_digest(after)
+    return digests
+
+
+def _sampled(
+    settings: Grounding,
+    questions: Sequence[Question],
+    scenes: Sequence[Scene],
+    blocks: list[Block],
+    *,
+    long: bool,
+) -> tuple[list[Block], set[int]]:
+    """The blocks and the questions of `--sample`, which is dealt as the image probe would be."""
+    questions = [q for q in questions if (q.kind == "description") == long]
+    if settings.sample is None:
+        return blocks, {question.sample for question in questions}
+    lending, scenes = [Description("image", (), needs=["donors"])], _of_kind(scenes, long=long)
+    dealt = _deal(settings, lending, [as_audited(settings, scene) for scene in scenes])[0]
+    samples = drawn(settings, questions, scenes, dealt)
+    blocks = within(blocks, samples, settings.previews)
+    return blocks, samples.union(*(_numbers(block.scenes) for block in blocks))
 
 
 def _object_names(settings: Grounding, questions: Sequence[Question]) -> dict[str, Any]:
@@ -200,14 +259,16 @@ def _worded(
     return noun, [replace(own, **wording) if type(p) is ImageAudit else own for p, own in pairs]
 
 
-def _declared(probe: Probe) -> list[Any]:
+def _declared(settings: Grounding, probe: Probe) -> list[Any]:
     """What must stay the same on a resume. A release may word its own probes anew."""
     own = Description.of(probe)
     words = vars(own) if is_users(probe) else None
     functions = [readout.function or readout.name for readout in readouts_of(probe)]
     if is_users(probe) and own.surveys:
         functions.append(getattr(type(probe), "survey"))  # noqa: B009
-    return [own.name, own.version, own.parameters, functions, words]
+    controls = settings.controls if is_users(probe) or own.takes & {"label", "boxes"} else None
+    per_head = settings.per_head and any(readout.watches for readout in readouts_of(probe))
+    return [own.name, own.version, own.parameters, functions, words, controls, per_head]
 
 
 def _require_same_trials(
@@ -222,15 +283,16 @@ def _require_same_trials(
     model.resume(run.recorded)
     if code != UNKNOWN and code == run.recorded.get("probe_code", code):
         return
-    whole = run.tables if run.manifest["state"] == "complete" else []
-    skips = list(run.table("skipped").itertuples()) if whole else []
-    tables = [run.table("trial_digests")] if "trial_digests" in whole else []
-    for result in run.results(SAMPLES):
-        skips += result.skips
-        tables += [t.to_pandas() for name, t in result.tables.items() if name == "trial_digests"]
     own = {probe.name for probe in probes if is_users(probe)}
-    stored = {found.sample: "" for found in skips if found.part in own}
-    stored |= {row.sample: row.digest for rows in tables for row in rows.itertuples()}
+    stored: dict[int, dict[str, str]] = {}
+    for result in sample_results(run):
+        digests = {found.part: "" for found in result.skips if found.part in own}
+        if rows := result.tables.get("trial_digests"):
+            digests |= {row["probe"]: row["digest"] for row in rows.to_pylist()}
+        stored |= {result.key: digests} if digests else {}
+    if not (own := own.intersection(name for digests in stored.values() for name in digests)):
+        return
+    probes = [probe for probe in probes if probe.name in own]
     chosen = choices(probes, run.results(SURVEY), settings.seed)
     lead_ins = run.recorded.get("lead_ins", {})
     worker = Worker(settings, model.open(settings), probes, (), lead_ins, chosen)
@@ -378,9 +440,11 @@ def _compute(
     settings: Grounding,
     model: Model,
     probes: Sequence[Probe],
-    blocks: Sequence[Block],
+    extension: Extension,
+    readable: Sequence[Scene],
     work: Work,
 ) -> None:
+    blocks, lacking = extension.left(work)
     model.require(settings, {need for probe in probes for need in Description.of(probe).takes})
     # A run begun on a GPU goes on in the same precision on a CPU. The records stay behind.
     dtype = work.recorded.get("dtype", settings.dtype)
@@ -390,19 +454,24 @@ def _compute(
         (s for b in blocks for s in b.scenes if not s.only_lends),
         key=lambda s: s.samples[0].question.sample,
     )
-    lead_ins = work.recorded.get("lead_ins") or _lead_ins(settings, scenes)
+    lead_ins = work.recorded.get("lead_ins") or _lead_ins(settings, readable)
     lead_ins = lead_ins if model.abilities.lead_in else {}
 
     def run(stage: str, kind: type[Worker], own: Sequence[Block], label: str, *more: Any) -> None:
         first, found = scenes[:_REHEARSED_SCENES], work.recorded.get("lead_ins") or lead_ins
         start = partial(_start, kind, light, model, _Portable(probes), first, found, *more)
         tasks = [Task(_numbers(b.scenes), b, [f for s in b.scenes for f in s.files]) for b in own]
-        work.map(stage, tasks, start, label=label, threads=model.threads)
+        again = lacking if stage == SAMPLES else set()
+        work.map(stage, tasks, start, label=label, threads=model.threads, again=again)
         # The worker's cycles would keep its model in memory.
         gc.collect()
 
     try:
-        if any(Description.of(probe).surveys for probe in probes):
+        if surveying := [probe.name for probe in probes if Description.of(probe).surveys]:
+            surveyed = {result.key for result in work.results(SURVEY)}
+            if work.recorded.get("surveying") != surveying or not surveyed <= extension.samples:
+                work.forget(SURVEY)
+            work.record(surveying=surveying)
             places = {n: moves for block in blocks for n, moves in block.places.items()}
             alone = [Block([s], {n: places.get(n, ()) for n in _numbers([s])}) for s in scenes]
             run(SURVEY, Surveyor, alone, "Survey")

@@ -225,6 +225,10 @@ class Grounding(ModelSettings, Study):
         Option(f"{', '.join(PROBES)}, or FILE.py:NAME. Repeat it for several.", "NAME", "--probe"),
     ] = ("image",)
     by: Annotated[str | None, Option("Also break the result down by this field.", "FIELD")] = None
+    sample: Annotated[
+        int | None,
+        Option("Use a random sample of about N images. A larger N then extends the run.", least=1),
+    ] = None
     limit: Limit = None
     layout: Annotated[
         str | None,

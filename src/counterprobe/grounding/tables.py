@@ -52,6 +52,7 @@ CHOICE_SCORES = pa.schema(
     + [("right", pa.bool_()), ("picked", pa.bool_())]
 )
 """A `choice` is known by the letter that it was published under."""
+FIELDS = pa.schema({"sample": pa.int64(), "field": pa.string(), "value": pa.string()})
 
 # A probe's attention tables are named after it, and so are its figures.
 RESERVED_NAMES = frozenset(
@@ -60,7 +61,7 @@ RESERVED_NAMES = frozenset(
     layers_by_group clean_answers control_cells answer_scores answer_effects readout_scores
     readout_effects answer_effects_by_group readout_effects_by_group accuracies
     accuracy_effects accuracy_effects_by_group
-    answered_without_image accuracy trial_digests place_scores choice_scores letters
+    answered_without_image accuracy trial_digests place_scores choice_scores letters fields
     descriptions description_words annotated_objects chair repairs head_effects vgrefine_fit
     """.split()  # noqa: SIM905
 )

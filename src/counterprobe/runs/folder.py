@@ -99,7 +99,7 @@ class StoredRun:
     def table(self, name: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
         """The table `name`, whole or with just `columns`."""
         columns = _as_names(columns)
-        rows = self._parquet(name, columns).read(columns).to_pandas()
+        rows = self.parquet(name, columns).read(columns).to_pandas()
         return rows if columns else migrate.table(self.manifest, name, rows)
 
     def table_in_batches(
@@ -107,7 +107,7 @@ class StoredRun:
     ) -> Iterator[pd.DataFrame]:
         """A table too long to hold at once, some 65,000 rows at a time."""
         columns = _as_names(columns)
-        file = self._parquet(name, columns)
+        file = self.parquet(name, columns)
         batches = (
             file.iter_batches(columns=columns) if file.metadata.num_rows else [file.read(columns)]
         )
@@ -115,10 +115,10 @@ class StoredRun:
             yield batch.to_pandas()
 
     def results(self, stage: str) -> Iterator[Result]:
-        """A stage's stored results, in order of key. A complete run no longer keeps them."""
+        """A stage's stored results, in order of key. A complete run may no longer keep them."""
         return iter(Journal(journal_path(self.path, stage)))
 
-    def _parquet(self, name: str, columns: Sequence[str] | None) -> pq.ParquetFile:
+    def parquet(self, name: str, columns: Sequence[str] | None = None) -> pq.ParquetFile:
         if name not in self.tables:
             raise InputError(f"{self.path} has no table {name!r}, only {', '.join(self.tables)}.")
         path = table_path(self.path, name)
@@ -183,18 +183,26 @@ def is_behind(run: StoredRun) -> bool:
     return len(journal.with_tables) > run.summary["counts"]["done"]
 
 
-def gather(folder: Path, conclude: Callable[[StoredRun], Outcome], *, complete: bool) -> None:
-    """Write every table and the summary from whatever the journals hold."""
+def gather(
+    folder: Path, conclude: Callable[[StoredRun], Outcome], *, complete: bool
+) -> dict[str, Any]:
+    """Write every table and the summary from whatever the journals hold.
+
+    Returns what a manifest needs to do without the journals.
+    """
     # Tables and CSV copies from a partial report would otherwise pass for the final ones.
     with superseding(folder / "tables"):
-        _gather(folder, conclude, complete)
+        return _gather(folder, conclude, complete)
 
 
-def _gather(folder: Path, conclude: Callable[[StoredRun], Outcome], complete: bool) -> None:
+def _gather(
+    folder: Path, conclude: Callable[[StoredRun], Outcome], complete: bool
+) -> dict[str, Any]:
     run = StoredRun(folder)
     journals = {path.stem: Journal(path) for path in journals_in(folder)}
     samples = journals.get(SAMPLES)
-    _write_sample_tables(folder, samples or ())
+    from_input = _write_sample_tables(folder, journals.get(INPUT, ()))
+    from_samples = _write_sample_tables(folder, samples or ())
     stored = (skip for j in journals.values() for found in j.skips.values() for skip in found)
     # A fault that a worker once found may since have been found while checking the input.
     once = {(skip.sample, skip.place, skip.part, skip.reason): skip for skip in stored}
@@ -210,6 +218,7 @@ def _gather(folder: Path, conclude: Callable[[StoredRun], Outcome], complete: bo
 
     outcome = conclude(run) if done else Outcome({})
     write_outcome(folder, run.study, counts, outcome, complete=complete)
+    return {"counts": counts, "input_tables": [*from_input], "sample_tables": from_samples}
 
 
 def write_skips(folder: Path, skips: Sequence[Skip]) -> None:
@@ -230,8 +239,8 @@ def write_outcome(
     write_json(folder / SUMMARY, summary | {"warnings": outcome.warnings})
 
 
-def _write_sample_tables(folder: Path, results: Iterable[Result]) -> None:
-    """Stream the results into one file per table, so that memory does not grow with the run."""
+def _write_sample_tables(folder: Path, results: Iterable[Result]) -> dict[str, dict[str, str]]:
+    """One file per table, in flat memory. Returns the types of their columns."""
     writers: dict[str, pq.ParquetWriter] = {}
     waiting: dict[str, list[pa.Table]] = defaultdict(list)
     sizes: Counter[str] = Counter()
@@ -255,3 +264,4 @@ def _write_sample_tables(folder: Path, results: Iterable[Result]) -> None:
                     flush(name)
         for name in list(waiting):
             flush(name)
+    return {name: {f.name: str(f.type) for f in writers[name].schema} for name in sorted(writers)}

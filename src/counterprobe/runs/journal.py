@@ -76,18 +76,17 @@ class Journal:
 
     def __iter__(self) -> Iterator[Result]:
         """The results in order of key, one in memory at a time."""
-        if not self._offsets:
-            return
+        return map(self.read, sorted(self._offsets))
+
+    def read(self, key: int) -> Result:
         with self._path.open("rb") as file:
-            for key in sorted(self._offsets):
-                file.seek(self._offsets[key])
-                _, head_size, _, _ = _FRAME.unpack(file.read(_FRAME.size))
-                sizes = json.loads(file.read(head_size))["tables"]
-                tables = {
-                    name: pa.ipc.open_stream(file.read(size)).read_all()
-                    for name, size in sizes.items()
-                }
-                yield Result(key, tables, self.skips.get(key, ()))
+            file.seek(self._offsets[key])
+            _, head_size, _, _ = _FRAME.unpack(file.read(_FRAME.size))
+            sizes = json.loads(file.read(head_size))["tables"]
+            tables = {
+                n: pa.ipc.open_stream(file.read(size)).read_all() for n, size in sizes.items()
+            }
+        return Result(key, tables, self.skips.get(key, ()))
 
     def _index(self, description: dict[str, Any], offset: int) -> None:
         key = description["key"]

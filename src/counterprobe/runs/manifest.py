@@ -1,9 +1,10 @@
 """Claiming a folder for a run: the manifest, and whether a repeated command is the same run."""
 
 import platform
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from contextlib import AbstractContextManager
 from dataclasses import fields
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,14 @@ from counterprobe.inputs.digests import UNKNOWN, as_json, is_plain, object_diges
 from counterprobe.options import Study, binding_settings
 from counterprobe.privacy import paths_in, public
 from counterprobe.runs import files, migrate
+from counterprobe.runs.extending import reopen
 from counterprobe.runs.folder import (
     CAPTIONS,
+    INPUT,
     JOURNALS,
     MANIFEST,
     REPORT,
+    SAMPLES,
     SUMMARY,
     WRITER,
     StoredRun,
@@ -51,18 +55,26 @@ def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
             manifest["inputs"].setdefault(name, object_digest(value))
     earlier = _earlier(folder)
     resumed = earlier is not None and _holds_work(folder, earlier)
+    extended = False
     if earlier and resumed:
-        _require_same_run(folder, earlier, manifest, study)
+        stored, extension = StoredRun(folder), job.extension
+        extended = bool(_differences(earlier, manifest, study, set()))
+        free = extension.may_differ(stored, manifest["inputs"]) if extension and extended else set()
+        _require_same_run(folder, earlier, manifest, study, free)
         if job.verify:
-            job.verify(StoredRun(folder))
-        if earlier["state"] != "running":
+            job.verify(stored)
+        if earlier["state"] != "running" and not extended:
             return earlier
         manifest["recorded"] = earlier["recorded"] | manifest["recorded"]
     _require_nothing_foreign(folder, job.files)
     if not resumed:
         discard_journals(folder)
         files.remove(*(path for path in files.written(folder) if path != folder / MANIFEST))
+    elif extended and extension:
+        reopen(stored, partial(extension.kept, stored))
     files.write_json(folder / MANIFEST, manifest)
+    if extended:
+        files.remove(*files.written(folder / "tables"))
     return manifest
 
 
@@ -102,12 +114,16 @@ def new_manifest(
     return public(as_json(manifest), paths_in(settings))
 
 
-def discard_journals(folder: Path) -> None:
-    """Remove what we wrote in `journal/`, and the folder too unless it holds something else."""
+def discard_journals(folder: Path, *, extendable: bool = False) -> None:
+    """Remove what we wrote in `journal/`, and the folder too unless it holds something else.
+
+    An `extendable` run keeps those of its other stages, which no table holds.
+    """
     inner = folder / JOURNALS
     files.remove(*files.written(inner))
     # An empty file could be anyone's.
     journals = [path for path in journals_in(folder) if path.stat().st_size]
+    journals = [path for path in journals if not extendable or path.stem in (SAMPLES, INPUT)]
     for path in journals:
         path.unlink()
     if journals and not inner.is_symlink() and not any(inner.iterdir()):
@@ -127,30 +143,37 @@ def _require_nothing_foreign(folder: Path, patterns: Iterable[str]) -> None:
 
 def _holds_work(folder: Path, manifest: dict[str, Any]) -> bool:
     """A run that failed before its first result need not stand in the way of a corrected one."""
-    journals = map(Journal, journals_in(folder))
+    journals = (Journal(path) for path in journals_in(folder) if path.stem != INPUT)
     return manifest["state"] == "complete" or any(journal.holds_work() for journal in journals)
 
 
-def _require_same_run(
-    folder: Path, earlier: dict[str, Any], now: dict[str, Any], study: Study
-) -> None:
+def _differences(
+    earlier: dict[str, Any], now: dict[str, Any], study: Study, free: Set[str]
+) -> list[str]:
     was, given = earlier["settings"], now["settings"]
     differences = [
         f"{name} was {was.get(name)!r}, now {given[name]!r}"
         for name in binding_settings(study)
-        if was.get(name) != given[name]
+        if was.get(name) != given[name] and name not in free
     ] or [
         f"the input {name!r} has changed"
         for name in earlier["inputs"] | now["inputs"]
-        if earlier["inputs"].get(name) != now["inputs"].get(name)
+        if earlier["inputs"].get(name) != now["inputs"].get(name) and name not in free
     ]
     for fact in ("total", "study"):
-        if earlier[fact] != now[fact] and (fact == "study" or not differences):
+        if earlier[fact] != now[fact] and fact not in free and (fact == "study" or not differences):
             differences = [f"the {fact} was {earlier[fact]}, now {now[fact]}"]
-    if differences:
+    return differences
+
+
+def _require_same_run(
+    folder: Path, earlier: dict[str, Any], now: dict[str, Any], study: Study, free: Set[str]
+) -> None:
+    if differences := _differences(earlier, now, study, free):
+        growing = " To extend it, keep its probes and at least its sample." * bool(free)
         raise InputError(
             f"{folder} holds another run: {'; '.join(differences)}. Repeat the first command to "
-            "resume it, or choose another --out."
+            f"resume it, or choose another --out.{growing}"
         )
     if opaque := [name for name, digest in now["inputs"].items() if digest == UNKNOWN]:
         raise InputError(

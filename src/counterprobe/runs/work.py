@@ -3,13 +3,14 @@
 import queue
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
+import pyarrow as pa
 from rich import progress
 from rich.console import Console
 
@@ -44,6 +45,19 @@ class Task(Generic[P]):
     """The files that only this task reads. They are watched as `Job.reads` are."""
 
 
+class Extension(Protocol):
+    """How a study adds to the results of an earlier command in the same folder."""
+
+    def may_differ(self, run: StoredRun, inputs: Mapping[str, str]) -> Set[str]:
+        """The settings and inputs that need not be that run's, and `total` if it need not."""
+
+    def kept(self, run: StoredRun, result: Result) -> Result | None:
+        """What still holds of one of its samples' results."""
+
+    def joined(self, new: Result, old: Result | None) -> Result:
+        """What to store of a sample, with the `old` result of one that was done `again`."""
+
+
 @dataclass(frozen=True)
 class Job:
     """A study whose input has been read and checked, and whose model is not yet loaded."""
@@ -68,6 +82,9 @@ class Job:
     """A pattern for each name in `Result.files`, such as `cards/*.md`."""
     verify: Callable[[StoredRun], None] | None = None
     """Refuses a folder's earlier results, for a change that only running the model can show."""
+    tables: Mapping[str, pa.Table] = field(default_factory=dict)
+    """Those that come from the input alone."""
+    extension: Extension | None = None
 
 
 def in_this_process(start: Callable[[], Worker], payloads: Sequence[Any]) -> Iterator[Result]:
@@ -166,8 +183,9 @@ class Work:
         *,
         label: str,
         threads: int = 0,
+        again: Set[int] = frozenset(),
     ) -> None:
-        """Run the tasks that are not yet stored.
+        """Run the tasks that are not yet stored, or that have a key to do `again`.
 
         `start` is called once in each process, only if there is work, and returns the function
         that does one task. On a cluster it and the payloads are pickled, and workers must not
@@ -178,6 +196,7 @@ class Work:
         require_journal(path := journal_path(self.folder, stage))
         journal = Journal(path)
         wanted = {key for task in tasks for key in task.keys if not journal.has(key, self.folder)}
+        wanted |= again
         payloads = [task.payload for task in tasks if not wanted.isdisjoint(task.keys)]
         if not payloads:
             return
@@ -206,6 +225,9 @@ class Work:
                 self.record(**result.recorded)
                 for name, content in result.files.items():
                     write_bytes(self.folder / name, content)
+                if stage == SAMPLES and self._job.extension:
+                    old = journal.read(result.key) if result.key in again else None
+                    result = self._job.extension.joined(result, old)
                 journal.append(self._public(result))
                 wanted.remove(result.key)
                 usage = (f"{n:,} {name}" for name, n in result.recorded.get("usage", {}).items())
@@ -228,7 +250,7 @@ class Work:
         """Keep what checking the input found, so that a partial report can list it too."""
         require_journal(path := journal_path(self.folder, INPUT))
         self.forget(INPUT)
-        Journal(path).append(self._public(Result(0, skips=self._job.skips)))
+        Journal(path).append(self._public(Result(0, self._job.tables, self._job.skips)))
 
     def _public(self, result: Result) -> Result:
         return replace(result, skips=[Skip(**public(asdict(s), self._paths)) for s in result.skips])

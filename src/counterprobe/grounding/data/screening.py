@@ -38,7 +38,6 @@ from counterprobe.inputs.records import reach
 from counterprobe.runs import Skip
 
 LONGEST_QUESTION = 20_000
-MOST_GROUPS = 100
 BY_DESIGN = frozenset({"no_image", "several_images", "video"})
 """Skips of records in which nothing is broken, so that many of them stop no run."""
 NO_FOCUS = {
@@ -75,7 +74,6 @@ class Assignment:
 
     question: Question
     probes: tuple[str, ...]
-    group: str | None
     preview: bool
     donor_group: str | None = None
 
@@ -123,6 +121,8 @@ class Screened:
     images_digest: str
     """Of every image, cluster and placed shape."""
     warnings: list[str]
+    readable: list[Scene]
+    """With every question that can be asked, whichever probes run."""
 
 
 def screen(
@@ -143,7 +143,7 @@ def screen(
     """
     name = source_name(source)
     doubts = _Doubts(_require_columns(name, questions, needs))
-    groups = _groups(name, questions, by)
+    _values(name, questions, by, "--by")
     donor_groups = [v and v.casefold() for v in _values(name, questions, donors_by, "--donors-by")]
     shelf = _Shelf(_image_folder(as_path(source), images), questions, doubts, frames)
     uses_boxes = any(needed & {"boxes", "shape"} for needed in needs.values())
@@ -153,14 +153,16 @@ def screen(
     skips, kept, digest = [], [0, 0], hashlib.sha256()
     asked, annotated = set(), set()
     of_kind = [{p: n for p, n in needs.items() if ("descriptions" in n) == long} for long in (0, 1)]
+    readable = {scene.digest: replace(scene, samples=[], objects=[]) for scene in scenes.values()}
     about_no_object = {probe: needed for probe, needed in needs.items() if needed <= {"answer"}}
-    for question, group, donor_group in zip(questions, groups, donor_groups, strict=True):
+    for question, donor_group in zip(questions, donor_groups, strict=True):
         if fault := shelf.fault(question):
             skips.append(skip(question, fault))
             continue
         scene = scenes[question.sample]
         where = scene.digest, question.label, boxes_identity(question.boxes)
-        digest.update(repr((question.sample, where, scene.cluster)).encode())
+        if question.kind != "description":
+            digest.update(repr((question.sample, where, scene.cluster)).encode())
         long = question.kind == "description"
         faults = _faults(
             question, scene.size, about_no_object if question.absent else of_kind[long]
@@ -172,12 +174,11 @@ def screen(
             annotated.add(where)
             scene.objects.append((question.label, question.boxes))
         usable = tuple(probe for probe, fault in faults.items() if not fault)
+        light = replace(question, images=question.names, fields={})
+        readable[scene.digest].samples.append(Assignment(light, (), False, donor_group))
         if usable or question.absent:
-            light = replace(question, images=question.names, fields={})
             scene.samples.append(
-                Assignment(
-                    light, usable, group, bool(usable) and kept[long] < previews, donor_group
-                )
+                Assignment(light, usable, bool(usable) and kept[long] < previews, donor_group)
             )
             kept[long] += bool(usable)
             doubts.add(
@@ -193,7 +194,7 @@ def screen(
     used = [
         scene for scene in {own.digest: own for own in scenes.values()}.values() if scene.samples
     ]
-    return Screened(used, skips, digest.hexdigest(), doubts.warnings())
+    return Screened(used, skips, digest.hexdigest(), doubts.warnings(), [*readable.values()])
 
 
 def skip(question: Question, fault: Unusable, probe: str = "") -> Skip:
@@ -524,16 +525,3 @@ def _values(
         known = ", ".join(sorted({name for question in questions for name in question.fields}))
         raise InputError(f"{source} has no field {name!r} for {flag}. It has {known}.")
     return ["(none)" if value is None else str(value) for value in values]
-
-
-def _groups(source: str, questions: Sequence[Question], by: str | None) -> Sequence[str | None]:
-    # CT and ct are one group, under the spelling that came first.
-    spellings: dict[str, str] = {}
-    names = _values(source, questions, by, "--by")
-    groups = [name and spellings.setdefault(name.casefold(), name) for name in names]
-    if len(spellings) > MOST_GROUPS:
-        raise InputError(
-            f"{source} has {len(spellings)} values of {by!r}, past the limit of {MOST_GROUPS} "
-            "for --by. Choose a coarser field."
-        )
-    return groups

@@ -39,6 +39,7 @@ def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
     paragraphs = [
         f"{recorded.get('model_name', settings['model'])} ({source}) was given each image and "
         f"question{', followed by ' if after else '.'}{' or '.join(after)}",
+        *filter(None, [recorded.get("sample")]),
         *lead_in_notes(run),
     ]
     scores = " ".join(_SCORES[kind] for kind in _SCORES if kind in instructions)

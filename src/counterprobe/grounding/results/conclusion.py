@@ -100,6 +100,7 @@ def conclude(run: StoredRun) -> Outcome:
     served, warnings = server_outcome(run)
     draft.metrics |= served
     draft.warnings += warnings
+    draft.add_summary("sample", run.recorded.get("sample", ""))
     draft.add_summary("server", server_in_words(run))
     draft.add_accuracies(None)
     draft.add_summary("answers", answers.in_words(draft.metrics))

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from counterprobe.errors import InputError
+from counterprobe.grounding.data.fields import MOST_GROUPS
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.readouts import ACCURACY, Readout, readout_named
 from counterprobe.grounding.results.series import LABELS, Series
 from counterprobe.grounding.tables import OVER_FLOOR
+from counterprobe.inputs.records import field_name
 from counterprobe.runs import StoredRun
 
 
@@ -20,7 +23,24 @@ def stored_samples(run: StoredRun) -> pd.DataFrame:
     if "clean_answers" in run.tables:
         answers = run.table("clean_answers").set_index("sample")
         samples = samples.drop(columns=answers.columns, errors="ignore").join(answers)
+    if "fields" in run.tables:
+        rows = pd.concat(_batches(run, "fields", field=field_name(run.settings["by"] or "")))
+        samples["group"] = rows.set_index("sample")["value"]
     return samples.astype({"correct": "boolean"})
+
+
+def require_field(run: StoredRun, by: str) -> None:
+    if "fields" not in run.tables:
+        raise InputError(
+            f"{run.path} was written by a release that did not store the records' other fields. "
+            f"Run the study again with --by {by} and another --out."
+        )
+    if field_name(by) not in (known := [*run.table("fields", ["field"])["field"].unique()]):
+        raise InputError(
+            f"{run.path} has no field {by!r} for --by. It has {', '.join(known) or 'none'}. Only "
+            f"fields with at most {MOST_GROUPS} short values are stored. For another, repeat the "
+            "run's own command with --by, which asks no question again."
+        )
 
 
 def stored_series(run: StoredRun, probe: Description, samples: pd.DataFrame) -> Iterator[Series]:

@@ -70,14 +70,15 @@ class Worker:
                         yield replace(result, recorded=facts)
                     return
 
-    def first_changed(self, block: Block, digests: Mapping[int, str]) -> int | None:
+    def first_changed(self, block: Block, digests: Mapping[int, Mapping[str, str]]) -> int | None:
         """The first of these samples of which the user's probes now ask something else."""
         if not any(s.question.sample in digests for scene in block.scenes for s in scene.samples):
             return None
         with self.runner.working_on(len(block.scenes)):
             self._asker.lead_ins = self._found_lead_ins()
             for plan in self._plans(list(self._loaded(block.scenes)), block):
-                if digests.get(plan.question.sample, digest := plan.digest) != digest:
+                before, now = digests.get(plan.question.sample, {}), plan.digests
+                if any(now.get(name, "") != digest for name, digest in before.items()):
                     return plan.question.sample
         return None
 
@@ -106,7 +107,8 @@ class Worker:
     def _plans(self, loaded: Sequence[Loaded], block: Block) -> Iterator[Plan]:
         for own in (own for own in loaded if not own[0].only_lends):
             for assignment in own[0].samples:
-                yield Plan(self._asker, own, assignment, loaded, block.places)
+                stored = block.stored.get(assignment.question.sample, ())
+                yield Plan(self._asker, own, assignment, loaded, block.places, stored)
 
     def _rehearsals(self, scenes: Iterable[Scene]) -> Iterator[list[Request]]:
         for own in self._loaded(scenes):

@@ -61,6 +61,12 @@ class Block:
     """By sample, from `borrowed_places`."""
     described: Sequence[Sequence[Scene]] = ()
     """Where the scenes are to be described in one batch: the blocks of donors that they form."""
+    stored: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    """By sample, the probes whose results the folder already has."""
+
+    @property
+    def assignments(self) -> dict[int, Assignment]:
+        return {s.question.sample: s for c in self.scenes if not c.only_lends for s in c.samples}
 
 
 class Asker:
@@ -89,7 +95,9 @@ class Plan:
         assignment: Assignment,
         block: Sequence[Loaded],
         places: Mapping[int, Sequence[Move]],
+        stored: Sequence[str] = (),
     ) -> None:
+        self.stored = stored
         self.asker, (self.scene, self.shown), self._block = asker, own, block
         self.assignment, self.question = assignment, assignment.question
         self._moves = places.get(self.question.sample, ())
@@ -122,15 +130,14 @@ class Plan:
         return donors_of(self.scene, self._block)
 
     @property
-    def digest(self) -> str:
-        """Of what the user's own probes ask of this sample. It is empty if they ask nothing."""
-        asked = [
-            (name, t.at, t.partner, list(t.baselines), list(map(_content, t.variants)))
+    def digests(self) -> dict[str, str]:
+        """Of what each of the user's own probes asks of this sample, if it asks anything."""
+        asked = {
+            name: [(t.at, t.partner, [*t.baselines], [*map(_content, t.variants)]) for t in trials]
             for name, trials in self.trials.items()
             if is_users(self.asker.probes[name][0])
-            for t in trials
-        ]
-        return hashlib.sha256(repr(asked).encode()).hexdigest()[:16] if asked else ""
+        }
+        return {n: hashlib.sha256(repr(own).encode()).hexdigest()[:16] for n, own in asked.items()}
 
     def requests(self, variant: Variant) -> dict[str, Request]:
         """The variant's `own`. The clean one also brings what is `generated`, and a `reference`."""
@@ -237,6 +244,9 @@ class Plan:
         self.asker.runner.answer_tokens(self.message, self.expected)
         self.wanted[CLEAN][ANSWER] = ""
         for name in (name for name in self.asker.probes if name in self.assignment.probes):
+            # A preview shows every probe's trials.
+            if name in self.stored and not self.assignment.preview:
+                continue
             try:
                 self._add(*self.asker.probes[name])
             except Unusable as fault:
@@ -280,7 +290,7 @@ class Plan:
         self.trials[name] = trials
         tested = (v for t in trials for v in (t.target, *t.controls) if v != CLEAN)
         self._tested |= {v for v in tested if len(v.edits) > 1 or not self.donor_in(v)}
-        for variant in (CLEAN, *unmasked, *variants):
+        for variant in [CLEAN] if name in self.stored else [CLEAN, *unmasked, *variants]:
             self.wanted[variant] |= dict.fromkeys(readouts, name)
 
     def _sample(self, probe: Probe, described: Description) -> Sample:

@@ -42,7 +42,8 @@ def sample_row(scene: Scene, assignment: Assignment) -> pa.Table:
         label=question.label,
         question=question.text,
         cluster=scene.cluster,
-        group=pa.array([assignment.group], pa.string()),
+        # The conclusion fills it in from the table `fields`.
+        group=pa.nulls(1, pa.string()),
         id=question.id,
     )
 
@@ -104,13 +105,15 @@ class Rows:
                 skips.append(skip(question, fault, name))
                 continue
             done[name] = trials
+            if name in plan.stored:
+                continue
             for readout in readouts_of(plan.asker.probes[name][0]):
                 parts += readout.tables(self._kept, name, trials, self._donor)
             parts.append(control_cell_rows(question.sample, name, trials))
         if plan.trials and not done:
             return Result(question.sample, skips=skips)
-        if digest := plan.digest:
-            parts.append({"trial_digests": rows(question.sample, (1,), digest=digest)})
+        for name, digest in plan.digests.items():
+            parts.append({"trial_digests": rows(question.sample, (1,), probe=name, digest=digest)})
         tables = defaultdict(list)
         for table, piece in (item for part in parts for item in part.items()):
             tables[table].append(piece)
