@@ -53,6 +53,7 @@ nav:
       - docs/several.md
       - docs/models.md
       - docs/servers.md
+      - docs/repairs.md
       - docs/look.md
   - Codes:
       - docs/codes.md

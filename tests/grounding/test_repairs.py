@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -164,3 +165,16 @@ def test_all_four_run_on_a_network_and_both_engines_agree(tiny, records, go, tmp
     effects = [run.table("head_effects")["effect"] for run in (fast, plain)]
     np.testing.assert_allclose(*effects, atol=1e-4)
     assert effects[0].abs().max() > 1e-3
+
+
+def test_the_manuals_repair_finds_a_planted_gain(play, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "repairs.md").read_text(encoding="utf-8")
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    assert len(code.splitlines()) < 30
+    (tmp_path / "mine.py").write_text(code)
+    toy = Headed(lambda asked: 1.0 if asked.red.sum() > 6 else -1.0)
+    run = play(toy, questions(12, boxes=False), probes=[f"{tmp_path / 'mine.py'}:Zoom"])
+    assert verdicts(run, "zoom") == ("above", "above")
+    page = run.report().read_text()
+    assert "most attended cell helps" in page and "Does a repair help" in page
+    assert (run.path / "figures" / "zoom.png").exists()

@@ -67,16 +67,16 @@ def answer_figure(
     figure.suptitle(shortened(f"{probe.heading} ({probe.name})", 60), fontsize=10)
     grid = list(figure.subplots(1, len(tables), squeeze=False)[0])
     if accuracies is not None:
-        _draw_accuracies(grid.pop(0), accuracies)
+        draw_accuracies(grid.pop(0), accuracies)
     for axes, (readout, rows) in zip(grid, effects.items(), strict=True):
         axes.axvline(0, color=CONTROL, linestyle="--", linewidth=1.2, label="controls")
-        _draw_points(axes, rows, np.arange(len(rows)), across=True)
+        draw_points(axes, rows, np.arange(len(rows)), across=True)
         names = [fill(name, 22, max_lines=2, placeholder="…") for name in rows["group"]]
         axes.set_yticks(range(len(rows)), names if len(rows) > 1 else [""])
         axes.set(xlabel=fill(effect_name(readout), 24), ylim=(len(rows) - 0.5, -0.5))
         if readout.unit == "points":
             percent_axis(axes.xaxis)
-    _shared_legend(figure)
+    shared_legend(figure)
     return figure
 
 
@@ -89,7 +89,7 @@ def letters_figure(rows: pd.DataFrame) -> Figure:
     axes.set_xticks(x, rows["letter"])
     axes.set(xlabel="letter", ylabel="share of answers (%)")
     percent_axis(axes.yaxis)
-    _shared_legend(figure)
+    shared_legend(figure)
     return figure
 
 
@@ -125,13 +125,13 @@ def columns_figure(
             x, step = np.arange(len(rows), dtype=float), -(-len(rows) // 12)
             names = [shortened(name, 24) for name in column_names(rows)]
             axes.set_xticks(x[::step], names[::step], rotation=30, ha="right")
-        _draw_points(axes, rows, x, across=False)
+        draw_points(axes, rows, x, across=False)
         axes.set_title(shortened(title, 70), fontsize=9)
         axes.set_xlabel(axes.get_xlabel() if axes is grid[-1] else "")
     if is_ratio:
         ratio_axis(grid[0], pd.concat(panels.values())[_FIGURES].to_numpy(float))
     figure.supylabel(axis, fontsize=9)
-    _shared_legend(figure)
+    shared_legend(figure)
     return figure
 
 
@@ -168,7 +168,7 @@ def panels_figure(probe: Description, panels: Mapping[str, pd.DataFrame]) -> Fig
     for axes in grid[len(panels) :]:
         axes.remove()
     ratio_axis(grid[0], pd.concat(panels.values())[_FIGURES].to_numpy())
-    _shared_legend(figure, 2 * columns)
+    shared_legend(figure, 2 * columns)
     return figure
 
 
@@ -216,7 +216,7 @@ def preview_figure(preview: Preview, image: Image.Image) -> Figure:
     return figure
 
 
-def _draw_accuracies(axes: Axes, accuracies: pd.DataFrame) -> None:
+def draw_accuracies(axes: Axes, accuracies: pd.DataFrame) -> None:
     y, share = np.arange(len(accuracies)), accuracies["accuracy"]
     colours = accuracies["variant"].map({"target": TARGET, "control": CONTROL}).fillna(NEUTRAL)
     reach = [share - accuracies["low"], accuracies["high"] - share]
@@ -226,7 +226,7 @@ def _draw_accuracies(axes: Axes, accuracies: pd.DataFrame) -> None:
     percent_axis(axes.xaxis)
 
 
-def _draw_points(axes: Axes, rows: pd.DataFrame, places: Any, *, across: bool) -> None:
+def draw_points(axes: Axes, rows: pd.DataFrame, places: Any, *, across: bool) -> None:
     """Each effect with its interval, marked by its verdict."""
     bounded = np.isfinite(rows["high"]).to_numpy()
     lines = axes.hlines if across else axes.vlines
@@ -251,7 +251,7 @@ def _draw_points(axes: Axes, rows: pd.DataFrame, places: Any, *, across: bool) -
         axes.plot(x, y, marker, mfc=face, mec=edge, ms=5, label=verdict)
 
 
-def _shared_legend(figure: Figure, columns: int = 5) -> None:
+def shared_legend(figure: Figure, columns: int = 5) -> None:
     entries = {
         label: handle
         for axes in figure.axes

@@ -9,13 +9,14 @@ import pandas as pd
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.probes import stored_probes
 from counterprobe.grounding.method.readouts import ACCURACY, readout_named
-from counterprobe.grounding.report import plots
+from counterprobe.grounding.report import plots, repairs
 from counterprobe.grounding.report.descriptions import descriptions
 from counterprobe.grounding.report.method import caveats, lead_in_notes, method
 from counterprobe.grounding.report.previews import stored_previews, to_jpeg
 from counterprobe.grounding.report.questions import answered, cards, question_list
 from counterprobe.grounding.results.answers import in_words
 from counterprobe.grounding.results.findings import CONTROL_KINDS, turned_wrong
+from counterprobe.grounding.results.repairs import PLAIN, VS_PLAIN
 from counterprobe.grounding.results.stored import stored_samples
 from counterprobe.report import (
     Block,
@@ -45,6 +46,7 @@ DEMO_CREDIT = (
     "downsized."
 )
 _ANSWER, _INSIDE = "What the answer depends on", "What happens inside the model"
+_REPAIRS = "Does a repair help?"
 _NATS = "Scores are in nats: each one multiplies the expected answer's {} by 2.7."
 _MOST_LISTED = 200
 
@@ -55,10 +57,14 @@ def describe(run: StoredRun) -> Page:
     model = str(run.recorded.get("model_name", run.settings["model"]))
     model, source = Path(model).name or model, Path(str(run.settings["questions"]))
     is_demo = source.parts[-3:] == ("grounding", "demo", "questions.jsonl")
-    on_answers = [name for name, reading in readings.items() if reading.group == _ANSWER]
+    on_answers = [
+        name for name, reading in readings.items() if reading.group in (_ANSWER, _REPAIRS)
+    ]
     headlines = on_answers or [probe.name for probe in probes if probe.name in readings]
     return Page(
-        title=f"What do {model}'s answers depend on?",
+        title=f"Does a repair help {model}?"
+        if all(probe.repair for probe in probes)
+        else f"What do {model}'s answers depend on?",
         subtitle=f"{counted(len(samples), 'question')} on "
         f"{_clusters(run, samples)} from "
         f"{'the demo' if is_demo else source.name}"
@@ -95,6 +101,8 @@ def _readings(
                 if "donors" in probe.needs:
                     title = wording.get("title", title) + (f" ({what})" if what else "")
                 titles[probe.finding(readout.name, path) or ""] = title, group
+        for end, control in (("", "its control"), (f"_{VS_PLAIN}", PLAIN)) if probe.repair else ():
+            titles[probe.name + end] = f"{probe.heading}, against {control}", _REPAIRS
     found = {}
     for name, own in run.findings.items():
         group = _ANSWER if own.unit in ("points", "nats") else _INSIDE
@@ -146,10 +154,12 @@ def _opening(
         did = (
             "We asked each question again with other questions' images, a grey image and no image."
         )
+    elif probe.repair:
+        did = f"We compared {probe.target} with the plain model, and with {probe.control}."
     elif probe.describes:
         did = "We measured how much less likely each word that it wrote is with other images."
         did = did if "description_words" in run.tables else "We read what it wrote."
-    elif probe.paths or probe.target == Description.target:
+    elif (probe.paths and probe.name != "heads") or probe.target == Description.target:
         did = "We changed one part of the model's work at a time, and measured what that costs."
     else:
         did = f"We compared {probe.target} with {probe.control}, which shows what happens anyway."
@@ -173,6 +183,8 @@ def _plain_answer(run: StoredRun, probe: Description, found: Finding) -> str:
     if not found.claim:
         return found.text
     if (summary := run.metrics.get("summaries", {}).get(probe.name)) and not found.untested:
+        if probe.name == "heads":
+            return f"{found.claim} {summary}"
         return f"{summary} {found.claim}" if probe.describes else str(summary)
     rows, size = plots.stored(run, "answer_effects", probe=probe.name), ""
     if shares := run.metrics.get("accuracies", {}).get(probe.name):
@@ -223,6 +235,8 @@ def _answers(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
 
 SECTIONS: dict[str, Callable[[StoredRun, Sequence[Description]], Iterable[Block]]] = {
     "Effects on the answer": plots.on_answers,
+    _REPAIRS: repairs.repairs,
+    "Attention heads": repairs.heads,
     "Which words came from the image?": descriptions,
     "Questions answered with no image": _without_image,
     "Inside the model, by layer": plots.by_layer,

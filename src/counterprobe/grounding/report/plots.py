@@ -48,10 +48,14 @@ def stored(run: StoredRun, table: str, **labels: str) -> pd.DataFrame:
 def on_answers(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]:
     """And on any other readout whose trials have labels."""
     for probe in (probe for probe in probes if not probe.describes):
-        if summary := run.metrics.get("summaries", {}).get(probe.name):
+        readouts = list(dict.fromkeys([ACCURACY, *map(readout_named, probe.readouts)]))
+        if probe.repair or probe.name == "heads":
+            # Their answers have a section of their own.
+            readouts = [readout for readout in readouts if readout.table != ACCURACY.table]
+        elif summary := run.metrics.get("summaries", {}).get(probe.name):
             yield Text(summary)
         single, parts = {}, {}
-        for readout in dict.fromkeys([ACCURACY, *map(readout_named, probe.readouts)]):
+        for readout in readouts:
             rows, groups = (
                 stored(run, readout.effects_table + end, probe=probe.name, readout=readout.name)
                 for end in ("", "_by_group")
@@ -87,7 +91,7 @@ def _parts(probe: Description, effects: dict[Readout, pd.DataFrame]) -> Plot:
     for readout, rows in effects.items():
         rows = rows.assign(path=[_path_title(probe, path) for path in rows["path"]])
         name = capitalised(figures.effect_name(readout, unit=False))
-        numbers.append(_effects_table(rows.reset_index(drop=True), readout.unit, name))
+        numbers.append(effects_table(rows.reset_index(drop=True), readout.unit, name))
         whole = rows[rows["group"].isna()]
         drawn[readout] = whole.assign(group=whole["path"])
     caption = "What is lost when only one thing about what the model is shown changes."
@@ -111,16 +115,16 @@ def _by_column(
     apart = {_path_title(probe, path) for path, own in probe.paths.items() if "onward" in own}
     axis = figures.ratio_name(probe) if is_ratio else figures.effect_name(readout)
     figure = figures.columns_figure(panels, axis, apart, is_ratio=is_ratio)
-    yield Plot(name, figure, caption, [_effects_table(rows, readout.unit, "Every effect")])
+    yield Plot(name, figure, caption, [effects_table(rows, readout.unit, "Every effect")])
     if len(groups):
         caption = f"The {probe.name} probe by {run.settings['by']}, not corrected across groups"
-        yield _effects_table(groups, readout.unit, caption, folded=True)
+        yield effects_table(groups, readout.unit, caption, folded=True)
 
 
 def _single(run: StoredRun, probe: Description, effects: dict[Readout, pd.DataFrame]) -> Plot:
     """Each readout's rows are for all questions, and then for each group."""
     numbers = [
-        _effects_table(rows, r.unit, capitalised(figures.effect_name(r, unit=False)))
+        effects_table(rows, r.unit, capitalised(figures.effect_name(r, unit=False)))
         for r, rows in effects.items()
     ]
     (*_, (last, rows)), by, shares = effects.items(), run.settings["by"], None
@@ -242,7 +246,7 @@ def _path_title(probe: Description, path: Any) -> str:
     return probe.paths.get(path, {}).get("title", path)
 
 
-def _effects_table(rows: pd.DataFrame, unit: str, caption: str, *, folded: bool = False) -> Table:
+def effects_table(rows: pd.DataFrame, unit: str, caption: str, *, folded: bool = False) -> Table:
     rows = rows.assign(where=column_names(rows)).replace({"where": {"": None}})
     turned = ["target_turns_wrong", "controls_turn_wrong"]
     shown = rows.reindex(columns=["group", "path", "where", *_FIGURES, "samples", *turned])

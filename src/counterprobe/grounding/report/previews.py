@@ -162,7 +162,8 @@ def preview_files(
             ):
                 cells = [cells_of(tokens, layout) for tokens in chosen]
             marks = {"words": words, "cells": cells, "shifted": chosen[0].shifted}
-            if words or cells or pictures:
+            # Where the controls differ only in their heads, there is no region to show.
+            if (words or cells or pictures) and (pictures or len(set(chosen)) > 1):
                 about = {"probe": probe, "path": path, "partner": trial.partner}
                 shown.append(about | {"pictures": pictures} | marks)
     in_words, in_cells = (next((s for s in shown if s[key]), {}) for key in ("words", "cells"))

@@ -31,7 +31,7 @@ class FastV:
 
     name, version, repair = "fastv", 1, True
     readouts, edits = ("answer",), (Knockout,)
-    target, control = "keeping the most attended image tokens", "keeping as many at random"
+    target, control = "FastV's choice of image tokens", "as many random tokens"
     title = "Token pruning (FastV)"
     caveat = "FastV is meant to save time, so for it no loss against the plain model is a success."
 
@@ -59,6 +59,8 @@ class FastV:
         ranked = [tokens[np.argsort(-order, kind="stable")].tolist() for order in orders]
         for share in dict.fromkeys(self.keep):
             kept = min(max(round(share * len(tokens)), 1), len(tokens) - 1)
-            target, grid, *controls = (Variant(Knockout(t[kept:], None, later)) for t in ranked)
+            target, grid, *controls = (
+                Variant(Knockout(own[kept:], None, later), watch=own[:kept]) for own in ranked
+            )
             at = {"keep": share} if len(self.keep) > 1 else {}
             yield Trial(target, controls, at, baselines={"grid": grid})

@@ -31,7 +31,7 @@ class VgRefine:
 
     name, version, repair = "vgrefine", 1, True
     readouts, edits, chooses_by_result = ("answer",), (Knockout,), False
-    target, control = "VGRefine's mask", "the same mask shifted"
+    target, control = "VGRefine's choice of cells", "the same mask shifted"
     title = "Attention refinement (VGRefine)"
 
     def __post_init__(self) -> None:
@@ -97,10 +97,10 @@ class VgRefine:
         middle = [layers[(len(layers) - 1) // 2]]
 
         def masking(cells: Bools) -> Variant:
-            hidden = set(sample.image_tokens) - set(sample.region(np.flatnonzero(cells).tolist()))
-            if not hidden:
+            shown = sample.region(np.flatnonzero(cells).tolist())
+            if not (hidden := set(sample.image_tokens) - set(shown)):
                 raise Unusable("no_control", "The map is even, so the mask hides nothing.")
-            return Variant(Knockout(sorted(hidden), sample.text_tokens, middle))
+            return Variant(Knockout(sorted(hidden), sample.text_tokens, middle), watch=shown)
 
         steps = (divmod(n, kept.shape[1]) for n in 1 + rng.permutation(kept.size - 1).astype(int))
         shifted = (own for step in steps if ((own := np.roll(kept, step, (0, 1))) != kept).any())
