@@ -4,7 +4,9 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -14,7 +16,7 @@ from counterprobe.grounding import job
 from counterprobe.grounding.audit.export import Export
 from counterprobe.grounding.audit.folder import EXPORTS, require_room, write_audit
 from counterprobe.grounding.audit.outcome import Audited
-from counterprobe.grounding.data.benchmark import as_path
+from counterprobe.grounding.data.benchmark import Benchmark, as_path
 from counterprobe.grounding.data.question import questions_digest
 from counterprobe.grounding.method.probes.order import rotations
 from counterprobe.grounding.model.local import loading_once
@@ -23,9 +25,10 @@ from counterprobe.inputs.user_code import describe_failure
 from counterprobe.options import checked
 from counterprobe.runs import StoredRun
 from counterprobe.runs.cluster import executor_for
-from counterprobe.runs.files import require_writable
 from counterprobe.runs.folder import REPORT, SUMMARY
 from counterprobe.runs.manifest import locked
+
+Given = Sequence[str | Path] | Mapping[str, Any]
 
 
 class Unfinished(RunError):
@@ -34,8 +37,8 @@ class Unfinished(RunError):
 
 @checked
 def audit(
-    benchmarks: Sequence[str | Path] | Mapping[str, Any],
-    models: Sequence[str | Path] | Mapping[str, Any],
+    benchmarks: Given,
+    models: Given,
     out: str | Path,
     *,
     images: Sequence[str | Path] = (),
@@ -65,73 +68,83 @@ def audit(
         InputError: a benchmark, the settings or the folder cannot be used.
         RunError: some runs failed. The table and the report have the others.
     """
-    folder = Path(out).expanduser()
-    sources, models = _named(benchmarks, "benchmark"), _named(models, "model")
-    if len(images) not in (0, 1, len(sources)):
-        raise InputError(f"Give --images once, or once for each of the {len(sources)} benchmarks.")
-    studies, read, exports, keys = {}, {}, {}, {}
-    for (name, source), own in zip(
-        sources.items(), [*(images or [None])] * len(sources), strict=False
-    ):
-        study = Grounding(source, "unnamed", own, **settings)
-        read[name] = whole = job.benchmark_of(replace(study, limit=None))
-        order = ["order"] * any(rotations(question.choices) for question in whole.questions)
-        studies[name] = replace(study, probes=["image", *order, *study.probes])
-        keys[name] = _folder_name(name, questions_digest(whole.questions))
-        if export:
-            # Benchmarks of one file name are told apart by their folders.
-            inner = Path(folder, EXPORTS, *map(_file_name, name.split("/")[:-1]))
-            exports[name] = Export(as_path(source), whole, inner, _file_name(name.split("/")[-1]))
-    targets = [path for own in exports.values() for path in (own.reasons, *own.targets.values())]
-    if len({str(path).casefold() for path in targets}) < len(targets):
-        raise InputError("--export would write two benchmarks to one file. Rename one of them.")
+    folder, named = Path(out).expanduser(), _named(models, "model")
+    studies, read = _studies(benchmarks, images, settings)
+    exports = _exports(studies, read, folder / EXPORTS) if export else {}
+    keys = {name: _folder_name(name, questions_digest(own.questions)) for name, own in read.items()}
+    stored = {"benchmarks": list(studies), "models": list(named), "export": export} | settings
     runs: dict[str, dict[str, StoredRun]] = {name: {} for name in studies}
-    failures: dict[str, Exception] = {}
-    options = {"workers": workers, "progress": progress, "keep_going": keep_going, "report": False}
+    failures: dict[str, type[Exception]] = {}
+
+    def audit_one(model: str, name: str) -> None:
+        study = replace(studies[name], model=named[model])
+        identity = repr(job.model_of(study).identify(study).digests)
+        inner = folder / "runs" / _folder_name(model, identity) / keys[name]
+        options: dict[str, Any] = {"progress": progress, "keep_going": keep_going, "report": False}
+        finished = run(study, inner, workers=workers, scheduler=executor, **options)
+        if "image_accuracy" not in finished.findings:
+            raise InputError("No question has another image to be asked with. Give more images.")
+        runs[name][model] = finished
+        if report and not _has_report(inner):
+            finished.report()
+
+    def write(exports: Mapping[str, Export], lacking: Sequence[str]) -> None:
+        if audited := {name: Audited(read[name], own) for name, own in runs.items() if own}:
+            write_audit(folder, audited, exports, lacking, stored)
+
     with locked(folder), executor_for(workers, scheduler) as executor:
-        require_room(folder)
-        require_writable(*targets)
-        for model, given in models.items():
+        require_room(folder, exports)
+        for model in named:
             with loading_once():
-                for name, study in studies.items():
+                for name in studies:
                     if progress:
                         say(f"{model} on {name}", aside=True)
                     try:
-                        study = replace(study, model=given)
-                        identity = repr(job.model_of(study).identify(study).digests)
-                        inner = folder / "runs" / _folder_name(model, identity) / keys[name]
-                        runs[name][model] = _tested(
-                            run(study, inner, scheduler=executor, **options)
-                        )
-                        if report and not _has_report(inner):
-                            Run(inner).report()
-                    # Whatever one model does, the others' results are wanted.
+                        audit_one(model, name)
+                    # The others' results are wanted whatever one model does. Its error is not
+                    # kept, since that would keep its weights in memory.
                     except Exception as error:
-                        failures[f"{model} on {name} failed: {_cause(error)}"] = error
-        if not any(runs.values()):
-            kind = (
-                InputError
-                if all(isinstance(e, InputError) for e in failures.values())
-                else RunError
-            )
-            raise kind("\n".join(failures)) from next(iter(failures.values()))
-        audited = {name: Audited(read[name], own) for name, own in runs.items() if own}
-        stored = {"benchmarks": list(sources), "models": list(models), "export": export} | settings
-        write_audit(folder, audited, exports, list(failures), stored)
+                        failures[f"{model} on {name} failed: {_cause(error)}"] = type(error)
+                    except BaseException:
+                        with suppress(Exception):
+                            write({}, [*failures, f"The audit was stopped at {model} on {name}."])
+                        raise
+        write(exports, list(failures))
+    if not any(runs.values()):
+        is_input = all(issubclass(kind, InputError) for kind in failures.values())
+        raise (InputError if is_input else RunError)("\n".join(failures))
     if report:
         Run(folder).report()
     if failures:
-        kept = (
-            f"The table in {folder} has the other results. Repeat the command to try these again."
-        )
-        raise Unfinished("\n".join([*failures, kept])) from next(iter(failures.values()))
+        kept = f"{folder} has the table of the others. Repeat the command to try these again."
+        raise Unfinished("\n".join([*failures, kept]))
     return Run(folder)
 
 
-def _tested(finished: Run) -> Run:
-    if "image_accuracy" not in finished.findings:
-        raise InputError("No question has another image to be asked with. Give more images.")
-    return finished
+def _studies(
+    benchmarks: Given, images: Sequence[str | Path], settings: Mapping[str, Any]
+) -> tuple[dict[str, Grounding], dict[str, Benchmark]]:
+    """By name, each benchmark's study, which still lacks its model, and all of its questions."""
+    sources, studies, read = _named(benchmarks, "benchmark"), {}, {}
+    if len(images) not in (0, 1, len(sources)):
+        raise InputError(f"Give --images once, or once for each of the {len(sources)} benchmarks.")
+    for (name, source), own in zip(sources.items(), cycle([*images] or [None])):
+        study = Grounding(source, "unnamed", own, **settings)
+        read[name] = job.benchmark_of(replace(study, limit=None))
+        has_orders = any(rotations(q.choices) for q in read[name].questions[: study.limit])
+        studies[name] = replace(study, probes=["image", *["order"] * has_orders, *study.probes])
+    return studies, read
+
+
+def _exports(
+    studies: Mapping[str, Grounding], read: Mapping[str, Benchmark], folder: Path
+) -> dict[str, Export]:
+    """Benchmarks of one file name are told apart by their folders."""
+    exports = {}
+    for name, study in studies.items():
+        *inner, last = map(_file_name, name.split("/"))
+        exports[name] = Export(as_path(study.questions), read[name], Path(folder, *inner), last)
+    return exports
 
 
 def _has_report(folder: Path) -> bool:
@@ -143,7 +156,7 @@ def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, InputError | RunError) else describe_failure(error)
 
 
-def _named(given: Sequence[str | Path] | Mapping[str, Any], noun: str) -> dict[str, Any]:
+def _named(given: Given, noun: str) -> dict[str, Any]:
     """A file or folder has the shortest ending of its path that tells it from the others."""
     if isinstance(given, Mapping) and given:
         return {str(name): value for name, value in given.items()}

@@ -120,6 +120,13 @@ def test_one_models_failure_loses_nothing(toys, audit, tmp_path):
     assert "broken on red failed" in run.summary["warnings"][0]
 
 
+def test_a_stopped_audit_has_the_table_so_far(toys, audit, tmp_path, interrupt):
+    with interrupt(after=10):
+        audit(half_red(tmp_path, count=8), ["looks", "reads"], export=True)
+    assert Run(tmp_path / "out").table("audit")["model"].tolist() == ["looks"]
+    assert not (tmp_path / "out" / "needs_image").exists()
+
+
 def test_questions_that_were_not_asked_are_kept_and_counted(toys, audit, tmp_path):
     run = audit(half_red(tmp_path), "reads", export=True, limit=30)
     assert len((run.path / "needs_image" / "red.jsonl").read_text().splitlines()) == 28

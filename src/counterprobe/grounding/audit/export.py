@@ -13,12 +13,13 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from counterprobe.errors import InputError
+from counterprobe.errors import InputError, RunError
 from counterprobe.grounding.data.benchmark import Benchmark
 from counterprobe.grounding.data.expected import as_text
 from counterprobe.grounding.data.joins import answer_records
 from counterprobe.grounding.data.layouts import LAYOUTS
 from counterprobe.grounding.data.question import Question
+from counterprobe.inputs.digests import content_digest
 from counterprobe.inputs.records import Record, field_name, read_records, without_title
 from counterprobe.inputs.text import read_lines
 from counterprobe.runs.files import replacing
@@ -51,6 +52,7 @@ class Export:
             else folder / file.relative_to(_top(self._answers).parent)
             for file in self._files
         }
+        self._digests = {file: content_digest(file) for file in self._files}
         self._borrowed = _borrowed_images(source) if read.layout == "vlmevalkit" else {}
         for file, own in self._files.items():
             lines = [_line(record) for record in own if _line(record)]
@@ -63,6 +65,9 @@ class Export:
                 )
 
     def write(self, dropped: Sequence[Question]) -> None:
+        for file, digest in self._digests.items():
+            if content_digest(file) != digest:
+                raise RunError(f"{file} has changed since it was read. Repeat the command.")
         gone = {(q.origin.file, q.origin.index) for q in dropped}
         ids = {q.id for q in dropped} - {
             q.id for q in self._questions if (q.origin.file, q.origin.index) not in gone

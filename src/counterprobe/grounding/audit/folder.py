@@ -15,7 +15,14 @@ from counterprobe.grounding.audit.outcome import Audited
 from counterprobe.grounding.audit.paper import latex, markdown
 from counterprobe.report import write_csv
 from counterprobe.runs import Outcome, Skip, StoredRun
-from counterprobe.runs.files import remove, require_ours, superseding, write_bytes, write_json
+from counterprobe.runs.files import (
+    remove,
+    require_ours,
+    require_writable,
+    superseding,
+    write_bytes,
+    write_json,
+)
 from counterprobe.runs.folder import MANIFEST, REPORT, write_outcome, write_skips
 from counterprobe.runs.manifest import FIGURES, TABLES, new_manifest
 
@@ -26,7 +33,11 @@ _EXPORTED = (
 )
 
 
-def require_room(folder: Path) -> None:
+def require_room(folder: Path, exports: Mapping[str, Export]) -> None:
+    targets = [path for own in exports.values() for path in (own.reasons, *own.targets.values())]
+    if len({str(path).casefold() for path in targets}) < len(targets):
+        raise InputError("--export would write two benchmarks to one file. Rename one of them.")
+    require_writable(*targets)
     require_ours(folder, [MANIFEST])
     if (folder / MANIFEST).exists() and StoredRun(folder).study != AUDIT:
         raise InputError(f"{folder} holds a run, which this would overwrite. Choose another --out.")

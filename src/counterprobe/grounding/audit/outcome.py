@@ -75,8 +75,8 @@ class Audited:
         for q in self.read.questions:
             record = (q.origin.file, q.origin.index) if q.origin.file else q.sample
             # MMBench's rows for the rotations of one question are millions apart, and go together.
-            is_numbered = self.read.layout == "vlmevalkit" and q.id.isdecimal()
-            records[int(q.id) % 10**6 if is_numbered else record].append(q)
+            index = str(q.fields.get("index")) if self.read.layout == "vlmevalkit" else ""
+            records[int(index) % 10**6 if index.isdecimal() else record].append(q)
         leaking = set(found.index[found["leak"]])
         return [q for own in records.values() if leaking >= {q.sample for q in own} for q in own]
 

@@ -65,7 +65,7 @@ def _sides(shown: pd.DataFrame) -> str:
 
 def _in_latex(text: str) -> str:
     def escaped(letter: str) -> str:
-        base, *accents = unicodedata.normalize("NFD", letter)
+        base, *accents = list(unicodedata.normalize("NFD", letter))
         if letter in _LATEX or " " <= letter <= "~":
             return _LATEX.get(letter, letter)
         if base.isascii() and base.isalpha() and "".join(accents) in _ACCENTS:

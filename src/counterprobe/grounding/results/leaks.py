@@ -21,6 +21,7 @@ _LEAST = float(np.log(2))
 _MOST_SOUND_DROPPED, _ALPHA = 0.1, 0.01
 # Evidence of this many times the strongest that luck gave, in so many tries, is believed at once.
 _OVERWHELMING, _TRIES = 3, 15
+_QUESTIONS_A_NAT = 3
 _KEYS = ["sample", "kind", "peers", "choice"]
 
 
@@ -117,12 +118,10 @@ def _threshold(evidence: Floats, luck: Floats) -> tuple[float, float]:
     lucky = luck * len(evidence)
     spared = lucky <= _MOST_SOUND_DROPPED * (len(evidence) - hits + lucky)
     gain = np.where(spared & (evidence >= _LEAST), hits - 2 * lucky, 0)
-    if (most := gain.max()) <= 0:
-        return np.inf, 0
-    # The counts are noisy, so of the thresholds that do about as well, that at the widest gap wins.
+    # The counts are noisy, so a gap just below a threshold speaks for it too.
     gaps = evidence - np.append(np.sort(evidence), 0)[len(evidence) - hits - 1].clip(0)
-    best = np.argmax(np.where(gain >= max(most - 1 - np.sqrt(most), most / 2), gaps, -1))
-    return evidence[best], lucky[best]
+    best = np.argmax((gain > 0) * (gain + _QUESTIONS_A_NAT * gaps.clip(max=2)))
+    return (evidence[best], lucky[best]) if gain[best] > 0 else (np.inf, 0)
 
 
 def _beats_luck(hits: int, lucky: float, odds: float) -> bool:
