@@ -14,7 +14,8 @@ def in_split(data: Dataset, split: str | None, learnt: str = "train") -> list[Sa
     """By default the held-out samples: a predictor needs whatever it has memorised."""
     names = {sample.split for sample in data.samples}
     if split is None:
-        wanted = set(data.held_out) - {learnt} or names - {learnt} or names
+        unlearnt = {sample.split for sample in data.samples if sample.split_for_training != learnt}
+        wanted = set(data.held_out) - {learnt} or unlearnt or names
     elif split_name(split) in names:
         wanted = {split_name(split)}
     elif split == "all":

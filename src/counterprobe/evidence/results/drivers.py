@@ -23,7 +23,7 @@ def drivers(
     if predicted.isna().all():
         totals = first_output(shapley).groupby("sample").value.sum()
         predicted = (totals < 0).map({True: "a lower intensity", False: "a higher intensity"})
-    spoken = stretches.word.map(public, "ignore").astype("str")
+    spoken = stretches.word.map(public, "ignore").astype("string")
     words = spoken.str.casefold().str.strip(punctuation + "“”‘’。，")
     rows = stretches.assign(
         predicted=stretches["sample"].map(predicted),
@@ -43,7 +43,9 @@ def drivers(
                     labels | {key: value} | _mean(own[own[key] == value], ALPHA / max(tested, 1))
                     for value in chosen.index
                 ]
-    return pd.DataFrame(found, columns=_COLUMNS.split()).astype({"word": "str", "tenth": "Int64"})
+    # Before pandas 3, the type `str` would turn a missing word into the word "nan".
+    types = {"word": "string", "tenth": "Int64"}
+    return pd.DataFrame(found, columns=_COLUMNS.split()).astype(types)
 
 
 def _mean(rows: pd.DataFrame, alpha: float) -> dict[str, float]:
