@@ -35,6 +35,16 @@ def test_each_limit_is_refused_before_any_work(tmp_path):
         assert not (tmp_path / "run").exists()
 
 
+def test_too_many_labels_are_refused_without_reading_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("counterprobe.codes.data.layouts.MOST_LETTERS", 8)
+    (path := tmp_path / "a.jsonl").write_text('{"word": [1, 2, 1, 2]}\n' * 2)
+    assert len(read_sequences(path)) == 2
+    # The last line would be refused for another reason, if it were reached.
+    path.write_text('{"word": [1, 2, 1, 2]}\n' * 3 + '{"word": [1], "Word": [2]}\n')
+    with pytest.raises(InputError, match="column 'word': past the limit of 8 rows"):
+        read_sequences(path)
+
+
 def test_too_many_letters_are_refused_without_reading_on(tmp_path, monkeypatch):
     monkeypatch.setattr("counterprobe.codes.data.layouts.MOST_LETTERS", 8)
     path = tmp_path / "a.fa"

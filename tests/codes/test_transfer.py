@@ -147,6 +147,16 @@ def test_position_alone_neither_transfers_nor_carries_a_label(letters):
     assert transfer(pairs, texts, **settings).findings["transfer"].verdict == "above"
 
 
+def test_position_alone_knows_no_letter_at_any_offset():
+    rng = np.random.default_rng(0)
+    numbers = rng.integers(4, size=(96, 60))
+    numbers = np.where(rng.random(numbers.shape) < 0.6, numbers[0], numbers)
+    texts = ["".join("ACGU"[n] for n in row) for row in numbers]
+    for codes, known_at in ((numbers * 60 + range(60), []), (np.roll(numbers, -1, axis=1), [1])):
+        offsets = transfer(codes, texts, k=2, split="random", shuffles=5).tables["offsets"]
+        assert offsets["offset"][offsets["verdict"] == "above"].tolist() == known_at
+
+
 def test_a_hash_does_not_pass_on_families_that_are_near_copies():
     texts, _ = generated.families(members=2)
     places = [np.arange(len(text)) + 100 * (n // 2) for n, text in enumerate(texts)]

@@ -97,13 +97,16 @@ def layout_of(path: Path, heading: str | None = None) -> str:
 
 def table(path: Path, columns: Mapping[str, str], limit: int | None) -> Iterable[Record]:
     """JSON Lines, JSON, CSV or Parquet. `columns` has the column of each field that was named."""
-    letters, heading = 0, columns.get("sequence", "sequence")
+    heading, sizes = columns.get("sequence", "sequence"), Counter[str]()
 
     def keep(name: str, value: Any) -> Any:
-        nonlocal letters
         if name == heading and isinstance(value, str):
-            letters += len(value) - value.count("-") - value.count(".")
-            require_few_letters(letters, str(path))
+            sizes[name] += len(value) - value.count("-") - value.count(".")
+            require_few_letters(sizes[name], str(path))
+        elif type(value) is list and name != "audio" and (not columns or name in columns.values()):
+            # Beside letters, a list may be anything else, and the letters' limit holds for labels.
+            sizes[name] += len(value) * (not sizes[heading])
+            require_few_letters(sizes[name], f"{path}, column {name!r}", "rows")
         # A string for each row's label would take more memory than the whole study.
         if type(value) is list:
             return [sys.intern(item) if type(item) is str else item for item in value]
@@ -123,10 +126,10 @@ def table(path: Path, columns: Mapping[str, str], limit: int | None) -> Iterable
         ) from None
 
 
-def require_few_letters(letters: int, place: str) -> None:
-    if letters > MOST_LETTERS:
+def require_few_letters(count: int, place: str, unit: str = "letters") -> None:
+    if count > MOST_LETTERS:
         raise InputError(
-            f"{place}: past the limit of {MOST_LETTERS:,} letters. Use a sample, or --limit."
+            f"{place}: past the limit of {MOST_LETTERS:,} {unit}. Use a sample, or --limit."
         )
 
 

@@ -41,14 +41,15 @@ class Bits:
         self._kept = list(itertools.islice(self._controls(), kept))
 
     def about_letters(self) -> Frames:
-        """The frame `bits` for the letter at each offset from −k to +k."""
-        rows, k = self._design.rows, self._design.k
-        tables = {offset: rows.letters_at(offset) for offset in range(-k, k + 1)}
-        return joined(
-            {"bits": self._sums(table, self._versions()).assign(label=LETTER, offset=offset)}
-            for offset, letters in tables.items()
-            if (table := self._table(letters))
-        )
+        """The frames `bits` and `letter_position_bits`, for the letter at each offset to ±k."""
+        rows, k, parts = self._design.rows, self._design.k, []
+        clocks = (draw for clock in self._design.clocks for draw in clock.draws(self._codes))
+        versions = {"bits": [*self._versions()], "letter_position_bits": [self._codes, *clocks]}
+        for offset in range(-k, k + 1):
+            if table := self._table(rows.letters_at(offset)):
+                sums = {name: self._sums(table, own) for name, own in versions.items()}
+                parts.append({n: s.assign(label=LETTER, offset=offset) for n, s in sums.items()})
+        return joined(parts)
 
     def about_labels(self, labels: Mapping[str, Label], *, explain: bool) -> Frames:
         """The frames `bits`, `position_bits`, `purity`, and those that only `explain`."""

@@ -248,7 +248,8 @@ def _letters(run: StoredRun) -> Section:
         figures.offsets_figure(offsets, k, metrics.get("direction") == "backward"),
         "First, what a code tells of the letter at each offset. Second, the same less the "
         "control. Bars are 95 % intervals of that difference, and hold for all offsets at once. "
-        f"At offset 0 the control is the same by construction.{_of_best(run)}",
+        "The control keeps each code's letter, so at offset 0 it is the same by construction. "
+        f"Where position explains over a third of the gain, it keeps that too.{_of_best(run)}",
         [_numbers(offsets, "Bits at each offset", bits=True)],
     )
     by_letters = Plot(

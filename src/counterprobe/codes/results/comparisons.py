@@ -28,6 +28,7 @@ _EXPLAINED = 1 / 3
 # Rows are matched only nearly, so a pure clock keeps a little of what position explains.
 _SLACK = 0.1
 _SUGGESTIVE = 0.3
+_ROUNDING = 1e-12
 _RANKS = ("below", "negligible", "unclear", "above")
 
 
@@ -96,7 +97,9 @@ class Comparison:
             means = clocks.mean(axis=(0, 2))
             best = np.take_along_axis(clocks, means.argmax(axis=0)[None, None, None], axis=1)[:, 0]
             explained = means.max(axis=0) - base
-            by_position = (gain > 2 * spread(controls)) & (explained > _EXPLAINED * gain)
+            # Where the control changes nothing, the gain and the spread are both mere rounding.
+            has_gain = gain > 2 * spread(controls) + _ROUNDING
+            by_position = has_gain & (explained > _EXPLAINED * gain)
             repeated = best[:, np.arange(controls.shape[1]) % CLOCK_DRAWS]
             controls = np.where(by_position, repeated, controls)
         result = compare(target, controls, seed, luck, margin, tests)

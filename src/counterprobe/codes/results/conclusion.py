@@ -116,8 +116,11 @@ def _add_kmers(
     by_letters = (totals["hits"] / totals["rows"]).rename("accuracy")
     metrics["letter_accuracy"] = float(by_letters[1])
     if "logos" in frames:
-        _, offsets, bits = bits_per_row(frames["bits"][frames["bits"]["label"] == LETTER], "offset")
-        found = Comparison.of(pd.Index([]), bits[:, 0], bits[:, 1:], seed, in_bits=True)
+        sums = frames["bits"][frames["bits"]["label"] == LETTER]
+        scored, offsets, bits = bits_per_row(sums, "offset")
+        clocks = frames.get("letter_position_bits")
+        placed = None if clocks is None else bits_per_row(clocks, "offset")[2][:, 1:]
+        found = Comparison.of(scored, bits[:, 0], bits[:, 1:], seed, placed=placed, in_bits=True)
         tables["offsets"] = pd.DataFrame({"offset": offsets, **_bit_columns(found)})
         tables["ladder"] = by_letters.reset_index()
         metrics["letters_known"] = letters_known(by_letters.to_numpy(), metrics["accuracy"])
