@@ -56,7 +56,7 @@ class EncodersAlone:
     @torch.inference_mode()
     def encode(self, path):
         video, options = Video.at(path), {"sampling_rate": RATE, "return_tensors": "pt"}
-        sound, frames = video.whole_sound(RATE), video.frames(Features.frame_rate)
+        sound, frames = video.sound(RATE), video.frames(Features.frame_rate)
         mel, samples = self.speech(sound, **options), self.sound(sound, **options)
         pixels = self.pixels([image for image, *_ in frames], return_tensors="pt")
         start = time.process_time()

@@ -85,7 +85,7 @@ def test_a_saved_tokenizer_encodes_new_embeddings(tmp_path):
     with pytest.raises(InputError, match="4 wide"):
         loaded.encode(new[:, :4])
     new[7, 1] = np.inf
-    with pytest.raises(InputError, match=r"Row 7 .* not finite"):
+    with pytest.raises(InputError, match=r"Row 7: .* not finite"):
         loaded.encode(new)
 
 

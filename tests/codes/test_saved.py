@@ -1,3 +1,5 @@
+import mmap
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -41,10 +43,27 @@ def test_each_format_is_read_and_a_cut_file_refused(tmp_path, name):
 def test_only_packed_arrays_have_a_size_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(saved, "LARGEST_UNPACKED", 10)
     for name in ("a.npz", "packed.npz"):
-        WRITERS[name](tmp_path / name, ARRAYS)
-    assert isinstance(saved.open_embeddings(tmp_path / "a.npz")[0], np.memmap)
+        WRITERS[name](tmp_path / name, ARRAYS | {"x": np.zeros((4, 1 << 16))})
+    assert isinstance(saved.open_embeddings(tmp_path / "a.npz")[0].base, mmap.mmap)
     with pytest.raises(InputError, match="unpacks to more"):
         saved.open_embeddings(tmp_path / "packed.npz")
+
+
+def test_embeddings_with_a_changed_byte_are_refused(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.zeros((4, 1 << 16)), sid=ARRAYS["sid"])
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="damaged"):
+        saved.open_embeddings(path)
+
+
+def test_a_large_matrix_stored_by_column_is_mapped(tmp_path, monkeypatch):
+    monkeypatch.setattr("counterprobe.inputs.npz._SMALLEST_BY_COLUMN", 1)
+    WRITERS["columns.npz"](tmp_path / "a.npz", ARRAYS)
+    x = saved.open_embeddings(tmp_path / "a.npz")[0]
+    assert isinstance(x.base, mmap.mmap)
+    assert x.tolist() == ARRAYS["x"].tolist()
 
 
 class Touches:

@@ -131,7 +131,7 @@ def test_a_video_with_many_streams_and_one_outside_the_folder(real_data):
     video = video_of(real_data / "clips", "nasa_13013")
     assert video.frame(6.5) is not None
     assert video.picture_length == pytest.approx(13, abs=0.1)
-    assert np.nanmax(video.sound()) > 0
+    assert np.nanmax(video.sound(8000)) > 0
     assert "2 video streams" in video.notes[0]
     assert video_of(real_data / "grid", "../clips/nasa_13013").path is None
 

@@ -55,6 +55,14 @@ def test_a_words_score_is_what_deleting_it_costs(tmp_path, encoders, engine):
     assert any("'2'" in w and "13 tokens" in w for w in run.summary["warnings"])
 
 
+def test_a_table_whose_groups_have_changed_is_another_input(tmp_path, encoders):
+    path = table(tmp_path, "text,genre\ngood,a\nbad,b\n")
+    study = Evidence(path, encoders["text classifier"], by="genre")
+    before = study.prepare().inputs
+    table(tmp_path, "text,genre\ngood,b\nbad,a\n")
+    assert study.prepare().inputs != before
+
+
 def test_a_slices_score_is_what_silencing_it_costs(tmp_path, encoders):
     folder = encoders["audio classifier"]
     path = record(tmp_path / "clips/a.wav", beep(0.1, 0.2, seconds=0.5))

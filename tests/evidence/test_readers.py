@@ -7,7 +7,7 @@ import pytest
 
 from counterprobe import InputError
 from counterprobe.evidence import read_dataset
-from counterprobe.evidence.data import npz
+from counterprobe.evidence.data import formats
 from tests.evidence.cases import save
 
 
@@ -158,7 +158,7 @@ def test_missing_cut_and_oversized_files(tmp_path, monkeypatch):
         with pytest.raises(InputError, match="cut short"):
             read_dataset(tmp_path / name)
     np.savez_compressed(path, audio=np.zeros((100, 100, 100)))
-    monkeypatch.setattr(npz, "MOST_UNPACKED_BYTES", 1 << 20)
+    monkeypatch.setattr(formats, "MOST_UNPACKED_BYTES", 1 << 20)
     with pytest.raises(InputError, match="past the limit"):
         read_dataset(path)
 

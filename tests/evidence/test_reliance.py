@@ -98,13 +98,29 @@ def test_the_functions_take_a_fill_too():
         explain(additive, features, fill={"audio": [1, 2]})
 
 
-@pytest.mark.parametrize("function", [explain, occlusion])
-def test_the_functions_do_not_measure_an_offset(function):
-    features = {"audio": noise()["audio"] - 8}
+def test_the_functions_do_not_measure_an_offset():
+    audio = noise()["audio"]
+    features = {"audio": audio - 8}
+    found = occlusion(additive, features, widths=[1])["audio"][0, :, 1]
+    np.testing.assert_allclose(found, audio[:, 0] - audio[:, 0].mean(), atol=1e-4)
     with pytest.raises(InputError, match=r"audio lies far from 0.*fill="):
-        function(additive, features)
-    function(additive, features, fill={"audio": -8})
-    function(lambda x, seen: additive({"a": x["audio"] * seen["audio"][..., None]}, seen), features)
+        explain(additive, features)
+    # The sample's own mean is no fill for a whole modality: a sum would seem not to use it.
+    for fill, worth in ((-8, audio[:, 0].sum()), (features["audio"].mean(axis=0), 0)):
+        values = explain(additive, features, fill={"audio": fill}).shapley.values
+        assert values[0, 1] == pytest.approx(worth, abs=1e-3)
+    explain(lambda x, seen: additive({"a": x["audio"] * seen["audio"][..., None]}, seen), features)
+
+
+@pytest.mark.parametrize("function", [explain, occlusion])
+def test_the_functions_keep_to_float32_whatever_the_caller_has_set(function):
+    def predict(audio):
+        assert not (torch.is_autocast_enabled("cpu") or torch.backends.cudnn.allow_tf32)
+        return audio.sum(dim=(1, 2))
+
+    with torch.autocast("cpu"):
+        function(predict, {"audio": noise()["audio"]})
+        assert torch.is_autocast_enabled("cpu")
 
 
 def test_what_moves_every_logit_alike_gets_no_share_and_no_mark():
@@ -133,6 +149,7 @@ def test_the_rows_that_act_are_marked_and_a_score_is_the_fall_without_them(width
         ("train train valid test", None, [3]),
         ("Training dev dev train", None, [1, 2]),
         ("a a b b", None, [0, 1, 2, 3]),
+        ("train train NA NA", None, [0, 1, 2, 3]),
         ("train train valid test", "all", [0, 1, 2, 3]),
         ("train train valid test", "train", [0, 1]),
     ],

@@ -8,9 +8,9 @@ from markupsafe import escape
 import counterprobe
 from counterprobe import InputError
 from counterprobe.evidence import Evidence
-from counterprobe.evidence.functions import Gap, draw_router
 from counterprobe.evidence.report.methods import compare_methods
 from counterprobe.evidence.results.findings import router_sentence
+from counterprobe.evidence.router import Gap, draw_router
 from tests.evidence.cases import additive, save
 
 

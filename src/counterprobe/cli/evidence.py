@@ -118,7 +118,7 @@ def router(
     **settings: Any,
 ) -> None:
     """Draw how mofe's router weighs one sample, complete and with a gap."""
-    from counterprobe.evidence.functions import Gap, draw_router
+    from counterprobe.evidence.router import Gap, draw_router
     from counterprobe.report.spreadsheet import write_csv
     from counterprobe.runs.files import require_writable
 

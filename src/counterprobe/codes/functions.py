@@ -67,6 +67,16 @@ def transfer(
         seed: fixes the split and the shuffles.
         explain: also find the bits at each offset, `letters_known` and the figures' tables.
         engine: fast, or plain for the simple reference.
+
+    Examples:
+        Codes that store their own letter and the next, in generated sequences:
+
+        >>> letters = np.random.default_rng(0).integers(4, size=(32, 40))
+        >>> sequences = ["".join("ACGU"[n] for n in row) for row in letters]
+        >>> pairs = 4 * letters + np.roll(letters, -1, axis=1)
+        >>> outcome = transfer(pairs, sequences, k=2, explain=False)
+        >>> outcome.findings["transfer"].verdict, outcome.metrics["accuracy"]
+        ('above', 1.0)
     """
     if isinstance(codes, Mapping):
         sid = codes.get("sid", sid)
@@ -119,6 +129,7 @@ def held_out(
     """For each letter, whether `transfer` with these settings holds it out in its first fold.
 
     Fit a tokenizer on the other rows, so that it has never seen the sequences it is judged on.
+    With under 24 groups `transfer` holds out the others in turn too; a run then fits one for each.
     """
     found = as_sequences(sequences, alphabet, families)
     if not found.has_letters:

@@ -287,8 +287,6 @@ class Codes(Study):
     batch_tokens: BatchTokens = 4096
 
     def __post_init__(self) -> None:
-        if isinstance(self.training, Mapping):
-            object.__setattr__(self, "training", Training(**self.training))
         super().__post_init__()
         object.__setattr__(self, "columns", named_columns(self.columns) or None)
         if self.levels is not None:

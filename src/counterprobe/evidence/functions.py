@@ -1,24 +1,17 @@
-"""The study as plain functions: explaining one sample, and drawing its router."""
+"""The study as plain functions: explaining one sample."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import ArrayLike
-from scipy.special import softmax
 
 from counterprobe.arrays import Bools, Floats, as_floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.data.binning import bin_sample
-from counterprobe.evidence.data.reader import read_dataset
-from counterprobe.evidence.data.samples import Dataset, Sample, as_float32
-from counterprobe.evidence.data.transcript import read_transcript
-from counterprobe.evidence.data.video import video_folder, video_of
+from counterprobe.evidence.data.samples import as_float32
 from counterprobe.evidence.method.coalitions import Shapley, shapley
 from counterprobe.evidence.method.faithfulness import (
     Faithfulness,
@@ -27,19 +20,13 @@ from counterprobe.evidence.method.faithfulness import (
     find_segments,
 )
 from counterprobe.evidence.method.occlusion import occlude
-from counterprobe.evidence.method.routing import expert_names
-from counterprobe.evidence.model.checkpoint import Checkpoint, load_checkpoint
 from counterprobe.evidence.model.game import Game, ignores_hidden_rows
 from counterprobe.evidence.model.predictor import Caller, Predictor, device_of
-from counterprobe.evidence.model.text_features import tokenizer_for
 from counterprobe.evidence.model.vetting import vet, vet_for_occlusion
-from counterprobe.evidence.report.router_figure import Routing, lanes_of, router_figure
 from counterprobe.evidence.settings import (
     MOST_MODALITIES,
     NESTED_WIDTHS,
-    TOKENIZER,
     WIDTHS,
-    Layout,
     Rank,
     Value,
     require_bins,
@@ -48,9 +35,9 @@ from counterprobe.evidence.settings import (
     require_widths,
 )
 from counterprobe.evidence.tables import MEASURES
+from counterprobe.models.overriding import own_precision
 from counterprobe.options import Engine, checked
-from counterprobe.report import percent, save_figure, tables_html
-from counterprobe.report.style import plot_style
+from counterprobe.report import tables_html
 from counterprobe.stats import random_stream
 
 # In standard deviations of a feature, which take this many rows to tell.
@@ -89,6 +76,7 @@ class Explanation:
 
 
 @checked
+@own_precision()
 def explain(
     predictor: Predictor,
     features: Mapping[str, ArrayLike],
@@ -120,14 +108,34 @@ def explain(
         controls: how many sets of matched random spans are drawn.
         seed: fixes those draws.
         engine: `plain` is the slow reference.
+
+    Examples:
+        A predictor that sums the audio, in which one row stands out:
+
+        >>> audio = np.zeros((10, 1))
+        >>> audio[6] = 2
+        >>> features = {"text": np.ones((4, 1)), "audio": audio}
+        >>> found = explain(lambda text, audio: audio.sum(dim=(1, 2)), features)
+        >>> found.shapley.shares[:, 0].tolist()
+        [0.0, 1.0]
+        >>> found.segments["intensity"]
+        [Segment(modality='audio', first=6, last=6, peak=6, score=2.0)]
     """
     require_controls(controls)
     require_widths(widths)
-    game = _game(predictor, features, visible, fill, value, engine, vet)
+    game, by_own_mean = _game(predictor, features, visible, fill, value, engine, vet)
+    # Its own mean still tells a pooling predictor all, so the modality would get no share.
+    for name in by_own_mean:
+        raise InputError(
+            f"{name} lies far from 0, so hiding it with zeros would measure that offset, and "
+            "one sample does not tell what is usual. Give each feature's mean over your data, "
+            f"as fill={{{name!r}: means}}, or fill={{{name!r}: 0}} if zero does mean absent."
+        )
     return explain_game(game, rank, widths, controls, random_stream(seed, "spans"))
 
 
 @checked
+@own_precision()
 def occlusion(
     predictor: Predictor,
     features: Mapping[str, ArrayLike],
@@ -141,10 +149,11 @@ def occlusion(
     """Only the local step of `explain`: by modality, widths × bins × outputs.
 
     Each entry is the full value less the value with a window hidden around that bin. The outputs
-    are the class and then the intensity, as far as the predictor has them.
+    are the class and then the intensity, as far as the predictor has them. A modality that lies
+    far from 0 and has no `fill` is hidden with its own mean over time.
     """
     require_odd(widths)
-    game = _game(predictor, features, visible, fill, value, engine, vet_for_occlusion)
+    game, _ = _game(predictor, features, visible, fill, value, engine, vet_for_occlusion)
     deltas = occlude(game.drops, game.cells, widths)
     return {name: deltas[:, part] for name, part in game.cells.slices.items()}
 
@@ -180,7 +189,8 @@ def _game(
     value: Value,
     engine: Engine,
     check: Callable[[Game], object],
-) -> Game:
+) -> tuple[Game, list[str]]:
+    """The game, and the modalities in which it matters that their own mean is their fill."""
     if not features or not all(isinstance(name, str) for name in features):
         raise InputError("features must be a dict from each modality's name to its T × D array.")
     if visible is not None and not isinstance(visible, Mapping):
@@ -208,18 +218,16 @@ def _game(
     device = device_of(predictor)
     filled = partial(Game, caller, arrays, masks, value=value, engine=engine, device=device)
     check(game := filled(fills=[fills] if fill else []))
+    means: dict[str, Floats] = {}
     for name, seen in game.cells.seen.items():
         rows = arrays[name][masks[name]]
         if name in (fill or ()) or ignores_hidden_rows(predictor) or not _has_offset(rows):
             continue
-        hidden, other = game.cells.without([seen[::2]]), filled(fills=[fills | {name: rows[0]}])
+        hidden, mean = game.cells.without([seen[::2]]), {name: rows.mean(axis=0)}
+        other = filled(fills=[fills | mean])
         if not np.allclose(game.drops(hidden), other.drops(hidden), 1e-3, 1e-5):
-            raise InputError(
-                f"{name} lies far from 0, so hiding it with zeros would measure that offset, and "
-                "one sample does not tell what is usual. Give each feature's mean over your data, "
-                f"as fill={{{name!r}: means}}, or fill={{{name!r}: 0}} if zero does mean absent."
-            )
-    return game
+            means |= mean
+    return filled(fills=[fills | means]) if means else game, list(means)
 
 
 def _has_offset(rows: Floats) -> bool:
@@ -258,136 +266,3 @@ def _fill(name: str, given: ArrayLike, rows: Floats) -> Floats:
             f"{fill.shape}."
         )
     return fill
-
-
-@dataclass(frozen=True)
-class Gap:
-    """A stretch of bins to hide in some modalities of one sample."""
-
-    sample: str | int
-    """Its id, or else its position in the data."""
-    modalities: Sequence[str]
-    fraction: float = 0.3
-    start: float | None = None
-    """As progress from 0 to 1. By default the gap is centred."""
-
-
-@dataclass(frozen=True, eq=False)
-class RouterView:
-    scores: pd.DataFrame
-    """By sample, condition and bin: each expert's weight and each modality's visibility."""
-    summary: pd.DataFrame
-    """By sample and condition: the prediction, the exposure shares and the mean weights."""
-    notes: Sequence[str]
-
-
-def draw_router(
-    data: str | Path,
-    checkpoint: Checkpoint | str | Path,
-    gaps: Sequence[Gap],
-    out: str | Path,
-    *,
-    split: str | None = None,
-    columns: Mapping[str, str] | Sequence[str] | None = None,
-    layout: Layout | None = None,
-    videos: str | Path | None = None,
-    tokenizer: str = TOKENIZER,
-) -> RouterView:
-    """Draw each gap beside its complete sample, as `OUT.png` and `OUT.pdf`, and return the data."""
-    if not isinstance(checkpoint, Checkpoint):
-        checkpoint = load_checkpoint(checkpoint)
-    checkpoint.require_model("mofe")
-    if not gaps:
-        raise InputError("gaps is empty. Give at least one Gap.")
-    dataset = read_dataset(
-        data,
-        split=None if split == "all" else split,
-        modalities=list(checkpoint.dimensions),
-        columns=columns,
-        layout=layout,
-    )
-    checkpoint.require_fit(dataset)
-    folder, rows, notes = video_folder(videos, dataset.path), [], []
-    for gap in gaps:
-        sample = _find(dataset, gap.sample)
-        tracks, video = bin_sample(sample, checkpoint.bins), video_of(folder, sample.id)
-        needed = tokenizer_for(tokenizer) if sample.token_ids is not None else None
-        transcript = read_transcript(sample, needed)
-        lanes = lanes_of(sample, tracks, checkpoint.scaled(tracks), transcript, video)
-        conditions: dict[str, dict[str, slice]] = {"complete": {}}
-        conditions |= _hidden_bins(gap, checkpoint)
-        rows.append((lanes, [_route(checkpoint, sample, *pair) for pair in conditions.items()]))
-        notes += [f"{sample.id}: {note}" for note in (transcript.note, *video.notes) if note]
-    with plot_style():
-        save_figure(router_figure(rows), Path(out).expanduser())
-    routings = [routing for _, pair in rows for routing in pair]
-    scores = pd.concat([_scores(routing) for routing in routings], ignore_index=True)
-    return RouterView(scores, pd.DataFrame(map(_summary, routings)), list(dict.fromkeys(notes)))
-
-
-def _find(data: Dataset, wanted: str | int) -> Sample:
-    found = [sample for sample in data.samples if sample.id == wanted]
-    if not found and str(wanted).isdecimal() and str(wanted) == str(int(wanted)):
-        found = list(data.samples[int(wanted) :][:1])
-    if len(found) != 1 or found[0].is_empty:
-        raise InputError(
-            f"{data.path} has no single sample {wanted!r} with data. Give an id such as "
-            f"{data.samples[0].id!r}, or a position from 0 to {len(data.samples) - 1}."
-        )
-    return found[0]
-
-
-def _hidden_bins(gap: Gap, checkpoint: Checkpoint) -> dict[str, dict[str, slice]]:
-    """The condition's name, and what it hides."""
-    if not gap.modalities or set(gap.modalities) - set(checkpoint.dimensions):
-        raise InputError(
-            f"A gap can hide {', '.join(checkpoint.dimensions)}, not {gap.modalities}."
-        )
-    start = (1 - gap.fraction) / 2 if gap.start is None else gap.start
-    if not (0 < gap.fraction <= 1 and 0 <= start <= 1 - gap.fraction + 1e-9):
-        raise InputError("A gap's fraction must be above 0, and with its start within 0 to 1.")
-    length = max(round(gap.fraction * checkpoint.bins), 1)
-    first = min(int(start * checkpoint.bins + 1e-9), checkpoint.bins - length)
-    name = f"{percent(length / checkpoint.bins)} of {' and '.join(gap.modalities)} hidden"
-    return {name: dict.fromkeys(gap.modalities, slice(first, first + length))}
-
-
-def _route(
-    checkpoint: Checkpoint, sample: Sample, condition: str, hidden: Mapping[str, slice]
-) -> Routing:
-    features, visible = checkpoint.inputs(sample)
-    for name, bins in hidden.items():
-        visible[name][bins] = False
-    game = Game(checkpoint.predictor, features, visible, engine="plain")
-    prediction: dict[str, str | float] = {}
-    if "logits" in game.full:
-        prediction["predicted"] = checkpoint.class_names[game.explained_class]
-        prediction["confidence"] = float(softmax(game.full["logits"]).max())
-    if "intensity" in game.full:
-        prediction["intensity"] = float(game.full["intensity"][0])
-    assert game.router is not None
-    return Routing(sample.id, condition, hidden, visible, game.router, prediction)
-
-
-def _scores(routing: Routing) -> pd.DataFrame:
-    names = [f"weight_{name}" for name in expert_names(list(routing.visible))]
-    labels = {
-        "id": routing.id,
-        "condition": routing.condition,
-        "bin": np.arange(len(routing.weights)),
-    }
-    visible = {f"visible_{name}": mask for name, mask in routing.visible.items()}
-    return pd.DataFrame(labels | dict(zip(names, routing.weights.T, strict=True)) | visible)
-
-
-def _summary(routing: Routing) -> dict[str, object]:
-    names = list(routing.visible)
-    shares = zip(names, routing.exposure, strict=True)
-    means = zip(expert_names(names), routing.mean_weights, strict=True)
-    return {
-        "id": routing.id,
-        "condition": routing.condition,
-        **routing.prediction,
-        **{f"exposure_{name}": share for name, share in shares},
-        **{f"mean_weight_{name}": mean for name, mean in means},
-    }

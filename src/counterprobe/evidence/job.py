@@ -36,8 +36,9 @@ from counterprobe.evidence.resume import require_same_predictor
 from counterprobe.evidence.settings import MOST_BINS, Evidence
 from counterprobe.evidence.tables import GROUPS, RELIANCE, clusters_of, scored_by
 from counterprobe.evidence.worker import Explain, Mix, Plan, Worker
-from counterprobe.inputs.digests import file_digest, files_digest, object_digest
+from counterprobe.inputs.digests import file_digest, files_digest, object_digest, unchanged
 from counterprobe.models.devices import resolve_device
+from counterprobe.models.overriding import own_precision
 from counterprobe.report import listed
 from counterprobe.runs import SAMPLES, Job, Skip, StoredRun, Task, Work
 from counterprobe.stats import random_stream
@@ -47,6 +48,7 @@ _FILL_DONORS = 3
 FILES = ("cards/[0-9]*.md", "cards/[0-9]*.svg", "frames/[0-9]*.jpg")
 
 
+@own_precision()
 def prepare(study: Evidence) -> Job:
     resolve_device(study.device)
     if isinstance(study.predictor, Network):
@@ -64,13 +66,11 @@ def prepare(study: Evidence) -> Job:
     names = list(checkpoint.dimensions) if checkpoint else study.modalities
     given = study.data
     files = [] if hub or isinstance(given, Mapping) else data_files(Path(given).expanduser())
-    written = [file.stat().st_mtime_ns for file in files if file.exists()]
-    whole = hub.data if hub else _read(study, names)
+    with unchanged(map(str, files)):
+        whole = hub.data if hub else _read(study, names)
+        inputs["data"] = hub.data_digest if hub else data_digest(study.data)
     if study.bins is None and not checkpoint:
         _require_few_rows(whole, in_split(whole, study.split)[: study.limit])
-    inputs["data"] = hub.data_digest if hub else data_digest(study.data)
-    if written != [file.stat().st_mtime_ns for file in files]:
-        raise RunError(f"{whole.path} changed while it was read. Repeat the command.")
     trained = checkpoint.training["settings"] if checkpoint else {}
     # Samples without a split are known to be learnt only if the checkpoint comes from this data.
     learnt = split_name(trained["train_split"]) if trained.get("data") == inputs["data"] else None
@@ -293,6 +293,9 @@ def _side_inputs(study: Evidence, data: Dataset, videos: Path | None) -> dict[st
     if data.path.is_dir():
         # A sample in a file of its own takes its id from the file's name.
         digests["file names"] = object_digest([sample.id for sample in data.samples])
+    if study.by:
+        # A classifier's table is known by its texts and labels, and not by its bytes.
+        digests["groups"] = object_digest([sample.fields for sample in data.samples])
     if videos:
         digests["videos"] = files_digest({s.id: find_video(videos, s.id) for s in data.samples})
     if any(sample.token_ids is not None for sample in data.samples):

@@ -20,6 +20,7 @@ from counterprobe.evidence.model.vetting import HALF_ROUNDING, SINGLE_ROUNDING
 from counterprobe.evidence.worker import Explain, Worker
 from counterprobe.inputs.digests import as_json
 from counterprobe.models.devices import is_out_of_memory
+from counterprobe.models.overriding import own_precision
 from counterprobe.runs import SAMPLES, StoredRun
 
 _TABLES = ("predictions", "shapley", "local", "utility")
@@ -28,6 +29,7 @@ _ROWS_PER_SAMPLE = 12
 _TOLERANCE = 1e-4
 
 
+@own_precision()
 def require_same_predictor(run: StoredRun, worker: Worker, tasks: Sequence[Explain]) -> None:
     if change := _first_change(run, worker, {task.index: task for task in tasks}):
         raise InputError(

@@ -16,6 +16,7 @@ from counterprobe.options import (
     Settings,
     Study,
     between_commas,
+    named_columns,
 )
 
 TOKENIZER = "google-bert/bert-base-uncased"
@@ -61,14 +62,6 @@ Layout = Literal["arrays", "mmsa", "multibench", "table", "mmsa-table", "meld"]
 ChosenLayout = Annotated[
     Layout | None, Option("How the data is laid out.", default_is="the one that is recognised")
 ]
-
-
-def named_columns(pairs: Mapping[str, str] | Sequence[str] | None) -> dict[str, str]:
-    if pairs is None or isinstance(pairs, Mapping):
-        return dict(pairs or {})
-    if wrong := [pair for pair in pairs if not all(pair.partition("="))]:
-        raise InputError(f"--column takes FIELD=NAME, as in label=Emotion, not {wrong[0]!r}.")
-    return dict(pair.split("=", 1) for pair in pairs)
 
 
 Columns = Annotated[

@@ -1,1 +1,1 @@
-"""Reading users' text files as they were really saved."""
+"""Reading users' files as they were really saved."""

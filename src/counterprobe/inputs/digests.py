@@ -34,7 +34,6 @@ UNKNOWN = "unknown"
 LEDGER = ".counterprobe-files.txt"
 """The list of what a command wrote in a folder."""
 
-_BLOCK = 1 << 16
 _MOST_ITEMS_SHOWN = 1000
 _LOADED = (".safetensors", ".bin", ".json", ".jinja", ".model", ".pkl", ".npz")
 _WITHOUT_EFFECT = (io.TextIOBase, TypeVar, type(threading.Lock()), type(threading.RLock()))
@@ -98,11 +97,8 @@ def content_digest(path: Path) -> str:
     if path.is_dir():
         return files_digest({f.relative_to(path).as_posix(): f for f in _files_in(path, set())})
     _stamps[path.absolute()] = _stamp(path)
-    digest = xxhash.xxh3_128()
-    with reading(path), path.open("rb", buffering=0) as file:
-        while block := file.read(4 * _BLOCK):
-            digest.update(block)
-    return digest.hexdigest()
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def files_digest(files: Mapping[str, Path | None]) -> str:

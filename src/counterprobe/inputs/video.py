@@ -25,7 +25,6 @@ SOUND_SUFFIXES = (
 RECORDING_SUFFIXES = VIDEO_SUFFIXES + SOUND_SUFFIXES
 
 _THUMBNAIL = 360
-_WAVE_RATE = 8000
 # In seconds, and as a share of the stated length. Headers are seldom exact.
 _SHORTFALL = 0.5, 0.1
 
@@ -111,28 +110,14 @@ class Video:
             if not count:
                 yield _upright(frame, container), max(start, 0), max(end, 0)
 
-    def whole_sound(self, rate: int, longest: float = math.inf) -> Floats | None:
-        """In mono, from time 0. Unlike `sound`, it refuses a damaged file."""
+    def sound(self, rate: int, longest: float = math.inf) -> Floats | None:
+        """In mono, from time 0. Raises `Undecodable` for a damaged file."""
         if self.path is None or not self.has_sound:
             return None
         with decoding(self.path) as container:
             # A recorder whose microphone is off may write a track with nothing in it.
             is_empty = not any(p.size for p in container.demux(container.streams.best("audio")))
         return None if is_empty else read_sound(self.path, rate, longest)
-
-    def sound(self) -> Floats | None:
-        """The sound in mono over `sound_length`, with NaN where a cut file has none."""
-        if self.path is None or self.sound_length is None:
-            return None
-        resampler, pieces = av.AudioResampler("flt", "mono", _WAVE_RATE), []
-        try:
-            with decoding(self.path) as container:
-                for frame in container.decode(container.streams.best("audio")):
-                    pieces += [piece.to_ndarray()[0] for piece in resampler.resample(frame)]
-        except Undecodable:
-            self.notes.append("The video's sound is cut or damaged.")
-        size = max(round(self.sound_length * _WAVE_RATE), 1)
-        return np.concatenate([*pieces, np.full(size, np.nan)])[:size]
 
     def _length(self, container: Any, stream: Any, kind: str) -> float | None:
         if stream is None:

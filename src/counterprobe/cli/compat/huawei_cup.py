@@ -93,7 +93,7 @@ def router_heatmaps(output_dir: OutputDir, checkpoints: Checkpoints = None) -> N
     samples = _in_data(_TO_EXPLAIN)
     mofe = checkpoints / "mofe" if checkpoints else _mofe_of_q3(output_dir)
 
-    from counterprobe.evidence.functions import Gap, draw_router
+    from counterprobe.evidence.router import Gap, draw_router
     from counterprobe.report.spreadsheet import write_csv
     from counterprobe.runs.files import require_writable, write_json
 

@@ -1,10 +1,8 @@
 """Someone else's embeddings or codes, from a file or from memory, with each row's record."""
 
-import math
 import pickle
-import struct
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +14,9 @@ from counterprobe.arrays import Floats, Integers, as_array
 from counterprobe.codes.data.sequences import Sequences
 from counterprobe.codes.settings import LARGEST_UNPACKED, LARGEST_VOCABULARY, MOST_CODEBOOKS
 from counterprobe.errors import InputError
+from counterprobe.inputs.npz import members_of, read_npz
 from counterprobe.inputs.text import other_file_kind, reading
 
-# The lengths of a zip member's name and extra field, which end its local header.
-_LOCAL_HEADER = struct.Struct("<26xHH")
 _ROWS_AT_ONCE = 8192
 
 
@@ -34,7 +31,7 @@ def as_matrix(x: Any, name: str = "Embeddings") -> Any:
     if hasattr(x, "detach"):
         x, real = x.detach(), not x.is_complex()
     else:
-        x = x if isinstance(x, np.memmap) else as_array(x, name)
+        x = as_array(x, name)
         real = x.dtype.kind in "fiub"
     if x.ndim != 2 or not x.shape[1] or not real:
         raise InputError(
@@ -44,19 +41,6 @@ def as_matrix(x: Any, name: str = "Embeddings") -> Any:
     return x
 
 
-class NotFiniteError(InputError):
-    """Carries the row, so that a caller can name the file and the sequence."""
-
-    @property
-    def row(self) -> int:
-        return self.args[0]
-
-    def __str__(self) -> str:
-        return (
-            f"Row {self.row} of the embeddings is not finite (NaN or infinity). Compute it again."
-        )
-
-
 def take_rows(x: Any, rows: Integers) -> Floats:
     """The `rows` of an array, or of a tensor on any device, in float32."""
     if isinstance(x, np.ndarray):
@@ -64,26 +48,24 @@ def take_rows(x: Any, rows: Integers) -> Floats:
     return x[rows].float().cpu().numpy()
 
 
-def finite_blocks(x: Any, rows: Integers) -> Iterator[Floats]:
-    """The `rows` of `x`, some thousands at a time."""
+def finite_blocks(
+    x: Any, rows: Integers, place: Callable[[int], str] = "Row {}".format
+) -> Iterator[Floats]:
+    """The `rows` of `x`, some thousands at a time. `place` names a row that is refused."""
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         block = take_rows(x, rows[start : start + _ROWS_AT_ONCE])
         if not (finite := np.isfinite(block).all(axis=1)).all():
-            raise NotFiniteError(int(rows[start + finite.argmin()]))
+            raise InputError(
+                f"{place(int(rows[start + finite.argmin()]))}: the embedding is not finite (NaN "
+                "or infinity). Compute it again in float32, or leave that sequence's rows out."
+            )
         yield block
 
 
 def require_finite(source: str, x: Any, rows: Integers, sid: Integers) -> None:
     """`sid` has the sequence of each of the `rows`."""
-    try:
-        for _ in finite_blocks(x, rows):
-            pass
-    except NotFiniteError as error:
-        raise InputError(
-            f"{source}, row {error.row} (sequence {sid[rows == error.row][0]}): the embedding is "
-            "not finite (NaN or infinity). Compute it again in float32, or leave that sequence's "
-            "rows out."
-        ) from None
+    for _ in finite_blocks(x, rows, lambda n: f"{source}, row {n} (sequence {sid[rows == n][0]})"):
+        pass
 
 
 def open_codes(path: Path) -> tuple[Integers, Integers]:
@@ -131,35 +113,13 @@ def _require(path: Path | str, wanted: Sequence[str], found: Sequence[str]) -> N
 
 
 def _npz(path: Path, names: Sequence[str]) -> list[Any]:
-    with zipfile.ZipFile(path) as archive:
-        _require(path, names, [name.removesuffix(".npy") for name in archive.namelist()])
-        return [_npz_member(path, archive, archive.getinfo(f"{name}.npy")) for name in names]
-
-
-def _npz_member(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
-    """NumPy maps only bare .npy files, but an uncompressed member is one at a known offset."""
-    with archive.open(member) as file:
-        old = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read(file)
-        if dtype.hasobject:
-            raise InputError(
-                f"{path}: {member.filename} holds Python objects, whose loading could run code. "
-                "Save one plain array, with the sequences' rows one below the other."
-            )
-        if member.compress_type != zipfile.ZIP_STORED or not math.prod(shape):
-            if math.prod(shape) * dtype.itemsize > LARGEST_UNPACKED:
-                raise InputError(
-                    f"{path} unpacks to more than the limit of {LARGEST_UNPACKED >> 30} GiB. Save "
-                    "it with numpy.savez, not savez_compressed, and it will be memory-mapped."
-                )
-            file.seek(0)
-            return np.lib.format.read_array(file, allow_pickle=False)
-        offset = member.header_offset + _LOCAL_HEADER.size + file.tell()
-    with path.open("rb") as raw:
-        raw.seek(member.header_offset)
-        offset += sum(_LOCAL_HEADER.unpack(raw.read(_LOCAL_HEADER.size)))
-    return np.memmap(path, dtype, "r", offset, shape, "F" if fortran else "C")
+    _require(path, names, list(members := members_of(path)))
+    if any(members[n].compress_type and members[n].file_size > LARGEST_UNPACKED for n in names):
+        raise InputError(
+            f"{path} unpacks to more than the limit of {LARGEST_UNPACKED >> 30} GiB. Save it with "
+            "numpy.savez, not savez_compressed, and it will be memory-mapped."
+        )
+    return list(read_npz(path, names).values())
 
 
 def _safetensors(path: Path, names: Sequence[str]) -> list[Any]:

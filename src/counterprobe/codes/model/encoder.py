@@ -10,11 +10,17 @@ import torch
 
 from counterprobe.arrays import Float32s, Integers
 from counterprobe.codes.data.sequences import Sequences, as_sequences
-from counterprobe.codes.model.network import HiddenStates, Network, find_network, windows
+from counterprobe.codes.model.network import (
+    HiddenStates,
+    Network,
+    TooLargeError,
+    find_network,
+    windows,
+)
 from counterprobe.codes.model.spelling import Spelling, choose_spelling, tokenise
 from counterprobe.codes.settings import AlphabetName, BatchTokens, Layers
-from counterprobe.errors import InputError, RunError
-from counterprobe.models.devices import is_out_of_memory
+from counterprobe.errors import InputError
+from counterprobe.models.overriding import own_precision
 from counterprobe.options import Device, checked
 
 
@@ -90,14 +96,9 @@ class Encoder:
             batch = waiting[: max(1, self._batch_tokens // len(pieces[waiting[0]][0]))]
             try:
                 found = self._forward([pieces[index] for index in batch])
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
+            except TooLargeError:
                 if len(batch) == 1:
-                    raise RunError(
-                        f"One window of {size} letters does not fit in the memory of "
-                        f"{self.device}. Use a smaller --window or another device."
-                    ) from None
+                    raise
                 self._batch_tokens //= 2
                 continue
             rows.update(zip(batch, found, strict=True))
@@ -117,6 +118,7 @@ class Encoder:
 
 
 @checked
+@own_precision()
 def embed(
     sequences: Any,
     encoder: Any,

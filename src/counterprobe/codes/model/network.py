@@ -4,8 +4,8 @@ import copy
 import importlib
 import importlib.util
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,15 @@ import torch
 import transformers
 
 from counterprobe.arrays import Float32s
-from counterprobe.errors import InputError
+from counterprobe.errors import InputError, RunError
 from counterprobe.inputs.digests import object_digest
-from counterprobe.models.devices import resolve_device
-from counterprobe.models.hub import ModelSource, loading_model, locate_model, require_all_weights
+from counterprobe.models.devices import is_out_of_memory, resolve_device
+from counterprobe.models.hub import ModelSource, locate_model
 from counterprobe.models.loading import borrowing, lean_loading, require_eval_mode, unwrapped
+from counterprobe.models.pretrained import load_model, load_processor
 
 _DEFAULT_WINDOW = 1022
 _SHORTEST_WINDOW = 8
-# A pooler, ESM's contact head and wav2vec's mask have no part in the embeddings.
-_UNUSED = ("pooler", "contact_head", "masked_spec_embed")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,23 +50,16 @@ class Network:
 
     def processor(self) -> Any:
         """Its tokenizer, or the feature extractor of one that `hears`."""
+        auto = "AutoFeatureExtractor" if self.hears else "AutoTokenizer"
+        remedy = f"Give processor={auto}.from_pretrained(...) as well."
         if (given := self.given_processor) is not None:
             given = getattr(given, "feature_extractor" if self.hears else "tokenizer", given)
             if not hasattr(given, "sampling_rate" if self.hears else "get_vocab"):
-                raise InputError(
-                    f"processor is a {type(given).__name__}. {self._ask_for_processor}"
-                )
+                raise InputError(f"processor is a {type(given).__name__}. {remedy}")
             return given
         if self.loaded is not None:
-            raise InputError(f"A loaded encoder needs its processor. {self._ask_for_processor}")
-        auto = transformers.AutoFeatureExtractor if self.hears else transformers.AutoTokenizer
-        with _opening(self.source):
-            return auto.from_pretrained(self.name, **self.source.pinned)
-
-    @property
-    def _ask_for_processor(self) -> str:
-        auto = "AutoFeatureExtractor" if self.hears else "AutoTokenizer"
-        return f"Give processor={auto}.from_pretrained(...) as well."
+            raise InputError(f"A loaded encoder needs its processor. {remedy}")
+        return load_processor(_known(self.source), auto)
 
     def layers(self, wanted: int | Sequence[int] | str) -> tuple[int, ...]:
         """One layer as it was named, or several in order and counted from the input."""
@@ -107,10 +99,7 @@ def find_network(model: Any, processor: Any = None) -> Network:
                 f"{source.name} holds a PEFT adapter. Load it with peft, and give that model as "
                 "the encoder in Python, or merge it with merge_and_unload and save it."
             )
-        with _opening(source):
-            return Network(
-                source, transformers.AutoConfig.from_pretrained(source.name, **source.pinned)
-            )
+        return Network(source, load_processor(_known(source), "AutoConfig"))
     whole = unwrapped(model)
     if not isinstance(whole, transformers.PreTrainedModel):
         raise InputError(
@@ -124,23 +113,20 @@ def find_network(model: Any, processor: Any = None) -> Network:
     return Network(source, whole.config, body, processor)
 
 
+class TooLargeError(RunError):
+    """The pass ran out of memory. A caller with a batch may try a smaller one."""
+
+
 class HiddenStates:
     """A network, ready to run. With `untrained_seed` it has fresh random weights."""
 
     def __init__(
         self, network: Network, layers: Sequence[int], device: str, untrained_seed: int | None
     ) -> None:
-        self._name, self._layers = network.name, layers
-        self._borrowed = network.loaded is not None and untrained_seed is None
-        if network.loaded is None:
-            self.device = resolve_device(device)
-        else:
-            self.device = network.loaded.device
-        self._model = (
-            network.loaded
-            if self._borrowed
-            else _load(network, untrained_seed).eval().to(self.device)
-        )
+        self._name, self._layers, loaded = network.name, layers, network.loaded
+        self._borrowed = loaded is not None and untrained_seed is None
+        self.device = resolve_device(device) if loaded is None else loaded.device
+        self._model = loaded if self._borrowed else _load(network, untrained_seed).to(self.device)
 
     def __call__(self, **inputs: torch.Tensor) -> Float32s:
         """Batch × positions × the layers side by side, from one pass."""
@@ -149,9 +135,17 @@ class HiddenStates:
             name: value.to(self.device, model.dtype if value.is_floating_point() else None)
             for name, value in inputs.items()
         }
-        # Inference mode would leave its tensors in a borrowed model's caches.
-        with borrowing(model) if self._borrowed else nullcontext(), torch.no_grad():
-            output = model(**placed, output_hidden_states=not only_output, return_dict=True)
+        try:
+            # Inference mode would leave its tensors in a borrowed model's caches.
+            with borrowing(model) if self._borrowed else nullcontext(), torch.no_grad():
+                output = model(**placed, output_hidden_states=not only_output, return_dict=True)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise TooLargeError(
+                f"One window does not fit in the memory of {self.device}. Use a smaller --window "
+                "or another device."
+            ) from None
         states = (
             [output.last_hidden_state]
             if only_output
@@ -180,28 +174,22 @@ def windows(length: int, size: int) -> list[tuple[int, int, int]]:
 
 
 def _load(network: Network, untrained_seed: int | None) -> Any:
-    source, config = network.source, copy.deepcopy(network.config)
+    config, loaded = copy.deepcopy(network.config), network.loaded
+    source = _known(network.source) if loaded is None else network.source
     # ProtT5 and Ankh are the encoder halves of T5 models.
     halved = getattr(config, "is_encoder_decoder", False)
     auto = transformers.AutoModelForTextEncoding if halved else transformers.AutoModel
-    with torch.random.fork_rng(devices=[]):
-        if untrained_seed is not None:
-            torch.default_generator.manual_seed(untrained_seed)
-            if network.loaded is not None and not halved:
-                return type(network.loaded)._from_config(config, dtype=torch.float32)
-            with _opening(source) if network.loaded is None else nullcontext():
-                return auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        with _opening(source):
-            model, report = auto.from_pretrained(
-                source.name, dtype=torch.float32, output_loading_info=True, **source.pinned
-            )
-    missing = (name for name in report["missing_keys"] if not any(part in name for part in _UNUSED))
-    require_all_weights(source.name, missing)
-    return model
+    with torch.random.fork_rng(devices=[]), lean_loading():
+        if untrained_seed is None:
+            return load_model(source, auto)
+        torch.default_generator.manual_seed(untrained_seed)
+        if loaded is not None and not halved:
+            return type(loaded)._from_config(config, dtype=torch.float32).eval()
+        return auto.from_config(config, dtype=torch.float32, trust_remote_code=False).eval()
 
 
-@contextmanager
-def _opening(source: ModelSource) -> Iterator[None]:
+def _known(source: ModelSource) -> ModelSource:
+    """The source, once transformers knows its type."""
     kind = source.config.get("model_type")
     if kind not in transformers.CONFIG_MAPPING and importlib.util.find_spec("multimolecule"):
         # Importing it registers its RNA and DNA encoders with transformers.
@@ -212,5 +200,4 @@ def _opening(source: ModelSource) -> Iterator[None]:
             "encoders such as ERNIE-RNA and RNA-FM, run `pip install multimolecule`. For a model "
             "that brings its own code, save its embeddings and use --embeddings."
         )
-    with lean_loading(), loading_model(source.name):
-        yield
+    return source

@@ -20,6 +20,7 @@ from counterprobe.codes.tables import STUCK
 from counterprobe.errors import InputError, RunError
 from counterprobe.inputs.text import reading
 from counterprobe.models.devices import resolve_device
+from counterprobe.models.overriding import own_precision
 from counterprobe.options import Device, Seed, checked
 from counterprobe.runs.files import write_bytes
 from counterprobe.stats import random_stream
@@ -74,6 +75,7 @@ class Tokenizer(nn.Module):
         """The reconstruction of `x` from its code."""
         return self.decoder(self._quantise(x)[0]) * self.scale + self.centre
 
+    @own_precision()
     @torch.no_grad()
     def encode(self, x: Any, rows: Any = None) -> Integers:
         """The code of each row of `x` (rows × width), or of the listed `rows` only."""
@@ -184,6 +186,7 @@ def fit_tokenizer(
     return tokenizer
 
 
+@own_precision()
 def fit(
     x: Any, rows: Integers, training: Training, quantiser: str, seed: int, device: str
 ) -> Tokenizer:

@@ -11,10 +11,9 @@ import numpy as np
 from counterprobe.arrays import Float32s
 from counterprobe.codes.data.sequences import Sequences, without
 from counterprobe.codes.model.network import HiddenStates, Network, find_network, windows
-from counterprobe.errors import InputError, RunError
+from counterprobe.errors import InputError
 from counterprobe.inputs.audio import read_sound
 from counterprobe.inputs.digests import content_digest, object_digest
-from counterprobe.models.devices import is_out_of_memory
 from counterprobe.runs import Skip
 
 _MOST_FRAMES = 30_000
@@ -109,17 +108,7 @@ class SpeechEncoder:
             # One at a time, since padding would change what the first layer normalises by.
             for start, first, last in windows(plan.frames(len(sound)), plan.window):
                 heard = sound[start * plan.hop : (start + plan.window) * plan.hop + plan.reach - 1]
-                rows.append(self._forward(heard)[first - start : last - start])
+                made = self._extractor(heard, sampling_rate=plan.sampling_rate, return_tensors="pt")
+                states = self._states(input_values=made["input_values"])[0]
+                rows.append(states[first - start : last - start])
         return self._states.require_finite(np.concatenate(rows))
-
-    def _forward(self, sound: Float32s) -> Float32s:
-        inputs = self._extractor(sound, sampling_rate=self._plan.sampling_rate, return_tensors="pt")
-        try:
-            return self._states(input_values=inputs["input_values"])[0]
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunError(
-                f"One window of {self._plan.window} frames does not fit in the memory of "
-                f"{self.device}. Use a smaller --window or another device."
-            ) from None

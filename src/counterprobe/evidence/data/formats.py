@@ -8,9 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+from counterprobe.arrays import Array
 from counterprobe.errors import InputError
-from counterprobe.evidence.data.npz import read_npy, read_npz, require_size
-from counterprobe.evidence.data.pickles import unpickle
+from counterprobe.evidence.settings import MOST_UNPACKED_BYTES
+from counterprobe.inputs.npz import members_of, read_npy, read_npz
+from counterprobe.inputs.pickles import unpickle
 from counterprobe.inputs.tables import require_all_shards
 from counterprobe.inputs.text import other_file_kind, reading
 
@@ -58,6 +60,21 @@ def data_files(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: natural_order(file.name))
 
 
+def require_size(path: Path | str, size: int) -> None:
+    if size > MOST_UNPACKED_BYTES:
+        raise InputError(
+            f"{path} unpacks to {size / 2**30:,.0f} GiB, past the limit of "
+            f"{MOST_UNPACKED_BYTES >> 30} GiB. Save each split on its own, or as float16."
+        )
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """All those of an `.npz`."""
+    members = members_of(path)
+    require_size(path, sum(member.file_size for member in members.values()))
+    return read_npz(path, members)
+
+
 def natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
@@ -66,7 +83,7 @@ def read_file(path: Path) -> tuple[Any, bool]:
     """What the file holds, and whether it is a pickle."""
     with reading(path), path.open("rb") as raw:
         if re.match(rb"PK.{28}[^\0]*?\.npy", head := raw.read(1024), re.DOTALL):
-            return read_npz(path), False
+            return read_arrays(path), False
         try:
             with _UNPACK.get(head[:2], open)(path, "rb") as file:
                 while head[:2] in _UNPACK and file.read(1 << 20):

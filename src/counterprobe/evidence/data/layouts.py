@@ -29,8 +29,7 @@ from counterprobe.evidence.data.columns import (
     our_key,
     settled,
 )
-from counterprobe.evidence.data.formats import data_files, read_file
-from counterprobe.evidence.data.npz import require_size
+from counterprobe.evidence.data.formats import data_files, read_file, require_size
 from counterprobe.report import listed
 
 IN_MEMORY = Path("The data in memory")

@@ -15,8 +15,8 @@ from counterprobe.evidence.data.reader import dataset_of
 from counterprobe.evidence.data.recordings import find_files, read_recordings
 from counterprobe.evidence.data.samples import Dataset
 from counterprobe.evidence.data.table import FILES, TEXTS, Fault, read_table
-from counterprobe.evidence.settings import named_columns
 from counterprobe.inputs.tables import parquet_files
+from counterprobe.options import named_columns
 from counterprobe.report import counted
 
 _OF_ARRAYS = (".npz", ".npy", ".pkl", ".pickle")

@@ -24,10 +24,10 @@ from counterprobe.evidence.data.labels import MISSING, as_name, as_text, read_la
 from counterprobe.evidence.data.layouts import IN_MEMORY, every_array, read_blocks, some, split_name
 from counterprobe.evidence.data.samples import Dataset, Sample, Stream
 from counterprobe.evidence.data.streams import fault, numbers, padded_in_front, read_streams
-from counterprobe.evidence.settings import MOST_DIMENSIONS, MOST_MODALITIES, Layout, named_columns
+from counterprobe.evidence.settings import MOST_DIMENSIONS, MOST_MODALITIES, Layout
 from counterprobe.inputs.digests import file_digest, object_digest
 from counterprobe.inputs.records import field_name
-from counterprobe.options import checked
+from counterprobe.options import checked, named_columns
 from counterprobe.report import counted
 
 _NO_FIELDS = (*PER_SAMPLE, "class_names", "keys", "notes", "file", "text")

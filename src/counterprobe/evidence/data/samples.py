@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from counterprobe.arrays import Array, Bools, Floats, Integers
-from counterprobe.evidence.data.npz import paged_in
+from counterprobe.inputs.npz import paged_in
 
 
 @dataclass(frozen=True, eq=False)

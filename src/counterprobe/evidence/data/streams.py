@@ -9,8 +9,8 @@ import numpy as np
 from counterprobe.arrays import Array, Bools, Floats
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.columns import Block
-from counterprobe.evidence.data.npz import paged_in
 from counterprobe.evidence.data.samples import Stream, as_float32
+from counterprobe.inputs.npz import paged_in
 
 _AXES = "Correct the length, or put time before the features."
 

@@ -13,8 +13,8 @@ from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.transcript import word_ranges
 from counterprobe.evidence.features.settings import SOUND_RATE
-from counterprobe.evidence.model.pretrained import load_model, load_processor, most_tokens, quietly
 from counterprobe.models.hub import ModelSource
+from counterprobe.models.pretrained import load_model, load_processor, most_tokens, quietly
 
 # Attention's cost grows with the square of the length, and these models learnt on short clips.
 _SAMPLES_AT_ONCE = 20 * SOUND_RATE

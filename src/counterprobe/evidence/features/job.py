@@ -16,8 +16,8 @@ from numpy.lib import format as npy
 from counterprobe.arrays import Array
 from counterprobe.errors import InputError, RunError
 from counterprobe.evidence.data.columns import USUAL_MODALITIES, our_key
+from counterprobe.evidence.data.formats import read_arrays
 from counterprobe.evidence.data.layouts import some
-from counterprobe.evidence.data.npz import paged_in, read_npz
 from counterprobe.evidence.data.recordings import read_recordings
 from counterprobe.evidence.data.samples import Dataset, Sample
 from counterprobe.evidence.data.table import Fault
@@ -32,13 +32,14 @@ from counterprobe.evidence.features.settings import (
 )
 from counterprobe.evidence.features.speech import language_code
 from counterprobe.evidence.features.worker import Recording, Worker, part_name
-from counterprobe.evidence.settings import MOST_UNPACKED_BYTES, named_columns
+from counterprobe.evidence.settings import MOST_UNPACKED_BYTES
 from counterprobe.inputs.audio import Undecodable
 from counterprobe.inputs.digests import LEDGER, content_digest, object_digest
+from counterprobe.inputs.npz import paged_in
 from counterprobe.inputs.video import Video
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import ModelSource, locate_model
-from counterprobe.options import checked
+from counterprobe.options import checked, named_columns
 from counterprobe.privacy import public
 from counterprobe.report import counted, listed
 from counterprobe.runs import Skip, Task, Work, files
@@ -231,7 +232,7 @@ def _stored(path: Path, name: str) -> Array | None:
 
 def _earlier_parts(out: Path) -> dict[int, Part]:
     """What a finished command left in `out`, by the key of each recording."""
-    arrays = read_npz(out) if out.exists() else {}
+    arrays = read_arrays(out) if out.exists() else {}
 
     def part(index: int, name: str) -> Array | None:
         if name not in arrays:

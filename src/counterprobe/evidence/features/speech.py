@@ -19,8 +19,8 @@ from counterprobe.arrays import Floats, Integers
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.transcript import word_ranges
 from counterprobe.evidence.features.settings import SOUND_RATE
-from counterprobe.evidence.model.pretrained import load_model, load_processor, quietly
 from counterprobe.models.hub import ModelSource
+from counterprobe.models.pretrained import load_model, load_processor, quietly
 
 # Samples in one of the encoder's rows, and in the most that it hears at once.
 _HOP = 320

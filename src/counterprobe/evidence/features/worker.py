@@ -69,7 +69,7 @@ class Worker:
         """Each modality that the recording has, with its `_times`, and the words."""
         settings, video, notes = self._settings, Video.at(path), list[str]()
         streams: dict[str, tuple[Floats, Floats]] = {}
-        sound = video.whole_sound(SOUND_RATE, LONGEST_RECORDING + 1)
+        sound = video.sound(SOUND_RATE, LONGEST_RECORDING + 1)
         ends = {} if sound is None else {"sound": len(sound) / SOUND_RATE}
         if sound is not None and np.abs(sound).max() < _SILENCE:
             sound = None

@@ -48,6 +48,13 @@ def shapley(
         value: takes a boolean matrix of coalitions × players, and returns one number or one row
             of outputs per coalition. It is called once.
         players: their names, a string with a letter for each, or how many there are.
+
+    Examples:
+        Text is worth 1, and 1 more together with audio:
+
+        >>> found = shapley(lambda shown: shown[:, 0] * (1 + shown[:, 1]), ["text", "audio"])
+        >>> found.values.tolist(), found.shares.tolist()
+        ([1.5, 0.5], [0.75, 0.25])
     """
     count = len(players) if isinstance(players, Sequence) else int(players)
     if not 1 <= count <= _MOST_PLAYERS:

@@ -28,12 +28,12 @@ from counterprobe.evidence.data.transcript import word_ranges
 from counterprobe.evidence.method.selection import in_split
 from counterprobe.evidence.model.checkpoint import DESCRIPTION
 from counterprobe.evidence.model.predictor import split_reference
-from counterprobe.evidence.model.pretrained import load_model, load_processor, most_tokens, quietly
 from counterprobe.evidence.settings import MOST_BINS, Evidence
 from counterprobe.inputs.audio import TooLong, read_sound
 from counterprobe.inputs.digests import content_digest, object_digest
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import ModelSource, locate_model
+from counterprobe.models.pretrained import load_model, load_processor, most_tokens, quietly
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?(@.+)?")
 _SLICE_SECONDS = 0.1

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from counterprobe.arrays import Bools, Floats
+from counterprobe.arrays import Bools, Floats, as_floats
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.columns import USUAL_MODALITIES
 from counterprobe.evidence.settings import MOST_CLASSES
@@ -223,7 +223,7 @@ def read_response(returned: object, count: int) -> Response:
             "or both."
         )
     response = {
-        key: _as_array(returned[key])
+        key: as_floats(returned[key], f"The predictor's {key}").astype(float)
         for key in ("logits", "intensity")
         if returned.get(key) is not None
     }
@@ -249,7 +249,7 @@ def read_response(returned: object, count: int) -> Response:
 
 def read_router(returned: object, count: int, visible: Mapping[str, Bools]) -> Floats:
     """Bins × experts, for the first of `count` inputs."""
-    weights = _as_array(returned)
+    weights = as_floats(returned, "The predictor's router").astype(float)
     wanted = {(count, len(mask), 2 ** len(visible) - 1) for mask in visible.values()}
     if wanted != {weights.shape} or not (np.isfinite(weights[0]) & (weights[0] >= 0)).all():
         raise InputError(
@@ -258,15 +258,6 @@ def read_router(returned: object, count: int, visible: Mapping[str, Bools]) -> F
             "subset of the modalities, which must all have T bins (see --bins)."
         )
     return weights[0]
-
-
-def _as_array(values: Any) -> Floats:
-    if isinstance(values, Tensor):
-        return values.detach().cpu().double().numpy().copy()
-    try:
-        return np.array(values, dtype=float)
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError(f"The predictor returned {type(values)}. Return tensors.") from None
 
 
 def split_reference(reference: object) -> tuple[Path, str] | None:

@@ -9,12 +9,13 @@ import torch
 
 from counterprobe.arrays import Array
 from counterprobe.errors import InputError
+from counterprobe.evidence.data.formats import read_arrays
 from counterprobe.evidence.data.labels import as_text
-from counterprobe.evidence.data.npz import read_npz
-from counterprobe.evidence.model.pretrained import load_model, load_processor
 from counterprobe.evidence.settings import TOKENIZER
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import locate_model
+from counterprobe.models.overriding import own_precision
+from counterprobe.models.pretrained import load_model, load_processor
 from counterprobe.runs.files import replacing, require_writable
 
 _TEXTS_AT_ONCE = 32
@@ -32,6 +33,7 @@ def tokenizer_for(name: str) -> Any | None:
         return None
 
 
+@own_precision()
 def encode_text(
     texts: Sequence[str], *, encoder: str = TOKENIZER, tokens: int = 50, device: str = "auto"
 ) -> dict[str, Array]:
@@ -77,7 +79,7 @@ def add_text_features(path: Path, out: Path, **options: Any) -> dict[str, Array]
     if out.suffix.lower() != ".npz" or out.resolve() == path.resolve():
         raise InputError(f"--out must be a new file whose name ends in .npz, not {out}.")
     require_writable(out)
-    arrays = read_npz(path)
+    arrays = read_arrays(path)
     if "raw_text" not in arrays or arrays["raw_text"].ndim != 1 or not len(arrays["raw_text"]):
         raise InputError(f"{path} has no raw_text. Add an array with one transcript per sample.")
     made = encode_text([as_text(text) for text in arrays["raw_text"]], **options)

@@ -40,12 +40,12 @@ from counterprobe.evidence.settings import (
     Layout,
     Model,
     Training,
-    named_columns,
 )
 from counterprobe.evidence.tables import clusters_of
 from counterprobe.inputs.digests import require_unchanged
 from counterprobe.models.devices import resolve_device
-from counterprobe.options import checked
+from counterprobe.models.overriding import own_precision
+from counterprobe.options import checked, named_columns
 from counterprobe.runs.files import claimed, remove, require_ours
 from counterprobe.stats import random_stream
 
@@ -53,6 +53,7 @@ _HELD_OUT = 0.1
 
 
 @checked
+@own_precision()
 def train(
     data: str | Path | Mapping[str, Any],
     out: str | Path,
@@ -88,19 +89,17 @@ def train(
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
         progress: write each epoch's losses to standard error.
     """
-    chosen = Training(
-        data,
-        model,
-        modalities=modalities,
-        train_split=train_split,
-        bins=bins,
-        epochs=epochs,
-        patience=patience,
-        learning_rate=learning_rate,
-        seed=seed,
-        device=device,
-    )
-    target, folder = resolve_device(chosen.device), Path(out).expanduser()
+    how: dict[str, Any] = {
+        "train_split": train_split,
+        "bins": bins,
+        "epochs": epochs,
+        "patience": patience,
+        "learning_rate": learning_rate,
+        "seed": seed,
+    }
+    # Making the settings checks their limits.
+    Training(data, model, **how)
+    target, folder = resolve_device(device), Path(out).expanduser()
     dataset = read_dataset(data, modalities=modalities, columns=columns, layout=layout)
     files = [] if isinstance(data, Mapping) else data_files(dataset.path)
     if len(dataset.dimensions) > MOST_TRAINED_MODALITIES:
@@ -124,12 +123,7 @@ def train(
         "modalities": list(dataset.dimensions),
         "columns": named_columns(columns),
         "layout": layout,
-        "train_split": train_split,
-        "bins": bins,
-        "epochs": epochs,
-        "patience": patience,
-        "learning_rate": learning_rate,
-        "seed": seed,
+        **how,
     }
 
     def tell(line: str) -> None:

@@ -28,12 +28,13 @@ from counterprobe.evidence.data.video import (
 from counterprobe.evidence.method.faithfulness import runs_of
 from counterprobe.evidence.method.routing import expert_names, exposure_shares, router_utility
 from counterprobe.evidence.report.card import HIDDEN
+from counterprobe.inputs.audio import Undecodable
 from counterprobe.inputs.video import Video
 from counterprobe.report import number, percent, shortened
 from counterprobe.report.style import NEUTRAL, TARGET
 
 _FRAMES = 5
-_WAVE_POINTS = 400
+_WAVE_POINTS, _WAVE_RATE = 400, 8000
 _WORD_SIZE = 6.5
 _WORD_LINES = 4
 # Keeps a word legible over the hatching.
@@ -119,9 +120,14 @@ def _words(transcript: Transcript, track: Track, line: Timeline) -> list[tuple[f
 
 
 def _wave(video: Video, start: float, end: float) -> Floats | None:
-    if (sound := video.sound()) is None or not video.sound_length:
+    try:
+        sound = video.sound(_WAVE_RATE)
+    except Undecodable:
+        video.notes.append("The video's sound is cut or damaged.")
         return None
-    bounds = (np.linspace(start, end, _WAVE_POINTS + 1) / video.sound_length * len(sound)).clip(0)
+    if sound is None:
+        return None
+    bounds = (np.linspace(start, end, _WAVE_POINTS + 1) * _WAVE_RATE).clip(0)
     pieces = np.split(np.abs(sound), bounds.astype(int))[1:-1]
     return np.array([piece.max() if len(piece) else np.nan for piece in pieces])
 

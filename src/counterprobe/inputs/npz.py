@@ -6,7 +6,7 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -17,11 +17,12 @@ from numpy.lib.array_utils import byte_bounds
 
 from counterprobe.arrays import Array
 from counterprobe.errors import InputError
-from counterprobe.evidence.data.pickles import unpickle
-from counterprobe.evidence.settings import MOST_UNPACKED_BYTES
+from counterprobe.inputs.pickles import unpickle
 from counterprobe.inputs.text import reading
 
 _SMALLEST_MAPPED = 1 << 20
+# A matrix that is stored by column is slow to read by row, so it is mapped only to spare memory.
+_SMALLEST_BY_COLUMN = 1 << 28
 _BLOCK = 1 << 20
 # The kernel maps a page's neighbours with it, up to a huge page.
 _NEIGHBOURHOOD = 1 << 21
@@ -73,19 +74,15 @@ def _file_behind(rows: Any) -> _MappedFile | None:
     return rows if isinstance(rows, _MappedFile) else None
 
 
-def read_npz(path: Path) -> dict[str, Array]:
+def members_of(path: Path) -> dict[str, zipfile.ZipInfo]:
+    """By each array's name, how it is stored, so that its size can be refused unread."""
     with reading(path), _whole(path), zipfile.ZipFile(path) as archive:
-        members = [m for m in archive.infolist() if m.filename.endswith(".npy")]
-        require_size(path, sum(member.file_size for member in members))
-        return {m.filename[:-4]: _read_member(archive, m, path) for m in members}
+        return {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
 
 
-def require_size(path: Path | str, size: int) -> None:
-    if size > MOST_UNPACKED_BYTES:
-        raise InputError(
-            f"{path} unpacks to {size / 2**30:,.0f} GiB, past the limit of "
-            f"{MOST_UNPACKED_BYTES >> 30} GiB. Save each split on its own, or as float16."
-        )
+def read_npz(path: Path, names: Iterable[str]) -> dict[str, Array]:
+    with reading(path), _whole(path), zipfile.ZipFile(path) as archive:
+        return {name: _read_member(archive, archive.getinfo(f"{name}.npy"), path) for name in names}
 
 
 def read_npy(file: IO[bytes], place: str) -> Array:
@@ -120,8 +117,9 @@ def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) 
         shape, by_column, dtype = _header(file)
         size, start = math.prod(shape) * dtype.itemsize, file.tell()
         stored = member.compress_type == zipfile.ZIP_STORED and start + size == member.file_size
-        in_rows = len(shape) > 1 and not by_column and dtype.kind in "biuf"
-        if not (stored and in_rows and size >= _SMALLEST_MAPPED):
+        in_rows = len(shape) > 1 and not by_column and size >= _SMALLEST_MAPPED
+        is_large = in_rows or (len(shape) == 2 and size >= _SMALLEST_BY_COLUMN)
+        if not (stored and is_large and dtype.kind in "biuf"):
             file.seek(0)
             return read_npy(file, f"{path}, array {member.filename[:-4]},")
         # zipfile compares the checksum when it reaches the end.
@@ -130,4 +128,4 @@ def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) 
     mapped = _MappedFile.of(path)
     start += member.header_offset + _MEMBER_HEADER.size
     start += sum(_MEMBER_HEADER.unpack_from(mapped, member.header_offset))
-    return np.ndarray(shape, dtype, mapped, start)
+    return np.ndarray(shape, dtype, mapped, start, order="F" if by_column else "C")

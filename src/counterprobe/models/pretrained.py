@@ -9,7 +9,7 @@ import torch
 from counterprobe.models.hub import ModelSource, loading_model, require_all_weights
 
 # Weights that checkpoints often lack, and that nothing here runs.
-_UNUSED = ("pooler", "masked_spec_embed")
+_UNUSED = ("pooler", "masked_spec_embed", "contact_head")
 
 
 def load_model(source: ModelSource, kind: Any, *, whole: bool = False) -> Any:
