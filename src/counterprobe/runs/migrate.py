@@ -79,6 +79,9 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
         found["recorded"] = _EVIDENCE_FACTS | is_built_in | found["recorded"]
     if stored["study"] == "grounding":
         found["settings"].setdefault("margin", 0.05)
+        if "probes" not in found["recorded"]:
+            settings = found["settings"]
+            found["recorded"]["probes"] = [_probe(name, settings) for name in settings["probes"]]
     if stored["study"] == "compare":
         found["recorded"] |= _of_comparison(found)
     return found
@@ -109,6 +112,27 @@ def _of_comparison(found: dict[str, Any]) -> dict[str, Any]:
         for name in sorted(facts["measures"], key=lambda name: name != "accuracy")
     }
     return {"runs": runs, "measures": measures}
+
+
+def _probe(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The first layout has only the names of its three probes."""
+    target, control = {
+        "words": ("masking the label", "masking other words of the question"),
+        "regions": ("masking the object's region", "masking matched regions elsewhere"),
+        "attention": ("the object's region", "matched regions elsewhere"),
+    }[name]
+    masks = name != "attention"
+    return {
+        "name": name,
+        "readouts": ["state" if masks else "attention"],
+        "needs": ["label" if name == "words" else "boxes"],
+        "target": target,
+        "control": control,
+        "noun": "label" if name == "words" else "object's region",
+        "title": "" if masks else "Attention to the object's region",
+        "method": f"The controls of {name} are up to {settings['controls']} of the same shape.",
+        "parameters": {"mask": settings["mask"]} if masks else {},
+    }
 
 
 def table(stored: dict[str, Any], name: str, rows: pd.DataFrame) -> pd.DataFrame:

@@ -71,15 +71,7 @@ def _lacking(abilities: Abilities, probe: Probe, edits: Iterable[str]) -> list[s
 
 
 def stored_probes(run: StoredRun) -> list[Description]:
-    if "probes" in run.recorded:
-        return [Description(**stored) for stored in run.recorded["probes"]]
-    # The first release stored only the names.
-    given = {name: run.settings[name] for name in ("mask", "controls")}
-    makers = (BUILT_IN[name] for name in run.settings["probes"])
-    return [
-        Description.of(make(**{k: given[k] for k in given.keys() & _fields(make)}))
-        for make in makers
-    ]
+    return [Description(**stored) for stored in run.recorded["probes"]]
 
 
 def _fields(probe: Any) -> set[str]:
