@@ -64,6 +64,13 @@ def contrast(
     signs of whole clusters allows for effects that a cluster shares. Swapping the target with
     its own controls allows for skew, which otherwise makes one draw look unlike an average.
     A bootstrap-t must agree too, since a few clusters may carry most of the effect itself.
+
+    Examples:
+        >>> controls = np.random.default_rng(0).normal(size=(40, 5))
+        >>> contrast(controls[:, 0] + 2, controls[:, 1:], scale="linear").verdict
+        ('above',)
+        >>> contrast(controls[:, 0], controls[:, 1:], scale="linear").verdict
+        ('unclear',)
     """
     if not floor > 0 or resamples < 99 or not 0 < alpha < 1:
         raise InputError("floor must be above 0, resamples at least 99, and alpha from 0 to 1.")

@@ -65,8 +65,9 @@ class Question:
         video: A clip that is shown in place of images.
         fields: Anything else about the question, for `by` and `donors_by`.
 
-    >>> Question("cat.jpg", "Is there a cat?", "yes").kind
-    'yes_no'
+    Examples:
+        >>> Question("cat.jpg", "Is there a cat?", "yes").kind
+        'yes_no'
     """
 
     images: tuple[ImageSource, ...]

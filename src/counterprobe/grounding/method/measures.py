@@ -30,7 +30,12 @@ class AttentionScores:
 
 
 def cosine_distance(first: ArrayLike, second: ArrayLike) -> Floats:
-    """1 − cosine along the last axis, in float64."""
+    """1 − cosine along the last axis, in float64.
+
+    Examples:
+        >>> cosine_distance([1, 0], [[2, 0], [0, 1], [-1, 0]]).tolist()
+        [0.0, 1.0, 2.0]
+    """
     first, second = _paired(first=first, second=second)
     # Half the squared chord is the same number, but loses no digits near 0 and is never negative.
     return ((_unit(first) - _unit(second)) ** 2).sum(axis=-1) / 2
