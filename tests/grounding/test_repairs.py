@@ -8,6 +8,7 @@ from counterprobe import InputError
 from counterprobe.grounding import Bias, Grounding, ReplaceText, Trial, Variant
 from counterprobe.grounding.method.probes.fastv import evenly
 from counterprobe.grounding.method.probes.vcd import matching_bias
+from counterprobe.grounding.method.runner import Identity
 from tests.grounding.headed import FINDERS, TOKENS, Headed, questions
 from tests.grounding.toy import Toy
 
@@ -115,7 +116,11 @@ def test_vgrefine_takes_its_heads_from_boxes_or_an_earlier_run(play):
     with pytest.raises(InputError, match="--heads-from"):
         play(Headed(distracted), bare, "none", probes=["vgrefine"])
     later = play(Headed(distracted), bare, "later", probes=["vgrefine"], heads_from=first.path)
-    assert says_helps(later, "vgrefine")
+    assert says_helps(later, "vgrefine") and "were chosen in" not in str(later.summary["warnings"])
+    other = Headed()
+    other.identify = lambda _: Identity({"model": "other"}, {})
+    with pytest.raises(InputError, match="another model"):
+        play(other, bare, "other", probes=["vgrefine"], heads_from=first.path)
     with pytest.raises(InputError, match="has ranked no heads"):
         play(Headed(), bare, "third", probes=["vgrefine"], heads_from=later.path)
 

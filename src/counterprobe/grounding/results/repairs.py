@@ -41,7 +41,8 @@ def against_plain(right: Series) -> Series:
     target = right.scores[:, :1]
     plain = right.units["right"].to_numpy(float)[:, None, None] + 0 * target
     both = np.concatenate([target, plain], axis=1)
-    return replace(right, scores=both, correct=both, places={}, donors=None)
+    probe = replace(right.probe, control=PLAIN)
+    return replace(right, probe=probe, scores=both, correct=both, places={}, donors=None)
 
 
 def _judged(draft: "Draft", series: Series) -> str:
@@ -62,7 +63,7 @@ def _judged(draft: "Draft", series: Series) -> str:
     # A gain over only one of the two is neither good news nor bad.
     if not holds.any() and any(own.verdict == "above" for own in found):
         found = [replace(own, good=None) for own in found]
-    draft.findings |= {name: found[0], f"{name}_{VS_PLAIN}": replace(found[1], control=PLAIN)}
+    draft.findings |= {name: found[0], f"{name}_{VS_PLAIN}": found[1]}
     draft.metrics.setdefault("helps", {})[name] = bool(holds.any())
     verdict = "is not shown to help"
     if holds.any():

@@ -12,6 +12,7 @@ from counterprobe.grounding.method.probes import stored_probes
 from counterprobe.grounding.method.readouts import ACCURACY
 from counterprobe.grounding.results import answers
 from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects, margin_of
+from counterprobe.grounding.results.repairs import VS_PLAIN, against_plain
 from counterprobe.grounding.results.series import Series, column_names
 from counterprobe.grounding.results.stored import stored_samples, stored_series
 from counterprobe.report import capitalised, shortened
@@ -53,7 +54,12 @@ def scores(run: StoredRun) -> dict[str, Scores]:
         accuracies["accuracy"] = _accuracy(right, keyed(right.index), seed, about)
     for series in (s for probe in stored_probes(run) for s in stored_series(run, probe, samples)):
         name = series.finding or f"{series.probe.name} {series.path}"
-        if series.means:
+        if series.probe.repair and series.correct is not None:
+            gains = series.of_right_answers(margin)
+            for key, own in ((name, gains), (f"{name}_{VS_PLAIN}", against_plain(gains))):
+                if found := _series_scores(own, answered_as, seed, shared):
+                    accuracies[key] = found
+        elif series.means:
             by_layer[name] = curve_scores(series, known_as, seed, shared)
         elif not series.is_ratio and (found := _series_scores(series, answered_as, seed, shared)):
             on_answers[name] = found
