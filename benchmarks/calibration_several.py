@@ -14,8 +14,9 @@ import numpy as np
 
 from counterprobe.grounding.method.donors import donors_of
 from counterprobe.grounding.method.probes.image import wording_for
-from counterprobe.grounding.results.effects import effects
+from counterprobe.grounding.results.effects import _tests
 from counterprobe.stats.donors import donor_blocks
+from counterprobe.stats.verdicts import columns_of
 from tests.grounding.series import series_of
 
 NOISE = 0.7
@@ -71,18 +72,19 @@ CASES = {
 }
 
 
-def tested(paths, seed):
+def tested(paths, seed, only_last):
     """For nats and for right answers, each path's row."""
     every = {str(n) for n in range(99)}
     wording = wording_for({0: every, max(len(paths), 2): every}, "image", 8)
     found = {"nats": [], "points": []}
-    for path, (scores, clusters, donors) in paths.items():
+    for path, (scores, clusters, donors) in [*paths.items()][-1 if only_last else 0 :]:
         scores = scores[..., None]
         fields = {"path": path, "donors": donors, "edits_target": False}
         series = series_of("image", "answer", scores, clusters, **fields)
         series = replace(series, probe=replace(series.probe, **wording), correct=(scores > 0) * 1.0)
         for unit, own in (("nats", series), ("points", series.of_right_answers(0.05))):
-            found[unit].append(effects(own, seed, resamples=399).iloc[0])
+            columns = columns_of(*_tests(own, seed, 399))
+            found[unit].append(SimpleNamespace(**{k: v[0] for k, v in columns.items()}))
     return found
 
 
@@ -95,7 +97,7 @@ def main():
     print("case | unit | false positives | true effect | coverage | power | negligible")
     for name, case in CASES.items():
         null, planted = (
-            [tested(case(given.clusters, effect, rng), draw) for draw in range(given.draws)]
+            [tested(case(given.clusters, effect, rng), n, effect) for n in range(given.draws)]
             for effect in (0, given.effect)
         )
         for unit in ("nats", "points"):
