@@ -56,7 +56,11 @@ class LocalRunner:
     def prompt_text(self, message: Message) -> str:
         family = self.model.family
         text = "\n".join(filter(None, [family.clean_question(message.question), message.after]))
-        return family.chat(text) + (message.lead_in and self.model.answer_gap + message.lead_in)
+        whole = family.chat(text)
+        # Several images stand at their marks, and a clip has a markup of its own.
+        with suppress(Unusable):
+            whole = self._wording(message).prompt.text
+        return whole + (message.lead_in and self.model.answer_gap + message.lead_in)
 
     def layout(self, message: Message) -> Prompt:
         prompt = self._wording(message).prompt
