@@ -80,4 +80,4 @@ def codebook_candidates(count: int) -> list[Candidate]:
 
 
 def candidates_in(facts: Mapping[str, Any]) -> list[Candidate]:
-    return [Candidate(**stored) for stored in facts.get("candidates", [{}])]
+    return [Candidate(**stored) for stored in facts["candidates"]]

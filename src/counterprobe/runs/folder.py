@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -116,7 +116,9 @@ class StoredRun:
 
     def results(self, stage: str) -> Iterator[Result]:
         """A stage's stored results, in order of key. A complete run may no longer keep them."""
-        return iter(Journal(journal_path(self.path, stage)))
+        for result in Journal(journal_path(self.path, stage)):
+            tables = {migrate.stage_table(self.manifest, n): t for n, t in result.tables.items()}
+            yield replace(result, tables=tables)
 
     def parquet(self, name: str, columns: Sequence[str] | None = None) -> pq.ParquetFile:
         if name not in self.tables:

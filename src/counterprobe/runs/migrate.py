@@ -71,6 +71,7 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
     found["inputs"] = found.pop("identity", {}) | found["inputs"]
     if found["study"] == "codes":
         facts, unknown = found["recorded"], {"entropy": 0, "varies_in_groups": True}
+        facts.setdefault("candidates", [{}])
         facts["folds"] = found["settings"]["folds"]
         facts["labels"] = {name: unknown | own for name, own in facts.get("labels", {}).items()}
     if found["study"] == "evidence":
@@ -149,6 +150,11 @@ def table(stored: dict[str, Any], name: str, rows: pd.DataFrame) -> pd.DataFrame
         correct=((rows["clean_score"] > 0) == yes).astype("boolean").where(closed),
         on_candidates=float("nan"),
     )
+
+
+def stage_table(stored: dict[str, Any], name: str) -> str:
+    """Today's name for a table in a journal."""
+    return "letter_hits" if is_old(stored) and name == "ladder" else name
 
 
 def is_certain(grade: list[str]) -> bool:

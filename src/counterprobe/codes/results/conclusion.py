@@ -111,8 +111,7 @@ def _add_kmers(
     metrics |= metrics_of(groups, frames["controls"])
     metrics |= {name: facts[name] for name in ("k", "leakage", "ambiguous_windows")}
     tables["groups"] = groups.assign(accuracy=groups["hits"] / groups["rows"])
-    hits = frames["letter_hits" if "letter_hits" in frames else "ladder"]
-    totals = hits.groupby("letters")[["hits", "rows"]].sum()
+    totals = frames["letter_hits"].groupby("letters")[["hits", "rows"]].sum()
     by_letters = (totals["hits"] / totals["rows"]).rename("accuracy")
     metrics["letter_accuracy"] = float(by_letters[1])
     if "logos" in frames:
