@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path, PurePath
 from typing import Any
 
 from counterprobe.api import Run, run
 from counterprobe.errors import InputError, RunError, say
-from counterprobe.grounding import job
+from counterprobe.grounding import job, outline
 from counterprobe.grounding.audit.export import Export
 from counterprobe.grounding.audit.folder import EXPORTS, require_room, write_audit
 from counterprobe.grounding.audit.outcome import Audited
@@ -43,13 +43,14 @@ def audit(
     *,
     images: Sequence[str | Path] = (),
     export: bool = False,
+    dry_run: bool = False,
     workers: int | None = None,
     scheduler: Any = None,
     progress: bool = True,
     keep_going: bool = False,
     report: bool = True,
     **settings: Any,
-) -> Run:
+) -> Run | None:
     """Find how much of each model's score on each benchmark is due to the image.
 
     The result opens like any run, and has the tables `audit`, `dropped`, `balance` and
@@ -61,6 +62,7 @@ def audit(
         out: the folder. Each pair's run folder lies in `runs/` there.
         images: the folder of images: one for all benchmarks, or one for each.
         export: write each benchmark to `needs_image/`, without the questions that need no image.
+        dry_run: only print what each run would ask and cost, and return `None`.
         workers: as in `run`, and so are `scheduler`, `progress`, `keep_going` and `report`.
         settings: any other setting of `Grounding`, such as `server`, `sample` or `seed`.
 
@@ -71,6 +73,10 @@ def audit(
     folder, named = Path(out).expanduser(), _named(models, "model")
     studies, read = _studies(benchmarks, images, settings)
     exports = _exports(studies, read, folder / EXPORTS) if export else {}
+    if dry_run:
+        for (model, given), (name, study) in product(named.items(), studies.items()):
+            say(f"{model} on {name}\n{outline.dry_run(replace(study, model=given))}\n")
+        return None
     keys = {name: _folder_name(name, questions_digest(own.questions)) for name, own in read.items()}
     stored = {"benchmarks": list(studies), "models": list(named), "export": export} | settings
     runs: dict[str, dict[str, StoredRun]] = {name: {} for name in studies}

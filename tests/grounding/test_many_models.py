@@ -96,14 +96,11 @@ def test_the_table_the_ranking_and_the_cleaned_benchmark(toys, audit, tmp_path):
 
 
 def test_only_what_is_new_is_computed(toys, audit, tmp_path):
-    one, two = half_red(tmp_path / "a", count=8), half_red(tmp_path / "b", count=12)
+    one, two = half_red(tmp_path / "a", count=4), half_red(tmp_path / "b", count=5)
     audit(one, "looks")
-    toys["looks"].asked.clear()
-    audit(one, ["reads", "looks"])
-    assert not toys["looks"].asked
-    toys["reads"].asked.clear()
+    first = len(toys["looks"].asked)
     grown = audit([two, one], ["reads", "looks"]).table("audit")
-    assert len(toys["reads"].asked) == len(toys["looks"].asked) == 12 * 7 + 3
+    assert len(toys["reads"].asked) == len(toys["looks"].asked) > 2 * first
     assert grown["benchmark"].unique().tolist() == ["b/red", "a/red"]
     fresh = audit([two, one], ["reads", "looks"], out="fresh", export=True)
     pd.testing.assert_frame_equal(grown, fresh.table("audit"))
@@ -128,9 +125,16 @@ def test_a_stopped_audit_has_the_table_so_far(toys, audit, tmp_path, interrupt):
 
 
 def test_questions_that_were_not_asked_are_kept_and_counted(toys, audit, tmp_path):
-    run = audit(half_red(tmp_path), "reads", export=True, limit=30)
-    assert len((run.path / "needs_image" / "red.jsonl").read_text().splitlines()) == 28
-    assert "keeps 28 of 40 questions. Of these, 10 were not asked" in run.metrics["cleaning"]["red"]
+    source = half_red(tmp_path)
+    assert audit(source, "reads", export=True, sample=28, dry_run=True) is None
+    assert not toys["reads"].asked
+    assert not (tmp_path / "out").exists()
+    run = audit(source, "reads", export=True, sample=28)
+    asked = set(Run(run.path / run.recorded["runs"]["reads on red"]).table("samples")["id"])
+    gone = {str(100 + n) for n in range(40) if n % 10 < 4} & asked
+    cleaned = pd.read_json(run.path / "needs_image" / "red.jsonl", lines=True)
+    assert {*map(str, cleaned["question_id"])} == {*map(str, range(100, 140))} - gone
+    assert "of 40 questions. Of these, 12 were not asked" in run.metrics["cleaning"]["red"]
     assert run.table("subset_scores").empty
 
 

@@ -78,6 +78,7 @@ def audit(
     export: Annotated[
         bool, Option("Write each benchmark without the questions that need no image.")
     ] = False,
+    dry_run: DryRun = False,
     workers: Workers = None,
     scheduler: Scheduler = None,
     keep_going: KeepGoing = False,
@@ -88,13 +89,11 @@ def audit(
     from counterprobe.api import Run
     from counterprobe.cli.terminal import show
 
-    running = {"workers": workers, "scheduler": scheduler, "keep_going": keep_going}
+    settings |= {"workers": workers, "scheduler": scheduler, "keep_going": keep_going}
+    settings |= {"images": images or (), "export": export, "dry_run": dry_run}
     try:
-        show(
-            auditing.audit(
-                benchmarks, models, out, images=images or (), export=export, **running | settings
-            )
-        )
+        if finished := auditing.audit(benchmarks, models, out, **settings):
+            show(finished)
     except auditing.Unfinished:
         show(Run(out))
         raise

@@ -84,7 +84,7 @@ def _of_images(sample: Sample) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _of_frames(clip: Any, rng: np.random.Generator) -> Iterator[tuple[str, list[Any]]]:
-    count, orders = len(clip.frames), []
+    count, orders = len(clip.frames), list[list[int]]()
     while len(orders) < min(_REORDERINGS, count - 1):
         if (order := rng.permutation(count).tolist()) not in [*orders, sorted(order)]:
             orders.append(order)
