@@ -46,7 +46,7 @@ def interrupt(monkeypatch):
 
         def counting(journal, result):
             append(journal, result)
-            stored.extend([result.key] * bool(result.tables))
+            stored.extend([result.key] * ("samples" in result.tables))
             if len(stored) == after:
                 raise KeyboardInterrupt
 

@@ -48,7 +48,7 @@ def interrupt_after(count, monkeypatch, study, folder):
         if len(stored) == count:
             raise KeyboardInterrupt
         append(self, result)
-        stored.extend(["sample"] if result.tables else [])
+        stored.extend(["sample"] if "samples" in result.tables else [])
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Journal, "append", appending)

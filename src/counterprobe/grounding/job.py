@@ -129,7 +129,7 @@ def planned(settings: Grounding, model: Model) -> tuple[Job, list[Probe], list[B
     extension = Extension(samples, taken_from_others, blocks)
     fields = field_table([q for q in questions if q.sample in samples], settings.by)
     identity = model.identify(settings)
-    notes += _earlier_heads(settings, identity.digests["model"], screened.scenes)
+    notes += _earlier_heads(settings, identity.digests.get("model"), screened.scenes)
     objects = _object_names(settings, readable)
     kinds = sorted({question.kind for question in readable})
     instructions = {kind: instruction_for(settings, Question(kind=kind)) for kind in kinds}
@@ -331,11 +331,11 @@ def _require_heads(probes: Sequence[Probe], needs: Container[str]) -> None:
         )
 
 
-def _earlier_heads(settings: Grounding, model: str, scenes: Sequence[Scene]) -> list[str]:
+def _earlier_heads(settings: Grounding, model: str | None, scenes: Sequence[Scene]) -> list[str]:
     if settings.heads_from is None:
         return []
     run = StoredRun(settings.heads_from)
-    if run.manifest["inputs"].get("model") != model:
+    if model and run.manifest["inputs"].get("model") != model:
         raise InputError(
             f"{run.path} is a run of another model, whose heads say nothing of this one's. Give "
             "--heads-from a run of the same model."
