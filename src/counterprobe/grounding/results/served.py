@@ -40,8 +40,9 @@ def server_outcome(run: StoredRun) -> tuple[dict[str, int], list[str]]:
         )
         warnings.append(
             f"{total:,} of the {counted(len(answers), 'answer')} ({percent(total / len(answers))}) "
-            f"could not be matched to any that can be given, {clean.count():,} of them to a "
-            f"question as it stands. They count as not right. The commonest: {'; '.join(shown)}. "
+            f"could not be matched to any that can be given, and count as not right. Of these, "
+            f"{clean.count():,} had the question's own image and text. The commonest: "
+            f"{'; '.join(shown)}. "
             "The column `unmatched` of answer_scores has them all; --instruction may help."
         )
     return metrics | {"unmatched": total}, warnings
