@@ -122,7 +122,7 @@ def test_flow_names_the_windows_and_does_not_word_a_tiny_effect_like_a_large_one
     found = findings.finding(*paths[0], largest=findings.largest_effect(paths))
     assert (found.verdict, round(found.effect, 1)) == ("above", 2.3)
     assert "elsewhere in layers 5–12, and only slightly more in layers 13–16" in found.text
-    assert "turns 100 % of the right answers wrong, and the controls 0 %" in found.text
+    assert "turns 100 % of the 30 right answers wrong, and the controls 0 %" in found.text
     summary = route_summary(paths)
     assert "The question's tokens read the object in layers 5–12" in summary
     assert "reads the image directly, but only slightly" in summary

@@ -1,15 +1,21 @@
 """The report's list of all questions, and the cards that show what was done to some of them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from PIL import Image
+from scipy.special import expit
 
 from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.report.previews import Preview, stored_picture, stored_previews, to_jpeg
+from counterprobe.grounding.results.series import where
+from counterprobe.grounding.tables import ANSWER_SCORES
 from counterprobe.report import (
     Block,
     Cards,
@@ -18,12 +24,17 @@ from counterprobe.report import (
     Table,
     Text,
     capitalised,
+    percent,
     render,
     shortened,
 )
 from counterprobe.runs import StoredRun
 
 _QUALITY = 70
+# A folder of the first release has one pair of masks, and does not say whose.
+_UNNAMED: dict[str, Any] = {"probe": "", "path": None, "pictures": {}}
+_AUDIT = {"probe": "image", "path": None}
+_BLIND = {"grey": "a grey image", "no_image": "no image"}
 _HOW_SCORED = (
     "An answer counts as right if the model rates the expected answer as the likeliest of those "
     "possible, whatever it goes on to write."
@@ -53,6 +64,46 @@ def _reads_as(wrote: str, row: pd.Series) -> bool:
         return bool(Expected("yes_no", row["answer"]).judge(wrote))
     words, wanted = (re.findall(r"\w+", text.casefold()) for text in (wrote, row["answer"]))
     return words[: len(wanted)] == wanted
+
+
+@dataclass(frozen=True)
+class _Edited:
+    """What the model answered to one question under its edits, from that question's rows."""
+
+    row: pd.Series
+    scores: pd.DataFrame
+    letters: pd.DataFrame
+    has_chances: bool
+
+    def said(self, shown: Mapping[str, Any], variant: str, draw: int = 0) -> str:
+        """Of the trial that the card shows, which is the first along its path."""
+        rows, row = self.scores, self.row
+        rows = rows[(rows["probe"] == shown["probe"]) & (rows["variant"] == variant)]
+        rows = rows[(rows["path"].fillna("") == (shown["path"] or "")) & rows["correct"].notna()]
+        if (rows := rows[rows["draw"].fillna(0) == draw][:1]).empty:
+            return ""
+        own, place = rows.iloc[0], where(rows.assign(layer=np.nan))
+        if pd.isna(row["correct"]):
+            return f"answer{place and f' ({place})'}: {'the same' if own['correct'] else 'another'}"
+        other = own.get("unmatched")
+        if pd.isna(other):
+            other = {"yes": "no", "no": "yes"}.get(row["answer"]) if row["kind"] == "yes_no" else ""
+        if shown["path"] is None and len(self.letters):
+            alike = self.letters.merge(rows[["probe", "variant", "draw", "trial"]])
+            other = next(iter(alike["choice"][alike["picked"]]), other)
+        given = shortened(row["answer"] if own["correct"] else other or "", 40)
+        text = f"answer{place and f' ({place})'}: {f'“{given}”' if given else 'another'}, "
+        text += "right" if own["correct"] else "✗ wrong"
+        if self.has_chances and pd.notna(own["score"]):
+            chance = (np.exp if row["kind"] == "open" else expit)(own["score"])
+            text += f" ({percent(chance)} for “{shortened(row['answer'], 20)}”)"
+        return text
+
+
+def _rows_of(run: StoredRun, table: str, samples: Collection[int]) -> pd.DataFrame:
+    if table not in run.tables:
+        return ANSWER_SCORES.empty_table().to_pandas()
+    return pd.concat(rows[rows["sample"].isin(samples)] for rows in run.table_in_batches(table))
 
 
 def question_list(run: StoredRun, samples: pd.DataFrame) -> Samples:
@@ -96,12 +147,19 @@ def cards(
     order = samples.sort_values("correct", kind="stable").index
     found: dict[int, Any] = {}
     by_name, is_marked, is_cropped = {probe.name: probe for probe in probes}, False, False
-    for sample, preview, image in stored_previews(run.path, order):
+    previews = list(stored_previews(run.path, order))
+    numbers = [sample for sample, _, _ in previews]
+    tables = [_rows_of(run, name, numbers) for name in ("answer_scores", "choice_scores")]
+    for sample, preview, image in previews:
         row, own = samples.loc[sample], skipped[skipped["sample"] == sample]
-        pictures = _pictures(run, sample, preview, image, by_name)
+        scores, letters = (rows[rows["sample"] == sample] for rows in tables)
+        # A server may give only a bound for a score.
+        edited = _Edited(row, scores, letters, not run.settings.get("server"))
+        pictures = _pictures(run, sample, preview, image, by_name, edited)
         is_marked |= bool(preview.words or preview.cells)
         is_cropped |= bool(preview.cells) and preview.is_cropped
-        in_words = next((_wording(own, by_name) for own in preview.shown if own["words"]), {})
+        in_words = next((own for own in preview.shown if own["words"]), _UNNAMED)
+        blind = {name: edited.said(_AUDIT, variant) for variant, name in _BLIND.items()}
         if preview.attention and preview.cells and attention_layer:
             caption = f"Attention at layer {attention_layer}; yellow is most"
             pictures.append((caption, preview.with_attention(image, attention_layer)))
@@ -116,7 +174,9 @@ def cards(
             missing=[f"Left out of {skip.part}: {skip.detail}" for skip in own.itertuples()],
             image=row["image"],
             answered=answered(row, preview),
-            in_words=capitalised(in_words.get("target", "masking the label")),
+            in_words=capitalised(_wording(in_words, by_name)["target"]),
+            said=partial(edited.said, in_words),
+            blind={name: said for name, said in blind.items() if said},
         )
     legend = "Wrong answers come first. Select a picture to enlarge it."
     legend += " Orange marks what is tested, and blue a control to compare it with." * is_marked
@@ -130,13 +190,13 @@ def _pictures(
     preview: Preview,
     image: Image.Image,
     probes: Mapping[str, Description],
+    edited: _Edited,
 ) -> list[tuple[str, Image.Image]]:
     pictures, drawn = [], set()
     if preview.sheet:
         pictures.append(("As asked", stored_picture(run.path, sample, preview.sheet)))
-    # A folder of the first release has one pair of regions, and does not say whose.
-    unnamed: Any = {"probe": "", "path": None, "pictures": {}} | vars(preview)
-    for shown in preview.shown or [unnamed]:
+    for shown in preview.shown or [_UNNAMED | vars(preview)]:
+        said = {role: edited.said(shown, role) for role in ("target", "control")}
         wording = _wording(shown, probes)
         if shown["cells"] and (pair := repr(shown["cells"][:2])) not in drawn:
             drawn.add(pair)
@@ -146,14 +206,20 @@ def _pictures(
             if (partner := shown.get("partner")) is not None:
                 blue = f"the object of question {partner}, with which this one is paired"
             caption = f"{capitalised(wording['target'])}. Blue is {blue}"
+            if all(said.values()):
+                caption += f". Orange's {said['target']}. Blue's {said['control']}"
             pictures.append((caption, one.with_regions(image)))
+        captions = {
+            role: capitalised(wording[role]) + (text and f". The model's {text}")
+            for role, text in said.items()
+        }
         if shown["pictures"] and "target" not in shown["pictures"] and not preview.sheet:
-            pictures.append((capitalised(wording["target"]), image))
+            pictures.append((captions["target"], image))
         for role, name in shown["pictures"].items():
-            pictures.append((capitalised(wording[role]), stored_picture(run.path, sample, name)))
+            pictures.append((captions[role], stored_picture(run.path, sample, name)))
     return pictures or [("The image; no region of it was masked", image)]
 
 
 def _wording(shown: Mapping[str, Any], probes: Mapping[str, Description]) -> dict[str, Any]:
-    probe = probes.get(shown["probe"]) or Description("", (), target="target")
+    probe = probes.get(shown["probe"]) or Description("", (), target="the target")
     return vars(probe) | dict(probe.paths.get(shown["path"], {}))

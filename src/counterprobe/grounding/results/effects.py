@@ -46,6 +46,7 @@ def effects(series: Series, seed: int, resamples: int = 9999) -> pd.DataFrame:
     if series.correct is not None:
         right = series.correct[series.units["right"].to_numpy(bool)]
         table["target_turns_wrong"], table["controls_turn_wrong"] = _means(1 - right)
+        table["right_answers"] = (~np.isnan(right[:, 0])).sum(axis=0)
     types = {"verdict": "string", "untested": "string", "at": "string"}
     table = table.astype(dict.fromkeys([*WINDOW, "layer", "more"], "Int64") | types)
     if series.is_ratio:

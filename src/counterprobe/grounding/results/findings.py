@@ -7,7 +7,7 @@ import pandas as pd
 
 from counterprobe.grounding.results.effects import margin_of
 from counterprobe.grounding.results.series import Series, where
-from counterprobe.report import capitalised, percent, stated
+from counterprobe.report import capitalised, counted, percent, stated
 from counterprobe.runs import Finding
 
 CONTROL_KINDS = {
@@ -75,9 +75,12 @@ def finding(
 def turned_wrong(row: pd.Series) -> str:
     if pd.isna(row.get("target_turns_wrong")):
         return ""
+    right = "right answers"
+    if pd.notna(count := row.get("right_answers")):
+        right = counted(int(count), "right answer")
     return (
-        f"It turns {percent(row['target_turns_wrong'])} of the right answers wrong, and the "
-        f"controls {percent(row['controls_turn_wrong'])}."
+        f"It turns {percent(row['target_turns_wrong'])} of the {right} wrong, and the controls "
+        f"{percent(row['controls_turn_wrong'])}."
     )
 
 

@@ -1,0 +1,192 @@
+"""No opening, badge or sentence may disagree with the tables, whatever the model does."""
+
+import html
+import re
+import zlib
+from itertools import product
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import counterprobe
+from counterprobe.grounding import Grounding, Question
+from counterprobe.grounding.method.runner import Identity
+from counterprobe.report import amount, percent
+from tests.grounding.toy import MaskableToy, Toy, about_boxes, red_cells, scene
+
+# The log-odds of yes, from whether a red box is in sight and from a coin.
+MODELS = {
+    "reads": lambda red, coin: 4 * red - 2 + coin / 4,
+    "contrary": lambda red, coin: 2 - 4 * red,
+    "agrees": lambda red, coin: 3,
+    "ties": lambda red, coin: 0,
+    "guesses": lambda red, coin: coin,
+}
+# Four images allow no test, and eighty can show that an effect is negligible.
+DATA = {"few": (4, 2), "some": (16, 2), "many": (80, 2), "positive": (16, 1)}
+CASES = [(*case, n % 3 > 0) for n, case in enumerate(product(MODELS, DATA))]
+BADGES = {"? Untested", "? Not shown", "✓ Good news", "✗ Bad news", "• Neither good nor bad"}
+
+
+class Named(Toy):
+    def __init__(self, name, answers):
+        super().__init__(answers)
+        self.name = name
+
+    def identify(self, settings):
+        return Identity({"model": self.name}, {"model_name": self.name, "model_revision": "1"})
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _undrawn():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Figure, "savefig", lambda self, target, **_: target.write(b"drawn"))
+        patch.setattr("counterprobe.report.html.for_a_phone", lambda figure: None)
+        yield
+
+
+@pytest.fixture(scope="module")
+def generated(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("generated")
+
+    def run(model, data, has_scores):
+        (count, classes), first = DATA[data], 100 * list(DATA).index(data)
+        wanted = {f"Is {n} red?": n % classes == 0 for n in range(first, first + count)}
+        questions = [
+            Question(scene(first + n, (8, 8, 16, 16), red=red), text, "yes" if red else "no")
+            for n, (text, red) in enumerate(wanted.items())
+        ]
+
+        def answers(image, prompt):
+            seen = b"" if image is None else image.tobytes()
+            coin = zlib.crc32(prompt.encode(), zlib.crc32(seen)) % 1000 / 250 - 2
+            odds = MODELS[model](image is not None and red_cells(image).any(), coin)
+            if has_scores:
+                return odds if wanted[prompt.partition("\n")[0]] else -odds
+            return "yes" if odds > 0 else "no" if odds else "perhaps"
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("counterprobe.grounding.job.model_of", lambda _: Named(model, answers))
+            study, out = Grounding(questions, "toy", previews=2), f"{model}-{data}-{has_scores}"
+            return counterprobe.run(study, folder / out, progress=False, report=False)
+
+    return run
+
+
+def text_of(markup):
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", markup)).split())
+
+
+def checked_page(run):
+    """Hold every finding against its figures. Returns the page, and the opening's answer."""
+    page = run.report().read_text()
+    words = text_of(re.sub(r"(?s)<(style|script)>.*?</\1>", "", page))
+    opening = text_of(re.search(r'(?s)<dl class="opening">.*?</dl>', page)[0])
+    answer = text_of(re.search(r'(?s)<dd class="answer">.*?</dd>', page)[0])
+    blocks = re.findall(r'(?s)<div class="(?:headline|finding)">.*?</div>', page)
+    shown = {html.unescape(re.search("<code>(.*?)</code>", b)[1]): text_of(b) for b in blocks}
+    assert len(blocks) == len(shown) and shown.keys() == run.findings.keys()
+    for name, found in run.findings.items():
+        text, none = shown[name], int(found.unit == "×")
+        (badge,) = (badge for badge in BADGES if badge in text)
+        assert (badge == "? Untested") == bool(found.untested) == ("This is untested: " in text)
+        assert ("not shown" in found.claim) == (found.verdict == "unclear"), text
+        if found.untested:
+            assert found.verdict == "unclear" and " p =" not in text
+            continue
+        assert f"is {amount(found.effect, found.unit)}" in text
+        assert found.low <= found.effect <= found.high
+        assert (badge == "? Not shown") == (found.verdict == "unclear")
+        assert (badge == "✓ Good news") == (found.verdict == found.good)
+        if found.verdict == "negligible":
+            assert "hardly" in found.claim and found.high - none <= found.margin + 1e-9
+        elif found.verdict != "unclear":
+            assert found.p <= 0.05
+            assert found.low >= none if found.verdict == "above" else found.high <= none
+            assert re.search("more|higher" if found.verdict == "above" else "less|lower", text)
+    assert not re.search(
+        r"\b(nan|inf|None)\b|<NA>|\de[−-]\d|(less|more) by −", " ".join([opening, *shown.values()])
+    )
+    assert not re.search("[a-z]_[a-z]", " ".join([opening, *run.summary["warnings"]]))
+    assert not re.search(r"unbounded|∞ 1 unclear", words)
+    assert ("Nats measure" in answer) == (" nats" in answer)
+    assert "Nats measure" in words or not any(" nats" in text for text in shown.values())
+    return page, answer
+
+
+@pytest.mark.parametrize(("model", "data", "has_scores"), CASES)
+def test_an_audit_says_what_its_tables_hold(generated, model, data, has_scores):
+    run = generated(model, data, has_scores)
+    page, answer = checked_page(run)
+    found, rows = run.findings["image_accuracy"], run.table("answer_scores")
+    right = rows["correct"].astype(float).groupby([rows["variant"], rows["sample"]]).mean()
+    own, lent = right["target"].mean(), right["control"].mean()
+    assert found.effect == pytest.approx(own - lent)
+    assert f"{percent(own)} of the time with its own image, {percent(lent)} with some" in answer
+    assert ("image" in run.findings) == has_scores
+    assert bool(found.untested) == (data == "few") == ("untested" in answer)
+    is_used = model == "reads" and data in ("some", "many")
+    assert ("Good news" in answer) == is_used == ("so the image is used" in answer)
+    assert ("not needed" in answer) == (found.verdict == "negligible")
+    if "same answer" in answer:
+        assert model != "guesses" and "Bad news" in answer
+    cards = re.findall(r'(?s)<div class="preview">.*?Question (\d+)(.*?)</div>\s*</div>', page)
+    assert len(cards) == 2
+    for sample, card in cards:
+        donor = rows.query(f"sample == {sample} and draw == 0")["correct"].item()
+        said = re.search("Someone else's. The model's answer: “.*?”, (right|✗)", text_of(card))
+        assert (said[1] == "right") == donor
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_comparison_says_what_its_tables_hold(generated, seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    cases = [CASES[n] for n in rng.choice(len(CASES), 2, replace=False)]
+    if seed % 2:
+        cases[1] = next(
+            c
+            for c in rng.permutation(np.array(CASES, object))
+            if c[1] == cases[0][1] and c[0] != cases[0][0]
+        )
+    if seed == 0:
+        cases = [CASES[3], CASES[5]]
+    runs = dict(zip(("one", "other"), (generated(*case) for case in cases), strict=True))
+    comparison = counterprobe.compare(list(runs.values()), tmp_path, names=list(runs))
+    page, answer = checked_page(comparison)
+    table = text_of(re.search(r"(?s)<table.*?</table>", page)[0])
+    right = {name: run.metrics["accuracy"] for name, run in runs.items()}
+    for (name, share), (model, data, _) in zip(right.items(), cases, strict=True):
+        assert re.search(rf"{name} {model} .*? {DATA[data][0]} {amount(share, '%')[:-2]} ", table)
+    found = comparison.findings["accuracy_unmasked:other"]
+    assert found.effect == pytest.approx(right["other"] - right["one"])
+    low, high = sorted(right, key=right.get)
+    sizes = f"with {amount(right[high], '%')} against {amount(right[low], '%')}."
+    is_clear = found.verdict in ("above", "below")
+    assert (f"Right answers: {high} is better than {low}, {sizes}" in answer) == is_clear
+    assert is_clear or seed > 0
+    assert (
+        answer.count("Right answers: ") == 1 and " nats" not in answer.split("Right answers: ")[0]
+    )
+    assert ("? Untested" in answer) == ("few" in (cases[0][1], cases[1][1]))
+    is_same = [mine == theirs for mine, theirs in zip(*cases, strict=True)]
+    assert ("Both the model and the data differ" in answer) == (not any(is_same[:2]))
+    assert ("can be narrower than either run's own" in text_of(page)) == is_same[1]
+    if not any(f.verdict in ("above", "below") for f in comparison.findings.values()):
+        assert not re.search("Yes|Perhaps| than ", answer)
+
+
+@pytest.mark.parametrize(("count", "worth"), [(3, 5), (12, 5), (12, 0), (12, -5)])
+def test_masks_are_judged_and_their_cards_have_the_answers(play, count, worth):
+    def worths(image, words):
+        return np.r_[worth * red_cells(image) / 4, [0.1] * len(words), 0.5]
+
+    places = np.random.default_rng(count).integers(7, size=(count, 2)) * 8
+    questions = about_boxes([(x, y, 16, 16) for x, y in places.tolist()])
+    run = play(MaskableToy(worths), questions, probes=["regions", "words"], controls=2)
+    page, answer = checked_page(run)
+    assert "Good news" not in answer or (count, worth) == (12, 5)
+    if worth > 0 and count > 3:
+        assert "0 % of the 12 right answers wrong" in answer
+    assert re.search("Orange's answer: “yes”, right \\(71 % for “yes”\\). Blue's", text_of(page))
+    assert text_of(page).count("→ answer: ") == 2
