@@ -1,14 +1,18 @@
 """Reports as a co-author meets them: one file, in a browser, on a phone, in the dark, on paper."""
 
+import base64
 import io
 import re
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from marionette_driver import Wait
+from pypdf import PdfReader
 
 import counterprobe
 from benchmarks.evidence_contest import write_video
@@ -17,13 +21,19 @@ from counterprobe.evidence import Evidence
 from counterprobe.evidence.report import gallery
 from counterprobe.grounding import Grounding
 from tests.evidence.cases import additive, save
-from tests.grounding.scenes import write_lines, write_scenes
+from tests.grounding.scenes import write_lines
+from tests.grounding.toy import MaskableToy, about_boxes, red_cells
 from tests.report.chromium import open_browser
+from tests.report.firefox import open_firefox
 
 PHONE, DESKTOP, A4 = ({"width": w, "height": h} for w, h in [(390, 844), (1280, 800), (680, 1000)])
 UNFOLD = "document.querySelectorAll('details').forEach(details => details.open = true)"
 CUT_OFF = """() => [document.documentElement, ...document.querySelectorAll('.scroll, dialog[open]')]
     .filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.innerText.slice(0, 80))"""
+# The numbers whose unit may begin another line.
+BROKEN_AMOUNTS = """() => [...document.querySelectorAll('main :not(style, option, svg *)')]
+    .filter(e => getComputedStyle(e).whiteSpace !== 'nowrap').flatMap(e => [...e.childNodes])
+    .map(node => node.data ?? '').filter(text => /\\d (%|(points|nats|bits|s)\\b)/.test(text))"""
 # Each visible text's size in pixels, and its contrast with what lies behind it as WCAG defines it.
 LETTERS = """() => {
   const channels = colour => colour.match(/[\\d.]+/g).map(Number);
@@ -38,16 +48,27 @@ LETTERS = """() => {
 }"""
 
 
-def grounding(folder, tiny):
-    """Wrong answers, groups and masks."""
-    records = write_scenes(folder)
-    questions = [record | {"site": "AB"[n % 2]} for n, record in enumerate(records)]
-    path = write_lines(folder / "sites.jsonl", questions)
-    study = Grounding(path, tiny("smolvlm"), probes=["regions"], controls=2, by="site", previews=6)
-    return counterprobe.run(study, folder / "run")
+def grounding(folder, count=60, name="run"):
+    """Wrong answers, groups, masks, and a list that is longer than a sheet of paper."""
+
+    def worths(image, words):
+        return np.r_[red_cells(image), [0.1] * len(words), -6 * ("dog" in words)]
+
+    places = np.random.default_rng(0).integers(7, size=(count, 2)) * 8
+    questions = about_boxes([(x, y, 16, 16) for x, y in places.tolist()], ("cat", "cow", "dog"))
+    questions = [replace(own, fields={"site": "AB"[n % 2]}) for n, own in enumerate(questions)]
+    study = Grounding(questions, "toy", probes=["regions"], controls=2, by="site", previews=6)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("counterprobe.grounding.job.model_of", lambda _: MaskableToy(worths))
+        return counterprobe.run(study, folder / name, report=name == "run")
 
 
-def evidence(folder, tiny):
+def comparison(folder):
+    runs = [grounding(folder, count, name) for name, count in (("small", 12), ("large", 14))]
+    return counterprobe.compare(runs, folder / "run")
+
+
+def evidence(folder):
     """Wrong predictions, frames, words, and more samples than cards."""
     ids = [f"clip-{n}" for n in range(14)]
     write_video(folder / "clip-0.mp4", 2, 2)
@@ -61,7 +82,7 @@ def evidence(folder, tiny):
         return counterprobe.run(Evidence(data, additive, controls=2, videos=folder), folder / "run")
 
 
-def unclear(folder, tiny):
+def unclear(folder):
     """Codes that know only their own letter."""
     letters = np.random.default_rng(0).integers(4, size=(48, 40))
     records = [{"sequence": "".join(np.array(list("ACGU"))[row])} for row in letters]
@@ -70,22 +91,19 @@ def unclear(folder, tiny):
     return counterprobe.run(study, folder / "run")
 
 
-def released(name):
-    def unpack(folder, tiny):
-        with zipfile.ZipFile(Path(__file__).parents[1] / "released/runs-format-1.zip") as archive:
-            archive.extractall(folder)
-        (run := counterprobe.Run(folder / name)).report()
-        return run
-
-    return unpack
+def partial(folder):
+    with zipfile.ZipFile(Path(__file__).parents[1] / "released/runs-format-1.zip") as archive:
+        archive.extractall(folder)
+    (run := counterprobe.Run(folder / "killed")).report()
+    return run
 
 
 RUNS = {
     "grounding": grounding,
     "evidence": evidence,
     "unclear": unclear,
-    "partial": released("killed"),
-    "comparison": released("comparison"),
+    "partial": partial,
+    "comparison": comparison,
 }
 every_report = pytest.mark.parametrize("kind", RUNS)
 with_a_list = pytest.mark.parametrize("kind", ["grounding", "evidence"])
@@ -97,9 +115,9 @@ def made():
 
 
 @pytest.fixture
-def run(kind, made, tiny, tmp_path_factory):
+def run(kind, made, tmp_path_factory):
     if kind not in made:
-        made[kind] = RUNS[kind](tmp_path_factory.mktemp(f"report-{kind}"), tiny)
+        made[kind] = RUNS[kind](tmp_path_factory.mktemp(f"report-{kind}"))
     return made[kind]
 
 
@@ -133,7 +151,8 @@ def downloaded(page, link):
 @every_report
 def test_the_first_screen_has_the_question_the_answer_and_the_contents(page, run, kind):
     parts = page.locator(".opening dt").all_inner_texts()
-    assert parts == ["What the model was asked", "What we did", "The answer"]
+    first = "The runs" if kind == "comparison" else "What the model was asked"
+    assert parts == [first, "What we did", "The answer"]
     assert all(len(text) > 30 for text in page.locator(".opening dd").all_inner_texts())
     assert page.locator("nav").bounding_box()["y"] < DESKTOP["height"]
     assert not re.search(r"[a-z]_[a-z]|\de[−-]\d|\bnan\b", page.inner_text(".opening"))
@@ -180,7 +199,7 @@ def test_it_is_readable_on_a_phone_in_the_dark_and_on_paper(page):
     page.emulate_media(color_scheme="dark")
     page.reload()
     page.evaluate(UNFOLD)
-    assert page.evaluate(CUT_OFF) == []
+    assert page.evaluate(CUT_OFF) == page.evaluate(BROKEN_AMOUNTS) == []
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(23, 24, 26)"
     assert [text for size, ratio, text in page.evaluate(LETTERS) if size < 10 or ratio < 4.5] == []
     # Figures have 200 dots to the inch, and their small labels are 8 points high.
@@ -191,7 +210,8 @@ def test_it_is_readable_on_a_phone_in_the_dark_and_on_paper(page):
     page.set_viewport_size(A4)
     page.emulate_media(media="print")
     assert page.evaluate(CUT_OFF) == []
-    assert page.evaluate("[...document.querySelectorAll('table')].every(t => t.checkVisibility())")
+    tables = "[...document.querySelectorAll('table')].filter(t => !t.closest('details.long'))"
+    assert page.evaluate(f"{tables}.every(table => table.checkVisibility())")
     assert page.evaluate(
         "[...document.querySelectorAll('.scroll')].every(s => s.scrollHeight <= s.clientHeight + 1)"
     )
@@ -212,6 +232,71 @@ def test_wrong_answers_are_marked_and_the_filter_survives_leaving(page):
     assert shown(page) == 0
 
 
+@pytest.mark.parametrize("kind", ["evidence"])
+def test_the_search_finds_transcripts_and_forgives_the_keyboard(page):
+    page.evaluate("document.querySelector('#samples td:nth-child(2)').textContent = '−7.25'")
+    for typed, count in {"Eleven twelve": 14, "clip-13 ": 1, "-7.25": 1}.items():
+        page.fill("[name=search]", typed)
+        assert shown(page) == count
+
+
+def check_printing(pdf):
+    sheets = [" ".join(sheet.extract_text().split()) for sheet in PdfReader(io.BytesIO(pdf)).pages]
+    with_rows = [
+        sheet for sheet in sheets if re.search(r"here .* yes .*(right|wrong) c\w\w [AB]", sheet)
+    ]
+    assert len(with_rows) > 1
+    assert all("expected" in sheet and "result" in sheet for sheet in with_rows)
+    assert "Library versions" in "".join(sheets) and "numpy" in "".join(sheets)
+
+
+@pytest.mark.parametrize("kind", ["grounding"])
+def test_the_printed_list_repeats_its_headings(page):
+    check_printing(page.pdf())
+
+
+@pytest.mark.parametrize("kind", ["evidence"])
+def test_printing_unfolds_no_long_table(page):
+    page.emulate_media(media="print")
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert page.locator("details.long").count()
+    printed = page.locator("table:not(#samples):visible").all()
+    assert 0 < max(table.locator("tbody tr").count() for table in printed) <= 40
+
+
+@pytest.fixture(scope="module")
+def firefox(tmp_path_factory):
+    with open_firefox(folder := tmp_path_factory.mktemp("firefox")) as opened:
+        yield opened, folder / "downloads"
+
+
+@with_a_list
+def test_firefox_downloads_opens_cards_and_prints(firefox, run, kind):
+    (browser, downloads), css = firefox, "css selector"
+    browser.navigate((run.path / "report.html").as_uri())
+
+    def until(condition):
+        Wait(browser, timeout=60).until(lambda _: condition())
+
+    def opened():
+        return [each.get_attribute("id") for each in browser.find_elements(css, "dialog[open]")]
+
+    for link in browser.find_elements(css, "a[download]")[:2]:
+        name = link.get_attribute("download")
+        link.click()
+        saved, own = downloads / name, (run.path / "figures" / name).read_bytes()
+        until(lambda saved=saved, own=own: saved.exists() and saved.read_bytes() == own)
+    browser.find_elements(css, "[data-card]")[-1].click()
+    browser.find_element(css, "#card figure img").click()
+    assert opened() == ["card", "picture"]
+    for left in (["card"], []):
+        browser.execute_script("history.back()")
+        until(lambda left=left: opened() == left)
+    if kind == "grounding":
+        # The client has no method for WebDriver's printing.
+        check_printing(base64.b64decode(browser._send_message("WebDriver:Print", {}, key="value")))
+
+
 @with_a_list
 def test_a_card_has_a_name_and_an_address_and_its_picture_can_be_enlarged(page):
     links = page.locator("[data-card]")
@@ -230,8 +315,12 @@ def test_a_card_has_a_name_and_an_address_and_its_picture_can_be_enlarged(page):
     assert (
         page.locator("#picture img").bounding_box()["width"] > 1.3 * small.bounding_box()["width"]
     )
-    for _ in ("picture", "card"):
-        page.locator("dialog[open] form button").last.click()
+    page.go_back()
+    page.wait_for_selector("#picture", state="hidden")
+    small.click()
+    page.click("#picture form button")
+    page.wait_for_function("() => !history.state?.enlarged")
+    page.click("#card form button")
     page.wait_for_url(address.split("#")[0])
 
 
