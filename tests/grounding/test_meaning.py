@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 import counterprobe
 from counterprobe.grounding import Grounding, Question
 from counterprobe.grounding.method.runner import Identity
-from counterprobe.report import amount, percent
+from counterprobe.grounding.report.page import describe
+from counterprobe.report import Plot, amount, percent
 from tests.grounding.toy import MaskableToy, Toy, about_boxes, red_cells, scene
 
 # The log-odds of yes, from whether a red box is in sight and from a coin.
@@ -126,6 +127,7 @@ def test_an_audit_says_what_its_tables_hold(generated, model, data, has_scores):
     assert f"{percent(own)} of the time with its own image, {percent(lent)} with some" in answer
     assert ("image" in run.findings) == has_scores
     assert bool(found.untested) == (data == "few") == ("untested" in answer)
+    assert ("? Untested" in answer) == (data == "few")
     is_used = model == "reads" and data in ("some", "many")
     assert ("Good news" in answer) == is_used == ("so the image is used" in answer)
     assert ("not needed" in answer) == (found.verdict == "negligible")
@@ -190,3 +192,5 @@ def test_masks_are_judged_and_their_cards_have_the_answers(play, count, worth):
         assert "0 % of the 12 right answers wrong" in answer
     assert re.search("Orange's answer: “yes”, right \\(71 % for “yes”\\). Blue's", text_of(page))
     assert text_of(page).count("→ answer: ") == 2
+    for plot in (b for s in describe(run).sections for b in s.blocks if isinstance(b, Plot)):
+        assert plot.figure.get_suptitle().endswith(f"({plot.name.partition('_')[0]})")

@@ -81,7 +81,6 @@ def opening(
         + " ".join([*did, about["meaning"] * (about["unit"] != "%")]),
         answer=" ".join([lead, *sentences]),
         news="neutral" if is_firm or is_same else "unsettled",
-        untested=not tested,
     )
 
 

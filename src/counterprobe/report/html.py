@@ -82,7 +82,7 @@ def write_report(run: StoredRun, describe: Callable[[StoredRun], Page]) -> Path:
         first_in_nats=next((name for name in in_order if " nats" in findings[name].text), None),
         sections=_by_anchor(sections),
         plots=files,
-        is_tested=is_tested,
+        untested={n for n, found in findings.items() if found.untested or not is_tested(found)},
         sample_list=partial(_sample_list, on_page=on_page),
     )
     captions = [

@@ -128,7 +128,6 @@ class Opening:
     prompt: str = ""
     table: Table | None = None
     """In place of one model, the runs that are compared."""
-    untested: bool = False
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def probe_figure(probe: Description, layers: pd.DataFrame, means: pd.DataFrame) 
     figure = Figure(figsize=(7.6, 3.5))
     effect, raw = figure.subplots(1, 2, width_ratios=(3, 2), gridspec_kw={"wspace": 0.06})
     _draw_effect(effect, layers)
-    effect.set(title=shortened(probe.heading, 48), ylabel=ratio_name(probe))
+    effect.set(title="Against the controls", ylabel=ratio_name(probe))
     _legend_below(effect, columns=3)
     if "ratio" in means:
         _draw_pair(raw, means, "ratio", "control_ratio", "object's region", "control regions")
@@ -64,7 +64,7 @@ def answer_figure(
     """The right answers under each `variant`, and each readout's effect in each row's `group`."""
     tables = [*([] if accuracies is None else [accuracies]), *effects.values()]
     figure = Figure(figsize=(7.6 if tables[1:] else 4.6, 1.7 + 0.33 * max(map(len, tables))))
-    figure.suptitle(shortened(f"{probe.heading} ({probe.name})", 60), fontsize=10)
+    figure.suptitle(shortened(probe.heading, 70))
     grid = list(figure.subplots(1, len(tables), squeeze=False)[0])
     if accuracies is not None:
         draw_accuracies(grid.pop(0), accuracies)
@@ -290,7 +290,10 @@ def _draw_pair(axes: Axes, means: pd.DataFrame, target: str, control: str, *labe
 
 
 def _log_distances(axes: Axes) -> None:
-    axes.set(yscale="log", ylabel="mean 1 − cosine")
+    axes.set_ylabel("mean 1 − cosine")
+    if axes.dataLim.ymax <= 0:
+        return
+    axes.set_yscale("log")
     log_axis(axes.yaxis)
     low, high = axes.get_ylim()
     if high / low < 30:

@@ -23,6 +23,7 @@ from counterprobe.report import (
     News,
     Opening,
     Page,
+    Plot,
     Reading,
     Section,
     Table,
@@ -37,6 +38,7 @@ from counterprobe.report import (
     to_settle,
 )
 from counterprobe.report.page import is_tested
+from counterprobe.report.style import can_wrap
 from counterprobe.runs import Finding, StoredRun
 
 DEMO_CREDIT = (
@@ -47,7 +49,6 @@ DEMO_CREDIT = (
 )
 _ANSWER, _INSIDE = "What the answer depends on", "What happens inside the model"
 _REPAIRS = "Does a repair help?"
-_NATS = "Scores are in nats: each one multiplies the expected answer's {} by 2.7."
 _MOST_LISTED = 200
 
 
@@ -69,13 +70,30 @@ def describe(run: StoredRun) -> Page:
         f"{_clusters(run, samples)} from "
         f"{'the demo' if is_demo else source.name}"
         + (f", read as {layout}" if (layout := run.recorded.get("layout")) else ""),
-        sections=[Section(title, list(blocks(run, probes))) for title, blocks in SECTIONS.items()],
+        sections=[
+            Section(title, [_titled(block, probes) for block in blocks(run, probes)])
+            for title, blocks in SECTIONS.items()
+        ],
         method=method(run, probes),
         caveats=[*caveats(run, probes), *([DEMO_CREDIT] if is_demo else [])],
         headlines=headlines,
         opening=_opening(run, samples, probes, model, readings, headlines),
         readings=readings,
     )
+
+
+def _owner(name: str, probes: Sequence[Description]) -> Description:
+    """Of a finding or a figure: the longest match, since one name may begin with another."""
+    return max(probes, key=lambda p: len(p.name) * f"{name}_".startswith(f"{p.name}_"))
+
+
+def _titled(block: Block, probes: Sequence[Description]) -> Block:
+    """An exported figure has no caption, so it names its probe itself."""
+    if isinstance(block, Plot):
+        probe, figure = _owner(block.name, probes), block.figure
+        title = f"{figure.get_suptitle() or shortened(probe.heading, 70)} ({probe.name})"
+        figure.suptitle(title, fontsize=10, wrap=can_wrap(title))
+    return block
 
 
 def _clusters(run: StoredRun, samples: pd.DataFrame) -> str:
@@ -109,17 +127,6 @@ def _readings(
         title, group = titles.get(name, (capitalised(own.target or name), group))
         # A finding that was stored as text alone does not say which verdict is good.
         found[name] = Reading(title, group, None if own.claim else "above")
-    sized = (
-        name
-        for name in found
-        if name != "mentions"
-        and is_tested(run.findings[name])
-        and run.findings[name].unit != "points"
-    )
-    if first := next((name for name in sized if found[name].group == _ANSWER), None):
-        kinds = set(samples["kind"]) - {"description"}
-        scales = {"probability" if kind == "open" else "odds" for kind in kinds}
-        found[first] = replace(found[first], meaning=_NATS.format(" or ".join(sorted(scales))))
     return found
 
 
@@ -140,8 +147,7 @@ def _opening(
     # By whether there is a test, never by its verdict.
     tested = (name for name in headlines if is_tested(findings[name]))
     first = next(tested, next(iter(headlines or findings), ""))
-    # The longest, since one probe's name may begin with another's.
-    probe = max(probes, key=lambda p: len(p.name) * f"{first}_".startswith(f"{p.name}_"))
+    probe = _owner(first, probes)
     news: News = "neutral"
     answer = " ".join(run.metrics.get("summaries", {}).values()) or "There is no verdict."
     if first:
