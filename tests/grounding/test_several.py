@@ -13,6 +13,7 @@ from counterprobe.grounding import Clip, Grounding, Question, ReplaceImage, Tria
 from counterprobe.grounding.data.benchmark import read_benchmark
 from counterprobe.grounding.data.shown import images_of
 from counterprobe.grounding.method.donors import by_count
+from counterprobe.stats.donors import donor_contrast
 from tests.grounding.mock_server import MockServer, completion
 from tests.grounding.moving import position, write_clip
 from tests.grounding.reading import reasons, screened, usable
@@ -102,6 +103,12 @@ def test_donors_lend_as_many_images_as_the_record_has(play):
     assert lent == {(1, 1): 24, (2, 2): 18, (2, 3): 3, (3, 2): 3}
     assert run.findings["image_3"].untested and not run.findings["image_2"].untested
     assert run.table("skipped").empty
+
+
+def test_a_cluster_that_only_lends_is_not_counted():
+    shown = np.arange(12).reshape(3, 4).astype(str)
+    found = donor_contrast(np.random.default_rng(0).normal(size=(3, 4)) + np.eye(4)[0] * 9, shown)
+    assert (found.clusters, found.verdict) == (3, ("unclear",)) and found.reason[0]
 
 
 def test_rare_numbers_of_images_join_others_but_clips_never_do():

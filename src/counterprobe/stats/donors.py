@@ -73,7 +73,9 @@ def donor_contrast(
         data = _own_effects(blocks, effect)
     # Where every sample of a block asks the same, no pairing differs but by rounding.
     constant = max(np.abs(block[0]).max() for block in blocks) <= 1e-5 * np.nanmax(np.abs(values))
-    reason = why_untestable(len(data.sizes), constant and margin is None)
+    # A cluster that only lends its input is no evidence.
+    owners = len(set(labels[:, 0]))
+    reason = why_untestable(owners, constant and margin is None)
     low, high, p = min(effect, 0), max(effect, 0), 1.0
     if reason is None and not constant:
         lost, unpaired = _permuted(blocks, resamples, rng)
@@ -97,7 +99,8 @@ def donor_contrast(
     found = judged(effects, *reaches, ps, (reason,), data, margin, largest, alpha)
     # A bound just beside zero does not survive the subtraction.
     low, high = _widened(low, found.low[0]), -_widened(-high, -found.high[0])
-    return replace(found, low=np.array([low]), high=np.array([high]), samples=len(values))
+    ends = np.array([low]), np.array([high])
+    return replace(found, low=ends[0], high=ends[1], samples=len(values), clusters=owners)
 
 
 def _blocks(values: Floats, labels: ArrayLike) -> list[Floats]:
