@@ -17,7 +17,7 @@ import transformers
 
 from counterprobe.grounding import Ablate, Grounding
 from counterprobe.grounding.demo import QUESTIONS
-from counterprobe.grounding.job import prepare
+from counterprobe.grounding.job import model_of, planned
 from counterprobe.grounding.model.engine.fast import FastEngine
 from counterprobe.grounding.model.engine.passes import Pass
 from counterprobe.grounding.model.local import LocalModel
@@ -102,7 +102,7 @@ def main(folder):
     pixels = dict.fromkeys(("min_pixels", "max_pixels"), IMAGE_TOKENS * 28 * 28)
     for probe in PROBES:
         settings = Grounding(QUESTIONS, folder, probes=[probe], previews=0, **pixels)
-        *_, probes, blocks = prepare(settings).compute.args
+        _, probes, blocks = planned(settings, model_of(settings))
         blocks = blocks[: 2 if probe == "image" else 1 + IMAGES]
         (fast, fast_peak, questions, worker), (plain, plain_peak, *_) = (
             measure(replace(settings, engine=engine, processor=processor), network, probes, blocks)

@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -75,7 +76,10 @@ def worker_and_tasks(study):
     def keep(stage, tasks, start, **_):
         given.update(tasks=[task.payload for task in tasks], start=start)
 
-    job.compute(SimpleNamespace(recorded=job.recorded, map=keep, record=dict))
+    work = SimpleNamespace(recorded=job.recorded, map=keep, record=dict, results=lambda _: ())
+    with tempfile.TemporaryDirectory() as folder:
+        work.folder = Path(folder)
+        job.compute(work)
     return given["start"](), given["tasks"]
 
 

@@ -17,7 +17,7 @@ from counterprobe.grounding import Grounding, Question, ReplaceImage, Trial, Var
 from counterprobe.grounding.outline import half_widths
 from counterprobe.stats.donors import donor_contrast
 from tests.grounding.mock_server import MockServer
-from tests.grounding.toy import MaskableToy, red_cells, scene
+from tests.grounding.toy import MaskableToy, Toy, red_cells, scene
 
 FEW = {"controls": 2}
 STATE = "manifest", "summary", "samples."
@@ -145,6 +145,20 @@ def test_a_probe_that_chooses_on_half_of_the_images_is_computed_again(play, caps
     assert_same(run, fresh)
     # Each command surveys one question to check its runner.
     assert passes(model) < passes(whole) and len(times) == len(capsys.readouterr().out) + 1
+
+
+def test_descriptions_can_be_added_and_are_of_the_same_images(play):
+    def writing():
+        model = Toy(lambda image, text: "yes")
+        model.scores_text = False
+        return model
+
+    play(writing(), QUESTIONS, sample=4)
+    settings = {"probes": ["image", "mentions"], "sample": 8}
+    run = play(writing(), QUESTIONS, **settings)
+    assert_same(run, play(writing(), QUESTIONS, "fresh", **settings))
+    images = run.table("samples").groupby("kind")["cluster"].agg(set)
+    assert images["description"] == images["yes_no"]
 
 
 def test_margin_and_by_conclude_again_without_the_model(play, monkeypatch):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from counterprobe.grounding.data.screening import Assignment
-from counterprobe.grounding.method.probe import NEEDS, Description
+from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.settings import FOR_PROBES
 from counterprobe.grounding.worker import Block
 from counterprobe.inputs.digests import object_digest
@@ -29,7 +29,7 @@ def contexts(
             taken += sorted(
                 [(c.digest, c.samples[0].question.sample) for c in b.scenes] for b in own
             )
-        if any("boxes" in NEEDS[need] for need in (*probe.needs, *probe.wants)):
+        if {"boxes", "pixels"} & {*probe.needs, *probe.wants}:
             taken += sorted(moves for block in own for moves in block.places.items())
         found[probe.name] = object_digest(taken)
     return found

@@ -472,6 +472,12 @@ def _compute(
     lead_ins = work.recorded.get("lead_ins") or _lead_ins(settings, readable)
     lead_ins = lead_ins if model.abilities.lead_in else {}
 
+    surveying = [probe.name for probe in probes if Description.of(probe).surveys]
+    surveyed = {result.key for result in work.results(SURVEY)}
+    if work.recorded.get("surveying", []) != surveying or not surveyed <= extension.samples:
+        work.forget(SURVEY)
+        work.record(surveying=surveying)
+
     def run(stage: str, kind: type[Worker], own: Sequence[Block], label: str, *more: Any) -> None:
         first, found = scenes[:_REHEARSED_SCENES], work.recorded.get("lead_ins") or lead_ins
         start = partial(_start, kind, light, model, _Portable(probes), first, found, *more)
@@ -482,11 +488,7 @@ def _compute(
         gc.collect()
 
     try:
-        if surveying := [probe.name for probe in probes if Description.of(probe).surveys]:
-            surveyed = {result.key for result in work.results(SURVEY)}
-            if work.recorded.get("surveying") != surveying or not surveyed <= extension.samples:
-                work.forget(SURVEY)
-            work.record(surveying=surveying)
+        if surveying:
             places = {n: moves for block in blocks for n, moves in block.places.items()}
             alone = [Block([s], {n: places.get(n, ()) for n in _numbers([s])}) for s in scenes]
             run(SURVEY, Surveyor, alone, "Survey")
