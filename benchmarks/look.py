@@ -29,7 +29,7 @@ from counterprobe.grounding.model.engine.fast import FastEngine
 from counterprobe.grounding.model.engine.passes import prompt_length
 from counterprobe.grounding.model.looking import Viewing
 from counterprobe.grounding.model.vision_language import open_model
-from counterprobe.grounding.settings import LookSettings
+from counterprobe.grounding.settings import SHORT_ANSWER, LookSettings
 from counterprobe.models.hub import locate_model
 
 MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
@@ -63,7 +63,7 @@ def questions(data):
 
 def measure(model, image, question, known, *, others, pixels):
     """Add the scores that `known` lacks."""
-    viewing = Viewing(model, image, question, LookSettings())
+    viewing = Viewing(model, image, question, LookSettings(instruction=SHORT_ANSWER))
     viewing.engine = FastEngine(model)
     tokens = viewing.prompt.image_tokens.tolist()
     text = range(tokens[-1] + 1, prompt_length(viewing.prompt))
@@ -140,7 +140,7 @@ def timing(arguments):
     processor = AutoProcessor.from_pretrained(MODEL)
     image, settings = load_image(arguments.image), LookSettings()
     with open_model(model, settings, processor) as opened:
-        prompt = opened.prompt(image, arguments.question, settings.instruction)
+        prompt = opened.prompt(image, arguments.question, SHORT_ANSWER)
 
     def plain():
         start = time.process_time()

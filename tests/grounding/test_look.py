@@ -261,3 +261,22 @@ def test_a_model_with_recurrent_layers_gets_the_pixel_map(tiny):
     seen = look(tiny("qwen35"), noise(), QUESTION, answer="yes", method="pixels", tiles=2)
     assert seen.cells.shape == (2, 2) and seen.cells.all() and seen.layers.empty
     assert "layers" not in str(seen) and len(seen.figure().axes) == 4
+
+
+def test_a_long_answer_is_explained_word_by_word_and_one_word_is_mapped(local, tmp_path):
+    (model, processor), text = local, "It is a dog.\nThe dogs run, and a red cat sits by it."
+    asked = model, square_in(1, 4), "Describe this image.", processor, text
+    seen = look(*asked, word="Cat", out=tmp_path)
+    words = seen.answer_words
+    assert list(words["word"][:6]) == ["It", "is", "a", "dog", ".", "The"]
+    (row,) = words[words["mapped"]].itertuples()
+    assert (seen.answer, seen.explained) == (text, "cat")
+    assert (seen.score, seen.score - seen.grey_score) == pytest.approx(
+        (row.log_p, row.dependence), abs=1e-4
+    )
+    assert np.abs(seen.cells).argmax() == 1 * 6 + 4
+    assert len(json.loads((tmp_path / "look.json").read_text())["answer_words"]) == len(words)
+    named = words[words["word"].str.isalpha()]
+    assert look(*asked).explained == named["word"][named["dependence"].idxmax()]
+    with pytest.raises(InputError, match="'horse' is not a word of the answer"):
+        look(*asked, word="horse")

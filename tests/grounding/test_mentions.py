@@ -1,6 +1,7 @@
 import json
 import re
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from counterprobe.grounding.data.object_names import ObjectNames, read_synonyms
 from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.dependence import word_scores
 from counterprobe.grounding.method.hallucination import at_equal_position, at_equal_recall, auroc
-from counterprobe.grounding.method.runner import Reading
+from counterprobe.grounding.method.runner import Abilities, Reading
 from counterprobe.grounding.model.answering import Speller
 from tests.grounding.mock_server import MockServer, completion
 from tests.grounding.toy import Toy, scene
@@ -226,7 +227,7 @@ def test_a_server_gives_chair_and_dependence_only_if_it_scores_a_text(go, scores
 
 
 def test_a_network_describes_and_scores_as_plain_passes_do(go, tiny):
-    settings = {"probes": ["mentions"], "tiling": False, "max_new_tokens": 6, "donors": 1}
+    settings = {"probes": ["mentions", "fastv"], "tiling": False, "max_new_tokens": 6, "donors": 1}
     fast, plain = (
         go(Grounding(annotated(2), tiny("smolvlm"), engine=name, **settings), name)
         for name in ("fast", "plain")
@@ -234,6 +235,33 @@ def test_a_network_describes_and_scores_as_plain_passes_do(go, tiny):
     words = fast.table("description_words")
     pd.testing.assert_frame_equal(words, plain.table("description_words"), atol=1e-4)
     assert words["dependence"].abs().max() > 1e-3
+    assert list(fast.table("descriptions")["variant"]) == ["clean", "fastv"] * 2
+    pd.testing.assert_frame_equal(fast.table("descriptions"), plain.table("descriptions"))
+
+
+class Repaired(Writer):
+    """Under any edit, it writes what `answers(true, false)` gives."""
+
+    abilities = Abilities("a toy", {"Contrast", "NoiseImage"})
+    scores_text = False
+
+    def reading(self, request):
+        if request.expected.kind != "description":
+            return Reading(text="Yes")
+        true, false = things(seed_of(request.message.shown.pixels()))
+        names = self.answers(true, false) if request.edits else [*true[:2], false[0], true[2]]
+        return Reading(text=", ".join(names))
+
+
+@pytest.mark.parametrize(
+    ("writes", "verdict"), [(lambda true, _: true, "above"), (lambda true, _: true[:2], "unclear")]
+)
+def test_a_repair_is_judged_at_equal_recall(play, writes, verdict):
+    asked = [replace(q, text="What is here?", answers=("x",), kind="open") for q in annotated(12)]
+    run = play(Repaired(writes), asked, probes=["mentions", "vcd"])
+    chair = run.table("chair").query("measure == 'per_sentence'")
+    assert dict(zip(chair["variant"], chair["share"], strict=True)) == {"clean": 1, "vcd": 0}
+    assert run.findings["vcd_chair"].verdict == verdict
 
 
 @pytest.mark.parametrize("curve", CURVES)

@@ -1,6 +1,7 @@
 """Grounding as plain functions, over a model's name or a model that is already loaded."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,10 @@ from counterprobe.grounding.data.embedded import Embedded, ImageStore
 from counterprobe.grounding.data.images import load_image
 from counterprobe.grounding.data.screening import LONGEST_QUESTION
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.looking import Measures, words_of
+from counterprobe.grounding.method.looking import Measures, asks_for_more, words_of
 from counterprobe.grounding.report.seen import FILES, Seen
 from counterprobe.grounding.served.looking import look_at
-from counterprobe.grounding.settings import LookSettings, Model, ModelSettings
+from counterprobe.grounding.settings import SHORT_ANSWER, LookSettings, Model, ModelSettings
 from counterprobe.models.hub import locate_model
 from counterprobe.options import checked
 from counterprobe.runs.files import claimed, require_ours
@@ -48,8 +49,8 @@ def look(
         processor: that of a loaded model.
         answer: the answer to explain, in place of the model's own.
         out: a folder in which to save the picture and its numbers.
-        options: `method="pixels"` with `tiles`, `instruction`, `engine`, and `Grounding`'s own for
-            the model, such as `device` and `dtype`, or `server`.
+        options: `word` of a long answer, `max_new_tokens`, `method="pixels"` with `tiles`,
+            `instruction`, `engine`, and `Grounding`'s own for the model, such as `server`.
     """
     settings = LookSettings(answer=answer, **options)
     if len(question) > LONGEST_QUESTION:
@@ -64,6 +65,9 @@ def look(
             f"The question has {words:,} words, past the limit of {_MOST_WORDS}. Shorten it, or "
             "move the words that need no score to --instruction."
         )
+    if settings.instruction is None:
+        is_long = settings.word or asks_for_more(question)
+        settings = replace(settings, instruction="" if is_long else SHORT_ANSWER)
     with ExitStack() as stack:
         try:
             pixels, question = _upright(image), question.strip()

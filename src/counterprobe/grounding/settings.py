@@ -166,6 +166,15 @@ class LookSettings(ModelSettings):
     answer: Annotated[
         str | None, Option("The answer to explain.", "TEXT", default_is="the model's own")
     ] = None
+    word: Annotated[
+        str | None,
+        Option(
+            "Map this word of a long answer.",
+            "WORD",
+            default_is="the one that most needs the image",
+        ),
+    ] = None
+    max_new_tokens: Annotated[int, Option("The longest answer.", least=1, most=1000)] = 256
     method: Annotated[
         Literal["tokens", "pixels"],
         Option("Show each cell's tokens alone on grey, or paint over each tile of pixels."),
@@ -177,8 +186,14 @@ class LookSettings(ModelSettings):
         bool, _loading("Let the processor cut the image into tiles. A look shows it once, whole.")
     ] = False
     instruction: Annotated[
-        str, Option("Follows the question. '' leaves it out.", "TEXT", parse=_line_breaks)
-    ] = SHORT_ANSWER
+        str | None,
+        Option(
+            "Follows the question. '' leaves it out.",
+            "TEXT",
+            default_is="a request for a word or phrase, unless the question asks for more",
+            parse=_line_breaks,
+        ),
+    ] = None
     engine: Engine = "fast"
     server: Server = None
     concurrency: Concurrency = None
@@ -190,6 +205,11 @@ class LookSettings(ModelSettings):
             raise InputError("The answer is empty. Give one, or leave it out for the model's own.")
         if self.server is not None and self.method != "pixels":
             raise InputError("A served model's tokens are out of reach. Add --method pixels.")
+        if self.server and (self.word or self.max_new_tokens != LookSettings.max_new_tokens):
+            raise InputError(
+                "A look at a served model explains only a short answer. For long ones, run "
+                "`counterprobe grounding --probe mentions`."
+            )
         if self.method != "pixels" and self.tiles != LookSettings.tiles:
             raise InputError("--tiles applies only to the pixel map. Add --method pixels.")
 

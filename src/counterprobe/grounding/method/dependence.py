@@ -11,7 +11,7 @@ from counterprobe.grounding.data.labels import joined
 
 
 def word_scores(text: str, pieces: Sequence[str], own: Floats, others: Floats) -> pd.DataFrame:
-    """Each word's `start`, `end`, `log_p` and `dependence`: its `log_p` less its mean elsewhere.
+    """Each word's `start`, `end`, `tokens`, `log_p`, and `dependence`: less its mean elsewhere.
 
     `pieces` spell the text but for white space. `own` has each one's log-probability, and `others`
     is images × pieces. A word is the fewest whole tokens that cut no word or character in two, so
@@ -23,14 +23,14 @@ def word_scores(text: str, pieces: Sequence[str], own: Floats, others: Floats) -
     edges = np.array([0, *cuts, len(letters)])
     # A token with no letter of its own, such as half a character, belongs to what follows.
     word_of = np.searchsorted(cuts, np.append(0, spelt[:-1]), side="right")
-    log_p, lost = (
-        np.bincount(word_of, values, len(cuts) + 1) for values in (own, own - others.mean(axis=0))
+    log_p, lost, tokens = (
+        np.bincount(word_of, values, len(cuts) + 1)
+        for values in (own, own - others.mean(axis=0), None)
     )
     starts, ends = np.take(letters, edges[:-1]), np.take(letters, edges[1:] - 1) + 1
     words = [text[start:end] for start, end in zip(starts, ends, strict=True)]
-    return pd.DataFrame(
-        {"word": words, "start": starts, "end": ends, "log_p": log_p, "dependence": lost}
-    )
+    places = {"word": words, "start": starts, "end": ends, "tokens": tokens}
+    return pd.DataFrame(places | {"log_p": log_p, "dependence": lost})
 
 
 def _parts(text: str, index: int) -> bool:

@@ -19,6 +19,11 @@ from counterprobe.grounding.settings import MOST_CELLS_A_SIDE
 # Chinese and Japanese put no space between words, so there each character counts as one.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
+_LONG = re.compile(
+    r"(?:^\W*|[.?!] |please |you )(?:describe|explain|write|summari[sz]e|narrate|tell me about"
+    r"|caption)\b|\bin (?:\w+ )?detail|\bdescription\b|描述|詳しく",
+    re.IGNORECASE,
+)
 _PUNCTUATION = "?!.,;:\"'()[]¿¡“”‘’«»？！。，、"
 
 
@@ -51,6 +56,22 @@ class Measures:
     """By word, in the question's order: the score that is lost without it."""
     layers: pd.DataFrame
     """The score `lost` when the text cannot attend to the image, `first_layer` to `last_layer`."""
+    answer_words: pd.DataFrame | None = None
+    """Of a long answer: each `word`, its `start` and `end`, its `log_p`, and its `dependence`,
+    which is what it loses with a grey image. The other scores are of those that are `mapped`."""
+
+    @property
+    def explained(self) -> str:
+        """The answer or, of a long one, the word that is mapped."""
+        if self.answer_words is None:
+            return self.answer
+        own = self.answer_words[self.answer_words["mapped"]]
+        return self.answer[own["start"].min() : own["end"].max()]
+
+
+def asks_for_more(question: str) -> bool:
+    """Than a word or a phrase."""
+    return bool(_LONG.search(question))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ from PIL import Image
 
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError, RunError
+from counterprobe.grounding.data.labels import find_label
 from counterprobe.grounding.method.answers import Expected, shared_lead_in
+from counterprobe.grounding.method.dependence import word_scores
 from counterprobe.grounding.method.edits import CLEAN, Ablate, Knockout, Variant, grey
 from counterprobe.grounding.method.looking import (
     Measures,
@@ -19,8 +21,10 @@ from counterprobe.grounding.method.looking import (
     painted_tiles,
     words_of,
 )
+from counterprobe.grounding.method.matching import said_first
 from counterprobe.grounding.method.probes.flow import windows_of
-from counterprobe.grounding.model.answering import Speller
+from counterprobe.grounding.method.runner import Reading
+from counterprobe.grounding.model.answering import Candidates, Speller
 from counterprobe.grounding.model.engine.choice import choose_engine
 from counterprobe.grounding.model.engine.passes import Engine, Pass, prompt_length
 from counterprobe.grounding.model.engine.plain import PlainEngine
@@ -28,7 +32,9 @@ from counterprobe.grounding.model.vision_language import VisionLanguageModel
 from counterprobe.grounding.model.wording import Prompts, Wording
 from counterprobe.grounding.settings import LookSettings
 
-_MOST_GENERATED = 24
+# An answer of more words is too unlikely as a whole for its probability to say anything.
+_MOST_WORDS_AS_ONE = 8
+_BESIDE_A_GIVEN_ANSWER = 24
 # The keys and values of every image in one call are in memory together.
 _TILES_AT_ONCE = 4
 
@@ -41,7 +47,7 @@ class Viewing:
     ) -> None:
         self._model, self._image, self._settings = model, image, settings
         self._speller = Speller(model)
-        self.prompt = prompt = model.prompt(image, question, settings.instruction)
+        self.prompt = prompt = model.prompt(image, question, settings.instruction or "")
         if prompt.grid is None:
             raise InputError(
                 "This model's tokens for the image form no grid that counterprobe knows, so no "
@@ -55,8 +61,9 @@ class Viewing:
                 "Some of this model's layers have no attention, so one cell's tokens cannot be "
                 "shown alone. Use --method pixels."
             )
-        self._wording = Wording(question, settings.instruction, prompt)
+        self._wording = Wording(question, settings.instruction or "", prompt)
         self._lead_in = ""
+        self._word: Candidates | None = None
         self.engine: Engine = PlainEngine(model)
 
     def measure(self) -> Measures:
@@ -68,7 +75,10 @@ class Viewing:
         if self._settings.engine == "fast":
             self._try_fast_engine([*cells.values()][:1], words[-1], windows[len(windows) // 2 :])
         generated, answer, attention = self.ask()
-        expected = self._expected(answer)
+        expected, answer_words = self._expected(answer), None
+        if self._is_long(answer):
+            expected, answer_words = Expected("open", answer), self._word_by_word(answer)
+            attention = self._attention(*self.engine.read(self._passes([CLEAN], attention=True)))
 
         blocks = [self._blocking(window, expected) for window in windows]
         variants = [CLEAN, grey(self._image), *words, *blocks, *cells.values()]
@@ -102,6 +112,7 @@ class Viewing:
                 [clean - scores[word] for word in words], [question[a:b] for a, b in stretches]
             ),
             layers=pd.DataFrame(lost),
+            answer_words=answer_words,
         )
 
     def cells_alone(self) -> Mapping[int, Variant]:
@@ -112,7 +123,7 @@ class Viewing:
         }
 
     def scores(self, variants: Sequence[Variant], expected: Expected) -> Floats:
-        candidates = self._speller.candidates(expected, self._lead_in)
+        candidates = self._candidates(expected)
         # A margin between single tokens needs no other logit.
         is_margin = expected.kind == "yes_no" and max(map(len, candidates.tokens)) == 1
         passes = self._passes(variants, candidates=candidates.tokens, among_candidates=is_margin)
@@ -144,8 +155,12 @@ class Viewing:
 
     def ask(self) -> tuple[str, str, Floats]:
         """What the model writes, the answer to explain, and the attention map."""
-        (reading,) = self.engine.read([Pass(self.prompt, attention=True, generate=_MOST_GENERATED)])
+        given = self._settings.answer
+        most = _BESIDE_A_GIVEN_ANSWER if given else self._settings.max_new_tokens
+        (reading,) = self.engine.read([Pass(self.prompt, attention=True, generate=most)])
         generated = self._speller.text(reading.generated)
+        if self._is_long(given or generated) and (whole := (given or generated).strip()):
+            return generated, whole, self._attention(reading)
         self._lead_in = shared_lead_in("open", [generated])
         self._wording = replace(self._wording, lead_in=self._speller.lead_in(self._lead_in))
         own = generated.removeprefix(self._lead_in).strip().removesuffix(".")
@@ -154,8 +169,37 @@ class Viewing:
                 "The model writes no answer to this question. Word it differently, or name the "
                 "answer to explain with --answer."
             )
-        by_cell = self.prompt.by_cell(reading.attention.mean(axis=(0, 1)))
-        return generated, answer, self.pooling.shares(by_cell)
+        return generated, answer, self._attention(reading)
+
+    def _attention(self, reading: Reading) -> Floats:
+        return self.pooling.shares(self.prompt.by_cell(reading.attention.mean(axis=(0, 1))))
+
+    def _is_long(self, answer: str) -> bool:
+        """A yes or a no is explained as that, whatever follows it."""
+        is_closed = said_first(answer, "yes_no")
+        return bool(self._settings.word) or (
+            len(words_of(answer)) > _MOST_WORDS_AS_ONE and not is_closed
+        )
+
+    def _word_by_word(self, answer: str) -> pd.DataFrame:
+        """From here on, the answer is one of its words, and the text before it the lead-in."""
+        (tokens,) = self._speller.candidates(Expected("description", answer), "").tokens
+        passes = self._passes([CLEAN, grey(self._image)], candidates=[tokens])
+        own, on_grey = (reading.token_log_p[0] for reading in self.engine.read(passes))
+        words = word_scores(answer, self._speller.pieces(tokens), own, on_grey[None])
+        if (word := self._settings.word) is None:
+            best = words["dependence"].where(words["word"].map(str.isalnum), -np.inf)
+            found = [tuple(words.loc[best.idxmax(), ["start", "end"]])]
+        elif not (found := find_label(answer, word)):
+            raise InputError(f"{word!r} is not a word of the answer, which is: {answer}")
+        before, mapped = words["end"] <= found[0][0], words["start"] < found[0][1]
+        first, last = (words["tokens"][chosen].sum() for chosen in (before, mapped))
+        self._wording = replace(self._wording, lead_in=tokens[:first])
+        self._word = Candidates((tokens[first:last],), 1)
+        return words.assign(mapped=mapped & ~before)
+
+    def _candidates(self, expected: Expected) -> Candidates:
+        return self._word or self._speller.candidates(expected, self._lead_in)
 
     def _expected(self, answer: str) -> Expected:
         self._model.require_plain_text(answer)
@@ -165,7 +209,7 @@ class Viewing:
 
     def _blocking(self, window: Sequence[int], expected: Expected) -> Variant:
         """The image>text path of the flow probe."""
-        longest = max(map(len, self._speller.candidates(expected, self._lead_in).tokens))
+        longest = max(map(len, self._candidates(expected).tokens))
         end = prompt_length(self.prompt) + len(self._wording.lead_in) + longest - 1
         image = self.prompt.image_tokens.tolist()
         return Variant(Knockout(image, range(image[-1] + 1, end), window))

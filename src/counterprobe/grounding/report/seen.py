@@ -33,12 +33,17 @@ _FULL_STRENGTH = 0.5
 _LONGEST_SIDE = 900
 _WIDTH, _MARGIN, _GAP, _COLUMN = 9.6, 0.3, 0.4, 2.9
 # In points.
-_WORD_SIZE, _WORD_GAP = 16, 7
+_WORD_SIZE, _GAP_PER_POINT = 16, 7 / 16
+_BY_WORD = (
+    "Shaded where it is less likely with a grey image. The rest explains the word in bold below"
+)
 _KEY = "The answer needs the shaded words most. One nat is a factor of 2.7 in its {}."
 _MAP_TITLES = {
-    "tokens": "Bright where a part of the image, shown alone on grey, supports the answer",
-    "pixels": "Bright where painting over a part of the image costs the answer",
+    "tokens": "Bright where a part of the image, shown alone on grey, supports the {}",
+    "pixels": "Bright where painting over a part of the image costs the {}",
 }
+Lines = list[list[tuple[str, float]]]
+"""Each word with its punctuation, and its strength from 0 to 1."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +63,8 @@ class Seen(Measures):
             "words": [{"word": word, "lost": lost} for word, lost in self.words.items()],
             "layers": self.layers.to_dict("records"),
         }
+        if (long := numbers.pop("answer_words")) is not None:
+            numbers |= {"format": 2, "answer_words": long.to_dict("records")}
         write_json(Path(folder) / "look.json", {"format": 1, **numbers, "note": NO_VERDICT})
         with plot_style():
             save_figure(_figure(self), Path(folder) / "look")
@@ -68,6 +75,7 @@ class Seen(Measures):
         lines = [
             f"Question: {self.question}",
             f"Answer: {self.answer}" + ("" if self.is_own_answer else f" ({_own_answer(self)})"),
+            *_by_word(self),
             f"Its probability is {_chance(self, self.score)}, and with a grey image "
             f"{_chance(self, self.grey_score)}.",
             f"Strongest cell: row {row + 1} of {rows}, column {column + 1} of {columns} "
@@ -85,12 +93,26 @@ class Seen(Measures):
         return buffer.getvalue(), {"width": round(_WIDTH * 90)}
 
 
+def _by_word(seen: Measures) -> list[str]:
+    if seen.answer_words is None:
+        return []
+    most = seen.answer_words.nlargest(5, "dependence").itertuples()
+    return [
+        f"Most from the image: {', '.join(f'{w.word} ({_nats(w.dependence)})' for w in most)}.",
+        f"The word that is mapped: {seen.explained}",
+    ]
+
+
 def _figure(seen: Measures) -> Figure:
     """Laid out in inches from the top left, since a photograph's shape decides the rest."""
-    lines = _question_lines(seen)
+    starts = [start for start, _ in words_of(seen.question)]
+    lines = _lines(seen.question, starts, _strength(seen.words), _WORD_SIZE, 4)
+    written = _answer_lines(seen)
     shape = seen.image.height / seen.image.width
     wide = _WIDTH - 2 * _MARGIN - _GAP - _COLUMN
-    top, high = 1.45 + 0.38 * len(lines), float(np.clip(wide * shape, 3.8, 5.2))
+    below = 0.38 * len(lines)
+    paragraph = 0.55 + 0.235 * len(written) if written else 0
+    top, high = 1.45 + below + paragraph, float(np.clip(wide * shape, 3.8, 5.2))
     figure = Figure((_WIDTH, top + high + 0.7), facecolor="white")
     figure.set_layout_engine("none")
     height = figure.get_figheight()
@@ -106,16 +128,20 @@ def _figure(seen: Measures) -> Figure:
         write(left, above - 0.28, title, 10.5, weight="bold")
         write(left, above - 0.11, explanation, 8.5, color=NEUTRAL)
 
-    _draw_question(panel(_MARGIN, 0.2, _WIDTH - 2 * _MARGIN, top - 1.3), seen, lines)
-    answer = _fitted(printable(seen.answer), wide, 19, "bold")
+    _draw_words(panel(_MARGIN, 0.2, _WIDTH - 2 * _MARGIN, below + 0.15), lines, _WORD_SIZE)
+    if written:
+        heading(_MARGIN, below + 0.7, "The answer, word by word", _BY_WORD)
+        _draw_words(panel(_MARGIN, below + 0.7, _WIDTH - 2 * _MARGIN, paragraph), written, 10)
+    what = "word" if written else "answer"
+    answer = _fitted(printable(seen.explained), wide, 19, "bold")
     write(_MARGIN, top - 0.78, answer, 19, weight="bold", color=TARGET)
     if not seen.is_own_answer:
         write(_MARGIN, top - 0.58, _fitted(_own_answer(seen), wide, 8.5), 8.5, color=NEUTRAL)
-    heading(_MARGIN, top, "What the answer depends on", _MAP_TITLES[seen.method])
+    heading(_MARGIN, top, f"What the {what} depends on", _MAP_TITLES[seen.method].format(what))
     _draw_map(panel(_MARGIN, top, wide, high), seen)
 
     left, small = _WIDTH - _MARGIN - _COLUMN, high - 1.9
-    write(left, top - 1.06, "How likely this answer is", 10.5, weight="bold")
+    write(left, top - 1.06, f"How likely this {what} is", 10.5, weight="bold")
     _draw_chances(panel(left + 1.15, top - 1, _COLUMN - 1.15, 0.42), seen)
     if seen.attention.size:
         heading(left, top, "Where attention goes", "It need not be what the answer uses")
@@ -143,34 +169,44 @@ def _fitted(text: str, inches: float, size: float, weight: str = "normal") -> st
     return next(line for line in shorter if _inches(line, size, weight) <= inches)
 
 
-def _question_lines(seen: Measures) -> list[list[tuple[str, float]]]:
-    """Each word with its punctuation and its strength from 0 to 1, in at most four lines."""
-    starts = [0, *(start for start, _ in words_of(seen.question)[1:]), len(seen.question)]
-    lines: list[list[tuple[str, float]]] = [[]]
+def _answer_lines(seen: Measures) -> Lines:
+    if (words := seen.answer_words) is None:
+        return []
+    text = seen.answer
+    # Punctuation stays with its word.
+    opens = [
+        text[at - 1].isspace() or (text[at] > "~" and text[at].isalpha()) for at in words["start"]
+    ]
+    drawn = words.groupby(np.cumsum([True, *opens[1:]])).agg({"start": "min", "dependence": "max"})
+    return _lines(text, list(drawn["start"]), _strength(drawn["dependence"]), 10, 30)
+
+
+def _lines(text: str, starts: list[int], strengths: Floats, size: int, most: int) -> Lines:
+    edges = [0, *starts[1:], len(text)]
+    lines: Lines = [[]]
     # The last line keeps room for its dots.
     filled, room = 0.0, _WIDTH - 2 * _MARGIN - 0.3
-    for start, end, strength in zip(starts, starts[1:], _strength(seen.words), strict=False):
-        text = _fitted(seen.question[start:end], room - 0.2, _WORD_SIZE)
-        size = _inches(text, _WORD_SIZE) + _WORD_GAP / 72
-        if (filled := filled + size) > room:
-            if len(lines) == 4:
+    for start, end, strength in zip(edges, edges[1:], strengths, strict=False):
+        word = _fitted(printable(" ".join(text[start:end].split())), room - 0.2, size)
+        width = _inches(word, size) + size * _GAP_PER_POINT / 72
+        if (filled := filled + width) > room:
+            if len(lines) == most:
                 lines[-1].append(("…", 0.0))
                 break
             lines.append([])
-            filled = size
-        lines[-1].append((text, strength))
+            filled = width
+        lines[-1].append((word, strength))
     return lines
 
 
-def _draw_question(axes: Axes, seen: Measures, lines: list[list[tuple[str, float]]]) -> None:
+def _draw_words(axes: Axes, lines: Lines, size: int) -> None:
     def word(text: str, strength: float) -> TextArea:
         box = {"boxstyle": "round,pad=0.14", "color": (*to_rgb(TARGET), 0.55 * strength), "lw": 0}
-        return TextArea(text, textprops={"size": _WORD_SIZE, "bbox": box})
+        return TextArea(text, textprops={"size": size, "bbox": box})
 
-    rows: Any = [
-        HPacker(children=[word(*one) for one in line], sep=_WORD_GAP, pad=0) for line in lines
-    ]
-    text = VPacker(children=rows, sep=13, pad=0)
+    gap = size * _GAP_PER_POINT
+    rows: Any = [HPacker(children=[word(*one) for one in line], sep=gap, pad=0) for line in lines]
+    text = VPacker(children=rows, sep=size * 13 / 16, pad=0)
     axes.add_artist(
         AnchoredOffsetbox("upper left", child=text, pad=0.2, borderpad=0, frameon=False)
     )

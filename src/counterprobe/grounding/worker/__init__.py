@@ -151,7 +151,7 @@ class Worker:
                 yield from (Result(q.sample, skips=[skip(q, fault)]) for q in questions)
         if block.described:
             blocks = [[own for own in loaded if own[0] in scenes] for scenes in block.described]
-            yield from describe(self._asker, blocks)
+            yield from describe([plan for own in blocks for plan in self._plans(own, block)])
             return
         waiting: list[Step] = []
         plans = self._plans(loaded, block)

@@ -243,6 +243,9 @@ class Plan:
         # What cannot be asked at all is one skip, and not one for each probe.
         self.asker.runner.answer_tokens(self.message, self.expected)
         self.wanted[CLEAN][ANSWER] = ""
+        if self.question.kind == "description":
+            self._add_repairs()
+            return
         for name in (name for name in self.asker.probes if name in self.assignment.probes):
             # A preview shows every probe's trials.
             if name in self.stored and not self.assignment.preview:
@@ -251,6 +254,17 @@ class Plan:
                 self._add(*self.asker.probes[name])
             except Unusable as fault:
                 self.skips.append(skip(self.question, fault, name))
+
+    def _add_repairs(self) -> None:
+        """Those that can act on a description, if there are annotations to judge them by."""
+        self.served = True
+        for name, (probe, described) in self.asker.probes.items():
+            if self.question.origin.classes and hasattr(probe, "while_writing"):
+                try:
+                    variant = probe.while_writing(self._sample(probe, described))
+                    self.trials[name] = [Trial(variant, [CLEAN])]
+                except Unusable as fault:
+                    self.skips.append(skip(self.question, fault, name))
 
     def _add(self, probe: Probe, described: Description) -> None:
         name, question, readouts = probe.name, self.question, readouts_of(probe)

@@ -44,6 +44,10 @@ class FastV:
             "No token can attend to the others from then on, which is the same as dropping them."
         )
 
+    def while_writing(self, sample: Sample) -> Variant:
+        """At the first share to `keep`."""
+        return next(self.trials(sample, np.random.default_rng(0))).target
+
     def trials(self, sample: Sample, rng: np.random.Generator) -> Iterator[Trial]:
         tokens, later = np.array(sample.image_tokens), sample.layers[self.layer :]
         if not later or not {self.layer, *later} <= {*sample.attention_layers}:

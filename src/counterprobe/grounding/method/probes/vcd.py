@@ -57,6 +57,8 @@ class Vcd:
         noised = Variant(NoiseImage(self.step, sample.image_seed))
         return Variant(Contrast(noised, self.alpha, self.beta))
 
+    while_writing = repaired
+
     def survey(self, sample: Sample) -> dict[str, list[float]] | None:
         if sample.kind == "open":
             return None
