@@ -243,7 +243,10 @@ class Repaired(Writer):
     """Under any edit, it writes what `answers(true, false)` gives."""
 
     abilities = Abilities("a toy", {"Contrast", "NoiseImage"})
-    scores_text = False
+    scores_text, layers = False, (1,)
+
+    def answer_tokens(self, message, expected):
+        return (0,)
 
     def reading(self, request):
         if request.expected.kind != "description":
