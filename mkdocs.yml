@@ -55,6 +55,7 @@ nav:
       - docs/servers.md
       - docs/repairs.md
       - docs/look.md
+      - docs/mentions.md
   - Codes:
       - docs/codes.md
       - docs/codes-inputs.md

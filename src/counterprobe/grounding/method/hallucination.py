@@ -70,15 +70,21 @@ def at_equal_recall(
         false, true = counts.cumsum(axis=2)
         curves.append((weights @ true, weights @ (false > 0) / weights.sum(axis=1, keepdims=True)))
     least = np.minimum(*(true[:, -1:] for true, _ in curves))
-    # The longest cut that names no more, so that a side is left whole if it can be.
-    cuts = ((true <= least).sum(axis=1) - 1 for true, _ in curves)
-    chair = np.array([own[range(len(own)), at] for (_, own), at in zip(curves, cuts, strict=True)])
+    chair = np.array([list(map(_cut_to, least[:, 0], *curve)) for curve in curves])
     gain, reason = chair[0] - chair[1], why_untestable(len(names), constant=False)
     if not least[0, 0]:
         reason = "one side names no annotated object"
     # However alike the images seem, one that differs moves the share by this much.
     error = np.hypot(gain[1:].std(), 1 / len(names))
     return _judged(gain[0], error, len(names), reason, margin), chair[:, 0]
+
+
+def _cut_to(named: float, true: Floats, chair: Floats) -> float:
+    """The CHAIR where the count of `true` mentions first reaches `named`. Both are by length."""
+    if true[-1] == named:
+        return float(chair[-1])
+    end = int(np.searchsorted(true, named)) + 1
+    return float(np.interp(named, true[:end][-2:], chair[:end][-2:]))
 
 
 def _judged(
