@@ -1,6 +1,6 @@
 """How often the finding `order` and the rule for leaks are right, on generated answers.
 
-python -m benchmarks.calibration_audit [--draws 100]
+python -m benchmarks.calibration_audit [--draws 40]
 """
 
 import argparse
@@ -63,7 +63,7 @@ def order_verdict(seed, images, size, gain):
 def main(draws):
     for size in (2, 4):
         for gain in (0, 1):
-            found = [order_verdict(seed, 50, size, gain) for seed in range(4 * draws)]
+            found = [order_verdict(seed, 50, size, gain) for seed in range(5 * draws)]
             share = np.isin(found, ["above", "below"]).mean()
             print(f"order, {size} choices, gain {gain}: a verdict in {share:.1%}")
     cases = {
@@ -87,5 +87,5 @@ def main(draws):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draws", type=int, default=100)
+    parser.add_argument("--draws", type=int, default=40)
     main(parser.parse_args().draws)

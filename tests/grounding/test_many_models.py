@@ -83,7 +83,8 @@ def test_the_table_the_ranking_and_the_cleaned_benchmark(toys, audit, tmp_path):
     assert inner.findings["image_accuracy"].p == table["p"]["looks"]
     assert pd.read_csv(run.path / "audit.csv")["own"].tolist() == table["own"].tolist()
     assert "| red | looks | 40 | 40 | 90.0 |" in (run.path / "audit.md").read_text("utf-8")
-    assert "changes when only the image's part counts: looks, reads" in describe(run).opening.answer
+    assert "The ranking changes when only the image's part counts." in describe(run).opening.answer
+    assert "looks, reads, blind, where by accuracy it is reads," in run.metrics["ranking"]["red"]
 
     lines = source.read_text().splitlines()
     cleaned = (run.path / "needs_image" / "red.jsonl").read_text().splitlines()
@@ -182,7 +183,7 @@ def test_the_command_asks_a_server_and_says_what_failed(tmp_path):
         given += ["--server", server.url, "--previews", 0, "--out", tmp_path / "out"]
         result = CliRunner().invoke(app, ["audit", *map(str, given)])
     assert isinstance(result.exception, RunError)
-    assert re.search(r"red +org/toy +8 +8 +100.0", result.output)
+    assert re.search(r"org/toy +8 +100.0", result.output)
     assert "due to the image" in (tmp_path / "out" / "report.html").read_text("utf-8")
     assert len([*tmp_path.glob("out/runs/*/*/report.html")]) == 1
 

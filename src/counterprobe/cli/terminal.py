@@ -56,7 +56,9 @@ def show(run: Run) -> None:
     if run.study == "audit":
         from counterprobe.grounding.audit.paper import cells
 
-        print_table(cells(run.table("audit")), "Right answers in %, and the image's part in points")
+        for name, rows in cells(run.table("audit")).groupby("benchmark", sort=False):
+            title = f"{name}: right answers in %, and the image's part in points"
+            print_table(rows.drop(columns=["benchmark", "images", "p"]), title)
     elif findings:
         table = Table("finding", "verdict", box=box.SIMPLE_HEAD)
         for heading in ("effect", "95 % interval", "p"):

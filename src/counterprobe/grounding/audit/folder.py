@@ -82,6 +82,10 @@ def write_audit(
     findings = {name: run.findings["image_accuracy"] for name, run in runs.items()}
     each = [run.summary["counts"] for run in runs.values()]
     counts: dict[str, Any] = {key: sum(own[key] for own in each) for key in ("total", "done")}
+    counts["total"] += sum(
+        (len(settings["models"]) - len(own.runs)) * int(own.table["questions"].max())
+        for own in audited.values()
+    )
     counts["skipped"] = sum((Counter(own["skipped"]) for own in each), Counter())
     skips = [
         replace(skip := Skip(**row), part=f"{name} {skip.part}".strip())

@@ -105,13 +105,16 @@ class Audited:
         if len(table) < 2:
             return ""
         table = table.sort_values(["own", "effect"], ascending=False, kind="stable")
-        text = f"By accuracy the order is {', '.join(table.index)}. "
+        order = ", ".join(table.index)
         pairs = list(combinations(table.index, 2))
         swapped = [(a, b) for a, b in pairs if table["effect"][a] < table["effect"][b]]
         if not swapped:
-            return f"{text}The ranking stays the same when only the image's part counts."
+            return f"The ranking stays the same when only the image's part counts: {order}."
         by_image = table.sort_values("effect", ascending=False, kind="stable").index
-        text += f"The ranking changes when only the image's part counts: {', '.join(by_image)}."
+        text = (
+            f"The ranking changes when only the image's part counts: {', '.join(by_image)}, where "
+            f"by accuracy it is {order}."
+        )
         return " ".join([text, *(self._overtaking(*pair, len(pairs)) for pair in swapped[:6])])
 
     def _overtaking(self, first: str, second: str, tests: int) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from counterprobe.grounding.audit.paper import HEADINGS
+from counterprobe.grounding.audit.paper import ACCURACIES
 from counterprobe.report import (
     Block,
     Opening,
@@ -25,7 +25,9 @@ from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, percent_axis
 from counterprobe.runs import StoredRun
 
 _MOST_LISTED = 200
-_UNITS = dict.fromkeys(HEADINGS, "%") | {"effect": "points"}
+_HEADINGS = {"own": "own image", "donors": "other images", "no_image": "no image"}
+_HEADINGS |= {"effect": "due to the image", "chosen_by": "chosen by"}
+_UNITS = dict.fromkeys(ACCURACIES, "%") | {"effect": "points"}
 _METHOD = (
     "Each question was asked with its own image, with the images of other questions (its donors), "
     "with a grey image and with none. The image's part of a score is the accuracy with the own "
@@ -48,9 +50,11 @@ def describe(run: StoredRun) -> Page:
     table = run.table("audit")
     models, benchmarks = table["model"].unique(), table["benchmark"].unique()
     answers = (
-        f"On {name}, {_parts(rows)} {run.metrics['ranking'][name]}".strip()
+        f"On {name}, {_parts(rows)} {run.metrics['ranking'][name].partition(':')[0]}".rstrip(". ")
+        + "."
         for name, rows in table.groupby("benchmark", sort=False)
     )
+    shown = table[["benchmark", "model", "own", "donors", "no_image", "effect", "verdict"]]
     return Page(
         title="How much of each score is due to the image?",
         subtitle=f"{counted(len(models), 'model')} on {counted(len(benchmarks), 'benchmark')}",
@@ -64,6 +68,7 @@ def describe(run: StoredRun) -> Page:
             did="We asked each question again with other questions' images. What a model gets "
             "right with those too is not due to the question's image.",
             answer=" ".join(answers),
+            table=Table(shown, headings=_HEADINGS, units=_UNITS),
         ),
         readings={name: Reading(name) for name in run.findings},
     )
@@ -83,7 +88,7 @@ def _section(run: StoredRun, name: str) -> Iterator[Block]:
         rows[rows["benchmark"] == name].drop(columns="benchmark")
         for rows in map(run.table, ("audit", "dropped", "balance", "subset_scores"))
     )
-    numbers = Table(table.dropna(axis=1, how="all"), headings=HEADINGS, units=_UNITS)
+    numbers = Table(table.dropna(axis=1, how="all"), headings=_HEADINGS, units=_UNITS)
     caption = (
         f"{name}. Left: each model's accuracy. Right: the part of it that is due to the image, "
         "with its 95 % interval."
@@ -97,7 +102,7 @@ def _section(run: StoredRun, name: str) -> Iterator[Block]:
         yield Table(balance.assign(**shares), caption, units=dict.fromkeys(shares, "%"))
     if len(subset):
         caption = "Each model on the questions that the other models keep"
-        yield Table(subset, caption, headings=HEADINGS | {"chosen_by": "chosen by"}, units=_UNITS)
+        yield Table(subset, caption, headings=_HEADINGS, units=_UNITS)
     if len(dropped):
         caption = f"What is dropped (up to {_MOST_LISTED}; tables/dropped.parquet has all)"
         yield Table(dropped[["id", "question", "answer", "reason"]][:_MOST_LISTED], caption, True)
@@ -111,7 +116,9 @@ def _figure(table: pd.DataFrame) -> Figure:
     scores.barh(y + 0.17, rows["donors"], 0.34, color=CONTROL, label="other images")
     scores.plot(rows["no_image"], y, "D", mfc="white", mec="black", ms=5, label="no image")
     scores.axvline(rows["majority"].mean(), color=NEUTRAL, linestyle=":", label="majority answer")
-    scores.set_yticks(y, [shortened(model[::-1], 32)[::-1] for model in rows["model"]])
+    # Checkpoints differ at the ends of their names.
+    ends = (shortened(model[::-1], 48)[::-1] for model in rows["model"])
+    scores.set_yticks(y, ["/\n".join(end.rsplit("/", 1)) for end in ends])
     scores.set(xlabel="right answers (%)", xlim=(0, 1), ylim=(len(y) - 0.5, -0.5))
     gains.axvline(0, color=CONTROL, linestyle="--", linewidth=1.2)
     bounded = np.isfinite(rows["high"]).to_numpy()

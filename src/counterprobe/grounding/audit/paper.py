@@ -8,16 +8,10 @@ import pandas as pd
 
 from counterprobe.report import p_value
 
-HEADINGS = {
-    "own": "own image",
-    "donors": "other images",
-    "no_image": "no image",
-    "majority": "majority",
-    "circular": "circular",
-}
+ACCURACIES = ("own", "donors", "no_image", "majority", "circular")
 _NOTE = (
-    "Accuracies are in per cent. The effect is the accuracy with the own image less that with "
-    "other questions' images, in points."
+    "Accuracies are in per cent. The effect is that with the question's own image less that with "
+    "donors, which are other questions' images, in points."
 )
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*`'"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -32,7 +26,8 @@ def cells(table: pd.DataFrame) -> pd.DataFrame:
 
     shown = table[["benchmark", "model"]].map(lambda name: " ".join(name.split()))
     shown = shown.join(table[["questions", "images"]].map("{:,}".format))
-    shown = shown.join(table.filter([*HEADINGS, "effect"]).map(figure).rename(columns=HEADINGS))
+    shown = shown.join(table.filter([*ACCURACIES, "effect"]).map(figure))
+    shown = shown.rename(columns={"no_image": "no image"})
     bounds = zip(table["low"], table["high"], strict=True)
     shown["95 % interval"] = [
         f"{figure(low)} to {figure(high)}" if math.isfinite(high) else "–" for low, high in bounds

@@ -211,7 +211,10 @@ def _without_image(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
     rows = run.table("answered_without_image").drop(columns="probe").drop_duplicates("sample")
     text = "A right answer with no image may be a guess, and is no reason to drop its question."
     if judged := run.metrics.get("leaks"):
-        text = judged + " “counterprobe audit --export” drops them." * bool(len(rows))
+        text = (
+            f"{judged} A right answer with no image counts only if it goes beyond the model's own "
+            "leaning, holds under every order of the choices, and is rarely matched by luck."
+        ) + " “counterprobe audit --export” drops these questions." * bool(len(rows))
     yield Text(text)
     if len(rows):
         shares = [name for name in rows if name.startswith("right_with")]

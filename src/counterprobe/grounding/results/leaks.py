@@ -27,11 +27,12 @@ _KEYS = ["sample", "kind", "peers", "choice"]
 
 def blind_evidence(run: StoredRun, samples: pd.DataFrame, probe: str = "image") -> pd.DataFrame:
     """A row for each possible answer to each yes-or-no or multiple-choice question."""
-    rows = run.table(
-        "answer_scores", ["sample", "probe", "variant", "score", "correct", "unmatched"]
+    rows = pd.concat(
+        own[(own["probe"] == probe) & (own["variant"] == "no_image")]
+        for own in run.table_in_batches("answer_scores")
     )
-    rows = rows[(rows["probe"] == probe) & (rows["variant"] == "no_image")].drop_duplicates(
-        "sample"
+    rows = rows.drop_duplicates("sample").reindex(
+        columns=["sample", "score", "correct", "unmatched"]
     )
     rows = rows.join(samples[["kind", "answer"]], on="sample").query("kind == 'yes_no'")
     parts = [of_yes_or_no(rows[rows["unmatched"].isna() & rows["correct"].notna()])]
@@ -138,9 +139,7 @@ def leaks_in_words(found: pd.DataFrame, asked: int, whose: str) -> str:
         count = int(found["leak"].sum())
         text = (
             f"The text gives the answer away in {f'{count:,}' if count else 'none'} of "
-            f"{counted(len(found), 'question')}, as far as {whose} can show. A right answer with "
-            "no image counts only if it goes beyond the blind model's own leaning, holds under "
-            "every order of the choices, and is rarely matched by luck."
+            f"{counted(len(found), 'question')}, as far as {whose} can show."
         )
     if others := asked - len(found):
         text += (
