@@ -27,8 +27,9 @@ def repairs(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]:
     for probe in (probe for probe in probes if len(stored(run, "repairs", probe=probe.name))):
         yield Text(run.metrics.get("summaries", {}).get(probe.name, ""))
         shares = stored(run, "repairs", probe=probe.name)
-        names = shares["variant"].replace(_NAMES)
-        shares["shown"] = _joined(names, shares["path"], shares["where"])
+        names = _joined(shares["variant"].replace(_NAMES), shares["path"], shares["where"])
+        shares["shown"] = np.where(shares["variant"] == "plain", "plain", names)
+        shares = shares.drop_duplicates(["shown", "accuracy"])
         against = {probe.name: "against control", f"{probe.name}_{VS_PLAIN}": "against plain"}
         effects, groups = (
             pd.concat(stored(run, table, probe=name) for name in against)
@@ -46,7 +47,10 @@ def repairs(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]:
         right.set(xlabel="gain in right answers (points)", ylim=(len(effects) - 0.5, -0.5))
         percent_axis(right.xaxis)
         figures.shared_legend(figure)
-        caption = f"Right answers with {probe.target} (repaired), and with {probe.control}."
+        caption = (
+            f"Right answers with {probe.target} (repaired), and with {probe.control} (control). "
+            "An AUROC is how well scores tell yes from no, which a mere shift does not change."
+        )
         shown = shares[["shown", *shares.columns[4:-1]]].dropna(axis=1, how="all")
         gains = effects.filter(regex="^(?!.*wrong)")
         numbers = [
@@ -77,8 +81,8 @@ def heads(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
     _draw_map(panels["map"], table)
     _draw_curve(panels["curve"], curve, found)
     for chosen, own in table.groupby("chosen"):
-        style = {"color": TARGET if chosen else NEUTRAL, "alpha": 1 if chosen else 0.4}
-        panels["looking"].plot(own["attention"], own["effect"], ".", ms=4, **style)
+        colour = TARGET if chosen else NEUTRAL
+        panels["looking"].plot(own["attention"], own["effect"], ".", ms=4, color=colour, alpha=0.7)
     panels["looking"].set(title="Looking and mattering", ylabel="estimated effect (nats)")
     panels["looking"].set_xlabel("share of attention on the object or image")
     caption = (

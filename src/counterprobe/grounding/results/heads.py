@@ -12,7 +12,7 @@ from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.probes.heads import Heads, first_of
 from counterprobe.grounding.method.probes.vgrefine import VgRefine
 from counterprobe.grounding.results.series import Series
-from counterprobe.report import amount, counted
+from counterprobe.report import amount, counted, number
 
 if TYPE_CHECKING:
     from counterprobe.grounding.results.conclusion import Draft
@@ -62,10 +62,10 @@ def _agreements(draft: "Draft", table: pd.DataFrame, count: int, tested: Sequenc
     text = (
         f"Each half of the images chose {count:,} of the {counted(len(table), 'head')}. They agree "
         f"on {found['shared_by_halves']:,}, where chance gives {found['shared_by_chance']:.1f}, "
-        f"and their effects correlate at {found['halves_correlation']:.2f}. Of the {count:,} that "
-        f"look most at the object or image, {found['shared_with_looking']:,} are among those that "
-        f"matter most (rank correlation {found['looking_rank_correlation']:.2f})."
-    ).replace("nan", "none")
+        f"and their effects correlate at {number(found['halves_correlation'])}. Of the {count:,} "
+        f"that look most at the object or image, {found['shared_with_looking']:,} are among those "
+        f"that matter most (rank correlation {number(found['looking_rank_correlation'])})."
+    )
     if tested:
         rows = draft.run.table("answer_scores", ["probe", "path", "variant", "score"])
         rows = rows[(rows["probe"] == Heads.name) & rows["path"].isna()]
