@@ -261,7 +261,10 @@ class Repaired(Writer):
 )
 def test_a_repair_is_judged_at_equal_recall(play, writes, verdict):
     asked = [replace(q, text="What is here?", answers=("x",), kind="open") for q in annotated(12)]
-    run = play(Repaired(writes), asked, probes=["mentions", "vcd"])
+    if verdict == "above":
+        # A repair that is added to a run must reach its descriptions too.
+        play(Repaired(writes), asked, probes=["image", "mentions"])
+    run = play(Repaired(writes), asked, probes=["image", "mentions", "vcd"])
     chair = run.table("chair").query("measure == 'per_sentence'")
     assert dict(zip(chair["variant"], chair["share"], strict=True)) == {"clean": 1, "vcd": 0}
     assert run.findings["vcd_chair"].verdict == verdict

@@ -25,6 +25,9 @@ def contexts(
     for probe in probes:
         own = [b for b in whole if any(probe.name in a.probes for a in b.assignments.values())]
         taken: list[Any] = [sorted(sampled)] if probe.surveys else []
+        if probe.describes:
+            # Their descriptions are stored with its own.
+            taken += [(other.name, other.parameters) for other in probes if other.repair]
         if "donors" in probe.needs:
             taken += sorted(
                 [(c.digest, c.samples[0].question.sample) for c in b.scenes] for b in own
