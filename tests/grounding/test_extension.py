@@ -256,13 +256,15 @@ def test_a_served_run_is_extended_and_its_dry_run_counts_its_requests(go):
     assert "Skips, no_image: 1." in said and fresh.recorded["prompt"] in said
 
 
-def test_a_dry_run_loads_no_weights_and_gives_the_real_prompt(tiny, go, tmp_path):
+def test_a_network_is_extended_exactly_and_its_dry_run_needs_no_weights(tiny, go, tmp_path):
     folder = shutil.copytree(tiny("llava"), tmp_path / "model")
     study = Grounding(QUESTIONS, folder, sample=4, probes=["image", "flow"], answer_prefix="")
-    prompt = go(replace(study, probes=["image"])).recorded["prompt"]
+    go(replace(study, probes=["image"]))
+    run, fresh = (go(replace(study, probes=["image"], sample=8), n) for n in ("run", "fresh"))
+    assert run.table("answer_scores").equals(fresh.table("answer_scores"))
     (folder / "model.safetensors").unlink()
     said = dry_run(study)
-    assert prompt.replace("dog", "cat") in said and "passes" in said
+    assert run.recorded["prompt"] in said and "passes" in said
 
 
 @pytest.mark.parametrize("alike", [False, True])

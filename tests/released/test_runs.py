@@ -83,3 +83,8 @@ def test_a_report_that_may_have_been_edited_stays_where_it_is(unpacked):
     for _ in range(2):
         assert counterprobe.Run(folder).report() == folder / "report" / "report.html"
     assert (folder / "report.html").read_text() == "mine"
+
+
+def test_it_says_that_it_lacks_the_fields_to_break_down_by(unpacked):
+    with pytest.raises(InputError, match=r"did not store.*--by organ and another --out"):
+        counterprobe.Run(unpacked("runs-b2dee97/grounding")).report(by="organ")

@@ -49,7 +49,7 @@ def dry_run(study: Grounding) -> str:
         uncounted |= {skip.part for skip in plan.skips if skip.reason == _UNKNOWN.reason}
         skips += [s for s in plan.skips if s.part not in uncounted and len(planned) == len(blocks)]
         prompt = prompt or model.prompt_text(plan.message)
-        if plan.served:
+        if plan.served and plan.question.kind != "description":
             passes |= set(_passes(plan, is_served=study.server is not None))
     sizes, seen = _by_cluster(blocks), _by_cluster(planned)
     count = round(len(passes) * sizes.total() / max(seen.total(), 1))
@@ -69,7 +69,7 @@ def dry_run(study: Grounding) -> str:
         f"About {count:,} {'requests' if study.server else 'passes'}, and a few for self-checks."
         + (f" Those of {listed(sorted(uncounted))} cannot be counted ahead." if uncounted else ""),
     ]
-    if len(sizes) > 1:
+    if len(sizes := _by_cluster([block for block in blocks if not block.described])) > 1:
         donors = study.donors if any("donors" in d.needs for _, d in asker.probes.values()) else 0
         apart, together = (100 * half for half in half_widths([*sizes.values()], donors))
         lines.append(
