@@ -217,6 +217,19 @@ def test_a_colour_needs_neither_and_a_range_needs_no_order(play, clips):
     assert [run.findings[name].verdict for name in names[1:]] == ["negligible", "above"]
 
 
+def test_a_tiny_model_is_shown_a_clip_as_video_by_both_engines(tiny, go, clips):
+    options = {"frames": 2, "tiling": False, "previews": 1, "device": "cpu"}
+    fast, plain = (
+        go(Grounding(about_clips(clips[:2]), tiny("smolvlm2"), engine=engine, **options), engine)
+        for engine in ("fast", "plain")
+    )
+    assert fast.table("skipped").empty and fast.recorded["engine"] == "fast"
+    scores = fast.table("answer_scores")
+    np.testing.assert_allclose(scores["score"], plain.table("answer_scores")["score"], atol=1e-4)
+    assert scores.query("path == 'video_frames'")["score"].nunique() == 4
+    assert "<video>" in fast.recorded["prompt"]
+
+
 def test_broken_and_missing_clips_are_skips_and_copies_are_one(tmp_path):
     whole = write_clip(tmp_path / "videos/a.mp4", 0).read_bytes()
     write_clip(tmp_path / "videos/copy.mkv", 0, quality=12)

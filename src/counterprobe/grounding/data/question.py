@@ -139,7 +139,7 @@ class Question:
     @property
     def image(self) -> str:
         """The name of its clip, or those of its images."""
-        return self.video or ", ".join(self.names)
+        return self.video or " + ".join(self.names)
 
     @property
     def names(self) -> tuple[str, ...]:
