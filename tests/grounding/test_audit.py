@@ -40,7 +40,7 @@ class Audit:
             answer=np.where(truth.diagonal(), "yes", "no"),
             correct=table["correct"][::5].to_numpy(),
         )
-        self.path = path
+        self.path, self.manifest = path, {"inputs": {}}
         self.tables = {"samples": samples, "answer_scores": table, "skipped": samples[:0]}
         self.settings = {"seed": 0, "margin": 0.05, "by": None, "donors": 3, "donors_by": None}
         self.settings |= {"model": "m", "questions": "q.jsonl"}

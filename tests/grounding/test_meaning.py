@@ -1,6 +1,8 @@
 """No opening, badge or sentence may disagree with the tables, whatever the model does."""
 
+import base64
 import html
+import io
 import re
 import zlib
 from itertools import product
@@ -8,12 +10,20 @@ from itertools import product
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from PIL import Image, ImageCms, PngImagePlugin
 
 import counterprobe
 from counterprobe.grounding import Grounding, Question
 from counterprobe.grounding.method.runner import Identity
 from counterprobe.grounding.report.page import describe
 from counterprobe.report import Plot, amount, percent
+from tests.grounding import headed
+from tests.grounding.mock_server import MockServer, completion
+from tests.grounding.test_heads import planted
+from tests.grounding.test_mentions import Writer, annotated
+from tests.grounding.test_order import animals
+from tests.grounding.test_repairs import distracted
+from tests.grounding.test_several import Seeing, is_red, pairs
 from tests.grounding.toy import MaskableToy, Toy, about_boxes, red_cells, scene
 
 # The log-odds of yes, from whether a red box is in sight and from a coin.
@@ -27,6 +37,7 @@ MODELS = {
 # Four images allow no test, and eighty can show that an effect is negligible.
 DATA = {"few": (4, 2), "some": (16, 2), "many": (80, 2), "positive": (16, 1)}
 CASES = [(*case, n % 3 > 0) for n, case in enumerate(product(MODELS, DATA))]
+SIDES = {"above": "more|higher|hallucinates less", "below": "less|lower|hallucinates more"}
 BADGES = {"? Untested", "? Not shown", "✓ Good news", "✗ Bad news", "• Neither good nor bad"}
 
 
@@ -101,11 +112,13 @@ def checked_page(run):
         assert (badge == "? Not shown") == (found.verdict == "unclear")
         assert (badge == "✓ Good news") == (found.verdict == found.good)
         if found.verdict == "negligible":
-            assert "hardly" in found.claim and found.high - none <= found.margin + 1e-9
+            assert (
+                re.search("hardly|about", found.claim) and found.high - none <= found.margin + 1e-9
+            )
         elif found.verdict != "unclear":
             assert found.p <= 0.05
             assert found.low >= none if found.verdict == "above" else found.high <= none
-            assert re.search("more|higher" if found.verdict == "above" else "less|lower", text)
+            assert re.search(SIDES[found.verdict], found.claim), text
     assert not re.search(
         r"\b(nan|inf|None)\b|<NA>|\de[−-]\d|(less|more) by −", " ".join([opening, *shown.values()])
     )
@@ -194,3 +207,84 @@ def test_masks_are_judged_and_their_cards_have_the_answers(play, count, worth):
     assert text_of(page).count("→ answer: ") == 2
     for plot in (b for s in describe(run).sections for b in s.blocks if isinstance(b, Plot)):
         assert plot.figure.get_suptitle().endswith(f"({plot.name.partition('_')[0]})")
+
+
+def repaired(name, answers):
+    return lambda count: (headed.Headed(answers), headed.questions(count), [name])
+
+
+# For a number of images: a model, its questions and its probes. The first of each has an effect.
+FEATURES = {
+    "fastv": repaired("fastv", distracted),
+    "any mask": repaired("vgrefine", lambda asked: asked.noise() + 5 * asked.hidden.any()),
+    "harm": repaired("vcd", lambda asked: asked.noise() + 2 - 6 * asked.contrasted),
+    "no change": repaired("vcd", lambda asked: 2.0),
+    "heads": lambda n: (headed.Headed(worth=planted), headed.questions(n), ["heads"]),
+    "idle heads": lambda n: (headed.Headed(), headed.questions(n), ["heads"]),
+    "mentions": lambda n: (Writer(lambda true, _: 3 * true), annotated(n), ["mentions"]),
+    "all mentions": lambda n: (Writer(lambda *_: 3), annotated(n), ["mentions"]),
+    "pairs": lambda n: (Seeing(lambda images: is_red(images[1])), pairs(n), ["image"]),
+    "first letter": lambda n: (Toy(lambda *_: "A"), animals(2 * n), ["order"]),
+}
+
+
+@pytest.mark.parametrize(("feature", "count"), list(product(FEATURES, (4, 16))))
+def test_every_other_probe_says_what_its_tables_hold(play, feature, count, tmp_path):
+    toy, questions, probes = FEATURES[feature](count)
+    run = play(toy, questions, probes=probes)
+    _, answer = checked_page(run)
+    print("ANSWER", feature, count, answer)
+    is_planted = feature in ("fastv", "heads", "mentions", "pairs") and count > 4
+    assert ("Good news" in answer) == (is_planted and feature != "mentions")
+    assert count > 4 or "This is untested: " in answer
+    assert (" helps" in answer, "does harm" in answer) == (
+        is_planted and feature == "fastv",
+        count > 4 and feature == "harm",
+    )
+    if count > 4 and feature in ("fastv", "heads", "pairs", "first letter"):
+        other = play(*FEATURES[feature](12)[:2], "other", probes=probes)
+        print("COMPARED", checked_page(counterprobe.compare([run, other], tmp_path / "both"))[1])
+
+
+def test_a_served_model_that_only_writes_is_judged_as_a_local_one(tmp_path):
+    questions = about_boxes([(8, 8, 16, 16)] * 8)
+    with MockServer(lambda *_: completion("I cannot tell.")) as server:
+        run = counterprobe.run(Grounding(questions, "toy", server=server.url), tmp_path / "run")
+    page, answer = checked_page(run)
+    print("ANSWER", answer)
+    assert "Bad news" in answer and "answer: “I cannot tell.”, ✗ wrong" in text_of(page)
+
+
+def test_no_file_of_a_run_holds_an_images_metadata(tmp_path):
+    pydicom = pytest.importorskip("pydicom")
+    secret, exif, text = b"Doe^Jane", Image.Exif(), PngImagePlugin.PngInfo()
+    exif[0x013B] = secret.decode()
+    text.add_text("comment", secret.decode())
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes() + secret
+    marks = {
+        "exif": exif,
+        "icc_profile": profile,
+        "comment": secret,
+        "xmp": secret,
+        "pnginfo": text,
+    }
+    paths = [tmp_path / f"{n}.{end}" for n, end in enumerate(["jpg", "png", "webp", "tiff", "dcm"])]
+    for n, path in enumerate(paths[:-1]):
+        scene(n, (8, 8, 16, 16)).save(path, **marks)
+    scan = pydicom.Dataset()
+    scan.set_pixel_data(np.asarray(scene(9).convert("L")), "MONOCHROME2", 8)
+    scan.PatientName, scan.SOPClassUID = secret.decode(), pydicom.uid.SecondaryCaptureImageStorage
+    scan.save_as(paths[-1], enforce_file_format=True)
+    assert all(secret in path.read_bytes() for path in paths)
+    questions = [
+        Question(path, "Is a cat here", "yes", label="cat", boxes=(8, 8, 16, 16)) for path in paths
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("counterprobe.grounding.job.model_of", lambda _: Toy(lambda *_: 1.0))
+        study = Grounding(questions, "toy", probes=["image", "pixels"], controls=1)
+        page = counterprobe.run(study, tmp_path / "run").path.joinpath("report.html").read_text()
+    inside = [base64.b64decode(own) for own in re.findall('image/jpeg;base64,([^"]*)', page)]
+    files = [path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert len(inside) > 3 * len(paths) and not any(secret in own for own in inside + files)
+    for picture in (own for own in inside + files if own.startswith(b"\xff\xd8")):
+        assert all(key.startswith("jfif") for key in Image.open(io.BytesIO(picture)).info)
