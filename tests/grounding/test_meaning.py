@@ -152,7 +152,7 @@ def test_an_audit_says_what_its_tables_hold(generated, model, data, has_scores):
     assert len(cards) == 2
     for sample, card in cards:
         donor = rows.query(f"sample == {sample} and draw == 0")["correct"].item()
-        said = re.search("Someone else's. The model's answer: “.*?”, (right|✗)", text_of(card))
+        said = re.search("Someone else's. The model's answer is “.*?”, (right|✗)", text_of(card))
         assert (said[1] == "right") == donor
 
 
@@ -205,8 +205,10 @@ def test_masks_are_judged_and_their_cards_have_the_answers(play, count, worth):
     assert "Good news" not in answer or (count, worth) == (12, 5)
     if worth > 0 and count > 3:
         assert "0 % of the 12 right answers wrong" in answer
-    assert re.search("Orange's answer: “yes”, right \\(71 % for “yes”\\). Blue's", text_of(page))
-    assert text_of(page).count("→ answer: ") == 2
+    assert re.search(
+        "orange the answer is “yes”, right \\(71 % for “yes”\\). With blue", text_of(page)
+    )
+    assert text_of(page).count("→ the answer is ") == 2
     for plot in (b for s in describe(run).sections for b in s.blocks if isinstance(b, Plot)):
         assert plot.figure.get_suptitle().endswith(f"({plot.name.partition('_')[0]})")
 
@@ -252,7 +254,7 @@ def test_a_served_model_that_only_writes_is_judged_as_a_local_one(tmp_path):
     with MockServer(lambda *_: completion("I cannot tell.")) as server:
         run = counterprobe.run(Grounding(questions, "toy", server=server.url), tmp_path / "run")
     page, answer = checked_page(run)
-    assert "Bad news" in answer and "answer: “I cannot tell.”, ✗ wrong" in text_of(page)
+    assert "Bad news" in answer and "answer is “I cannot tell.”, ✗ wrong" in text_of(page)
 
 
 def test_no_file_of_a_run_holds_an_images_metadata(tmp_path):

@@ -43,4 +43,6 @@ def open_firefox(folder):
         browser.set_window_rect(width=1280, height=900)
         yield browser
     finally:
+        profile = browser.instance.profile
         browser.cleanup()
+        profile.cleanup()

@@ -55,8 +55,10 @@ def opening(
     families = len({(row.measure, row.run) for row in tested})
     is_firm = any(_is_clear(row) and row.p * families <= ALPHA for row in tested)
     is_same = all(row.verdict == "negligible" for row in quoted)
-    if is_firm or is_same:
-        lead = "Yes." if is_firm else "No: every difference is negligible."
+    if is_firm:
+        lead = "Yes." if all(map(_is_clear, said)) else "Yes, in part."
+    elif is_same:
+        lead = "No: every difference is negligible."
     elif any(map(_is_clear, tested)):
         lead = "Perhaps: so many tests can give this by chance."
     elif tested:
@@ -79,7 +81,7 @@ def opening(
         table=_runs(runs, measures, effects, quoted),
         did=f"We tested whether each run differs from {first} by more than chance. "
         + " ".join([*did, about["meaning"] * (about["unit"] != "%")]),
-        answer=" ".join([lead, *sentences]),
+        answer="\n".join([lead, *sentences]),
         news="neutral" if is_firm or is_same else "unsettled",
     )
 

@@ -115,14 +115,12 @@ def _weightiest(run: StoredRun) -> str:
 
 def readings(run: StoredRun) -> dict[str, Reading]:
     found = {}
-    nats = "A log-probability is in nats: a fall of 0.69 halves the probability. "
-    for place, (name, finding) in enumerate(needs_of(run).items()):
+    for name, finding in needs_of(run).items():
         found[f"needs_{name}"] = Reading(
             f"Does it need {name}?",
             _NEEDS,
             "above",
-            meaning=nats * (not place and finding.unit == "nats")
-            + "A modality can move the output, and so have a large share, without helping."
+            meaning="A modality can move the output, and so have a large share, without helping."
             * (finding.verdict != "above" and len(run.recorded["modalities"]) > 1),
         )
     harms = "cross_modal" in run.findings and run.findings["cross_modal"].verdict == "below"

@@ -84,7 +84,9 @@ class _Edited:
             return ""
         own, place = rows.iloc[0], where(rows.assign(layer=np.nan))
         if pd.isna(row["correct"]):
-            return f"answer{place and f' ({place})'}: {'the same' if own['correct'] else 'another'}"
+            return (
+                f"answer{place and f' ({place})'} is {'the same' if own['correct'] else 'another'}"
+            )
         other = own.get("unmatched")
         if pd.isna(other):
             other = {"yes": "no", "no": "yes"}.get(row["answer"]) if row["kind"] == "yes_no" else ""
@@ -92,7 +94,7 @@ class _Edited:
             alike = self.letters.merge(rows[["probe", "variant", "draw", "trial"]])
             other = next(iter(alike["choice"][alike["picked"]]), other)
         given = shortened(row["answer"] if own["correct"] else other or "", 40)
-        text = f"answer{place and f' ({place})'}: {f'“{given}”' if given else 'another'}, "
+        text = f"answer{place and f' ({place})'} is {f'“{given}”' if given else 'another'}, "
         text += "right" if own["correct"] else "✗ wrong"
         if self.has_chances and pd.notna(own["score"]):
             chance = (np.exp if row["kind"] == "open" else expit)(own["score"])
@@ -207,7 +209,7 @@ def _pictures(
                 blue = f"the object of question {partner}, with which this one is paired"
             caption = f"{capitalised(wording['target'])}. Blue is {blue}"
             if all(said.values()):
-                caption += f". Orange's {said['target']}. Blue's {said['control']}"
+                caption += f". With orange the {said['target']}. With blue the {said['control']}"
             pictures.append((caption, one.with_regions(image)))
         captions = {
             role: capitalised(wording[role]) + (text and f". The model's {text}")

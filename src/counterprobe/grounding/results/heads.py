@@ -66,6 +66,8 @@ def _agreements(draft: "Draft", table: pd.DataFrame, count: int, tested: Sequenc
         f"that look most at the object or image, {found['shared_with_looking']:,} are among those "
         f"that matter most (rank correlation {number(found['looking_rank_correlation'])})."
     )
+    if np.isnan(found["halves_correlation"]):
+        text = "No head's effect differs from the others', so the choice among them is arbitrary."
     if tested:
         rows = draft.run.table("answer_scores", ["probe", "path", "variant", "score"])
         rows = rows[(rows["probe"] == Heads.name) & rows["path"].isna()]
