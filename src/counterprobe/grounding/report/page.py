@@ -189,9 +189,8 @@ def _plain_answer(run: StoredRun, probe: Description, found: Finding) -> str:
     if not found.claim:
         return found.text
     if (summary := run.metrics.get("summaries", {}).get(probe.name)) and not found.untested:
-        if probe.name == "heads":
-            return f"{found.claim} {summary}"
-        return f"{summary} {found.claim}" if probe.describes else str(summary)
+        # Theirs only describe, and the badge is about the claim.
+        return f"{found.claim} " * (probe.name == "heads" or probe.describes) + str(summary)
     rows, size = plots.stored(run, "answer_effects", probe=probe.name), ""
     if shares := run.metrics.get("accuracies", {}).get(probe.name):
         blind = f", and {percent(shares['no_image'])} with none" if "no_image" in shares else ""
