@@ -87,7 +87,7 @@ class Finding:
     def from_json(cls, stored: Mapping[str, Any]) -> "Finding":
         """JSON holds null for a number that is not finite."""
         unknown: dict[str, Any] = {"effect": math.nan, "low": -math.inf, "high": math.inf}
-        return cls(**{k: unknown.get(k) if v is None else v for k, v in stored.items()})
+        return cls(**{**stored, **{k: v for k, v in unknown.items() if stored[k] is None}})
 
 
 @dataclass(frozen=True)

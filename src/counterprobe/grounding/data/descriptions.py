@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.annotations import Annotated
+from counterprobe.grounding.data.boxes import Boxes
 from counterprobe.grounding.data.embedded import Embedded
 from counterprobe.grounding.data.question import Origin, Question
 from counterprobe.inputs.records import parsed
@@ -53,12 +54,12 @@ def of_records(records: Sequence[Question]) -> tuple[list[Question], list[str]]:
     for number, q in enumerate(records):
         if _is_open(q) or q.fault or _shown(q) not in with_own:
             own = q if _is_open(q) else replace(q, text=DESCRIBE, hint="", closing="", choices=())
-            right, origin = sorted(objects[_shown(q)]), replace(q.origin, classes=known)
+            right, origin = tuple(sorted(objects[_shown(q)])), replace(q.origin, classes=known)
             asked.setdefault(
                 number if q.fault else (_shown(q), own.text, own.hint),
                 replace(
-                    own, kind="description", answers=right, origin=origin, label="", boxes=None
-                ),  # type: ignore[arg-type]
+                    own, kind="description", answers=right, origin=origin, label="", boxes=Boxes()
+                ),
             )
     notes = [_FROM_LABELS] if classes and not are_listed else []
     if len(asked) < len(records):
@@ -73,7 +74,7 @@ def _is_open(question: Question) -> bool:
     return question.kind in ("open", "description") and not _CLOSED.match(question.text)
 
 
-def _shown(question: Question) -> Hashable:
+def _shown(question: Question) -> tuple[object, ...]:
     return question.video, *(i.digest if isinstance(i, Embedded) else i for i in question.images)
 
 

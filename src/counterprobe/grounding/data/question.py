@@ -150,7 +150,8 @@ class Question:
         """Which of its images the boxes are on, from 0, if that is known."""
         if self.video or len(self.images) < 2:
             return None if self.video else 0
-        return self.box_image - 1 if self.box_image in range(1, len(self.images) + 1) else None
+        number = self.box_image or 0
+        return number - 1 if 1 <= number <= len(self.images) else None
 
     @property
     def answer(self) -> str:

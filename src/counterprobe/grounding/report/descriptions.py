@@ -50,8 +50,8 @@ def _figure(mentions: pd.DataFrame) -> Figure:
     kinds = (True, "annotated", TARGET, "o"), (False, "hallucinated", CONTROL, "X")
     for present, label, colour, marker in kinds:
         own = mentions[mentions["present"] == present]
-        style = {"color": colour, "marker": marker, "ls": "", "mew": 0, "alpha": 0.75}
-        axes.plot(own["position"], own["dependence"], label=f"{label} ({len(own):,})", **style)
+        points, name = (own["position"], own["dependence"]), f"{label} ({len(own):,})"
+        axes.plot(*points, marker, color=colour, mew=0, alpha=0.75, label=name)
     axes.set(xlabel="words before the mention", ylabel="dependence on the image (nats)")
     axes.legend()
     return figure
@@ -67,7 +67,8 @@ def _cards(run: StoredRun) -> Iterator[Block]:
     if "description_words" in run.tables:
         batches, chosen = run.table_in_batches("description_words"), [s for s, *_ in shown]
         scored = pd.concat(rows[rows["sample"].isin(chosen)] for rows in batches)
-    annotated, cards = run.table("annotated_objects"), {}
+    annotated = run.table("annotated_objects")
+    cards: dict[int, str] = {}
     for sample, _, image in shown:
         own, words, there = (t[t["sample"] == sample] for t in (mentions, scored, annotated))
         cards[sample] = render(
