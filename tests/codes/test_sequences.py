@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from counterprobe import InputError
 from counterprobe.codes import read_sequences
 from counterprobe.codes.data.labels import pairing
+from counterprobe.codes.data.sequences import read
 
 TEXTS = st.lists(st.text("ACGU", min_size=1, max_size=30), min_size=1, max_size=4)
 SAVED = st.fixed_dictionaries(
@@ -338,6 +339,14 @@ def test_the_pdbs_structures_are_read(tmp_path, trim):
     assert (found.layout, [e.id for e in found.entries]) == ("pdb-ss", ["1A:A", "1A:a"])
     assert ["".join(e.labels["structure"]) for e in found.entries] == ["CHHCCCCCEC", "TTC"]
     assert "".join(found.entries[0].labels["disorder"]) == "X--------X"
+
+
+def test_the_pdbs_file_is_read_no_further_than_the_limit(tmp_path):
+    lines = [">1A:A:sequence", "MKWV", ">1A:A:secstr", " HH ", ">1B:A:sequence", "MKF"]
+    path = save(tmp_path, [*lines, ">1A:A:disorder", "X---"])
+    assert read(path, "auto", limit=1).texts == ["MKWV"]
+    with pytest.raises(InputError, match="states of 1A:A directly below"):
+        read_sequences(path)
 
 
 def test_columns_reach_nested_fields(tmp_path):

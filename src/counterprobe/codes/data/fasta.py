@@ -82,21 +82,36 @@ def dot_bracket(path: Path) -> Iterator[Record]:
 
 def pdb_ss(path: Path) -> Iterator[Record]:
     """Each chain has a record `ID:A:sequence`, and then `ID:A:secstr` with a space for coil."""
-    found: list[tuple[int, str, list[str]]] = []
-    for number, line in enumerate(lines_of(path, "\n"), 1):
-        if line.startswith(">"):
-            found.append((number, line[1:].strip(), []))
-        elif found:
-            found[-1][2].append(line.rstrip())
-    bodies = {name: body for _, name, body in found}
-    for start, name, body in (each for each in found if not _ANNOTATION.match(each[1])):
-        chain, fields = name.rpartition(":")[0] or name, {"sequence": "".join(body)}
-        for label, part, blank in (("structure", "secstr", "C"), ("disorder", "disorder", "-")):
-            if (lines := bodies.get(f"{chain}:{part}")) is not None:
-                # An editor may have taken the coil from the end of a line.
-                pairs = itertools.zip_longest(lines, body, fillvalue="")
-                fields[label] = "".join(a.ljust(len(b)) for a, b in pairs).replace(" ", blank)
-        yield Record(f"line {start}", {"id": chain, **fields})
+    seen = set()
+    # Chain by chain, since the whole file is past the limit, and is read with --limit.
+    for chain, own in itertools.groupby(_pdb_entries(path), lambda entry: entry[1]):
+        entries = list(own)
+        bodies = {part: body for _, _, part, body in entries}
+        if "sequence" not in bodies and chain in seen:
+            raise InputError(f"{path}: put the states of {chain} directly below its sequence.")
+        seen.add(chain)
+        for start, _, _, body in (entry for entry in entries if entry[2] == "sequence"):
+            fields = {"id": chain, "sequence": "".join(body)}
+            for label, part, blank in (("structure", "secstr", "C"), ("disorder", "disorder", "-")):
+                if (lines := bodies.get(part)) is not None:
+                    # An editor may have taken the coil from the end of a line.
+                    pairs = itertools.zip_longest(lines, body, fillvalue="")
+                    fields[label] = "".join(a.ljust(len(b)) for a, b in pairs).replace(" ", blank)
+            yield Record(f"line {start}", fields)
+
+
+def _pdb_entries(path: Path) -> Iterator[tuple[int, str, str, list[str]]]:
+    """Each record's first line, chain and part, and its lines with their leading spaces."""
+    start, name, body = 0, "", list[str]()
+    for number, line in enumerate(itertools.chain(lines_of(path, "\n"), [">"]), 1):
+        if not line.startswith(">"):
+            body.append(line.rstrip())
+            continue
+        if start:
+            chain, _, part = name.rpartition(":")
+            part = part.lower() if _ANNOTATION.match(name) else "sequence"
+            yield start, chain or name, part, body
+        start, name, body = number, line[1:].strip(), []
 
 
 def _record(start: int, name: str, sequence: str, structure: str = "") -> Record:
