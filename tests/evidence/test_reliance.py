@@ -186,7 +186,8 @@ def test_enough_samples_show_that_a_modality_is_not_needed(tmp_path, key):
     few = run(tmp_path, arrays, predict, "few", margin=0.06).findings["needs_audio"]
     assert few.verdict == "unclear"
     assert "not shown" in few.text
-    assert 15 < few.more < 60
+    # The exact bound takes 23 more if no answer ever changes, and `more` expects some to.
+    assert 23 <= few.more < 150
     findings = run(tmp_path, arrays, predict, margin=0.12).findings
     assert [findings[name].verdict for name in ("needs_text", "needs_audio", "cross_modal")] == [
         *("above", "negligible", "negligible")

@@ -66,8 +66,6 @@ def draw_router(
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = load_checkpoint(checkpoint)
     checkpoint.require_model("mofe")
-    if not gaps:
-        raise InputError("gaps is empty. Give at least one Gap.")
     dataset = read_dataset(
         data,
         split=None if split == "all" else split,

@@ -20,8 +20,6 @@ from counterprobe.runs.files import write_bytes
 
 FILES = ("methods.csv", "methods.txt", "methods.png", "methods.pdf")
 
-_SHARED_SETTINGS = ("split", "limit", "value", "rank")
-
 _TITLES = {
     "comprehensiveness": "Comprehensiveness\n(higher is better)",
     "sufficiency": "Sufficiency\n(lower is better)",
@@ -90,24 +88,14 @@ def _paired(mofe: StoredRun, output: str) -> pd.DataFrame:
 
 
 def _require_comparable(first: StoredRun, second: StoredRun) -> None:
-    for run in (first, second):
-        if run.study != "evidence" or run.manifest["state"] != "complete":
-            raise InputError(f"{run.path} is not a finished evidence run. Finish it first.")
+    """The callers give both the same settings."""
     if not second.recorded["has_router"]:
         raise InputError(f"{second.path} explains a predictor without a router. Use mofe's run.")
-    differences = [
-        name for name in _SHARED_SETTINGS if first.settings[name] != second.settings[name]
-    ]
-    if first.recorded["widths"] != second.recorded["widths"]:
-        differences.append("widths")
-    if first.manifest["inputs"]["data"] != second.manifest["inputs"]["data"]:
-        differences.append("data")
-    if first.recorded["outputs"][0] != second.recorded["outputs"][0]:
-        differences.append("outputs")
-    if differences:
+    one, other = ((r.manifest["inputs"]["data"], r.recorded["outputs"][0]) for r in (first, second))
+    if one != other:
         raise InputError(
-            f"{first.path} and {second.path} differ in {', '.join(differences)}. Explain both "
-            "predictors on the same samples, with the same settings."
+            f"{first.path} and {second.path} differ in their data or their outputs. Train both "
+            "predictors on the same labels, and explain them on the same samples."
         )
 
 

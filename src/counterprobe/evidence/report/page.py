@@ -87,7 +87,7 @@ def _reliance(run: StoredRun, predictions: pd.DataFrame) -> list[Block]:
             **{k: rows.get(f"score_{k}", rows[k]) for k in ("effect", "low", "high", "p")}
         )
         classes = scored_by(predictions)[0] == "class"
-        rows["test"] = rows.modality.map("swap {}".format, "ignore").fillna("sum only")
+        rows["test"] = ["sum only" if pd.isna(name) else f"swap {name}" for name in rows.modality]
         sides = ["accuracy", "control_accuracy"] if classes else ["score", "control_score"]
         rows[["own", "control"]] = rows[sides] if classes else -rows[sides]
         rows = rows[["test", "own", "control", "effect", "low", "high", "p"]]

@@ -111,7 +111,7 @@ class Worker:
         where = f"{name}, on the first sample ({plan.first.id})"
         try:
             self._caller = Caller(self._predictor, list(plan.first.streams))
-            game = self._first_game(self._caller)
+            game = self.game(Explain(0, plan.first))
             vetted = vet(game)
             # With one modality there is one expert, and nothing to route.
             self._has_router = len(plan.first.streams) > 1 and game.router is not None
@@ -182,9 +182,9 @@ class Worker:
         rows.add_learnt(None if untrained is None else self._game(untrained, tracks, fills, held))
         return rows
 
-    def game(self, task: Explain) -> Game:
+    def game(self, task: Explain, caller: Caller | None = None) -> Game:
         tracks = bin_sample(task.sample, self._plan.bins)
-        return self._game(self._caller, tracks, self._fills(tracks, task.donors))
+        return self._game(caller or self._caller, tracks, self._fills(tracks, task.donors))
 
     def _mix(self, task: Mix) -> Iterator[Result]:
         tables = {index: SampleTables(index, stage=RELIANCE) for index in task.owners}
@@ -323,10 +323,6 @@ class Worker:
             fills=fills,
         )
 
-    def _first_game(self, caller: Caller) -> Game:
-        tracks = bin_sample(self._plan.first, self._plan.bins)
-        return self._game(caller, tracks, self._fills(tracks, ()))
-
     def _classes(self, game: Game) -> tuple[list[str], bool]:
         """The names of the predictor's classes, and whether the data's labels are those classes."""
         count = game.full["logits"].shape[1] if "class" in game.outputs else 0
@@ -380,7 +376,7 @@ class Worker:
 
     def _vetted_untrained(self, predictor: Predictor) -> Caller:
         caller = Caller(predictor, list(self._plan.first.streams))
-        outputs = vet(self._first_game(caller)).outputs
+        outputs = vet(self.game(Explain(0, self._plan.first), caller)).outputs
         if outputs.shape != self.outputs.shape or (outputs == self.outputs).all():
             raise InputError(
                 "It must return the same outputs as the predictor, with other values. Build the "
