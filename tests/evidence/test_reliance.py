@@ -270,7 +270,8 @@ def test_a_product_is_cross_modal_and_a_sum_is_not_even_as_a_probability(tmp_pat
 def test_small_steps_in_a_large_output_are_not_taken_for_rounding(tmp_path, lent):
     # Such sums fit half precision, whose rounding would be 1 % of them.
     text = 110.0 + np.arange(8)
-    arrays = {"text": text[:, None, None], "audio": lent[:, None, None], "labels": text + lent}
+    arrays = {"text": text[:, None, None], "audio": lent[:, None, None]}
+    arrays["regression_labels"] = text + lent
     finished = run(tmp_path, arrays, lambda text, audio: (text + audio).sum(dim=(1, 2)))
     rows = finished.table("donors").query("modality == 'audio'")
     np.testing.assert_allclose(rows.score, -np.abs(lent[rows.donor] - lent[rows["sample"]]))
@@ -402,7 +403,7 @@ def test_copies_count_once_and_leaks_are_called_out(tmp_path):
     for rows in (arrays["text"], arrays["audio"]):
         rows[3] = rows[1]
     leaky = said(run(tmp_path, arrays | {"video_id": list("abad")}, additive, "x", split="test"))
-    assert "1 of these samples come from a video that is in the training split" in leaky
+    assert "1 of these samples share a speaker or video with the training split" in leaky
     assert "1 of these samples are identical to a training sample" in leaky
 
 
