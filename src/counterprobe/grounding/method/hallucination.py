@@ -1,5 +1,7 @@
 """The two tests on descriptions, each of which allows for where in the text an object comes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from scipy import special
@@ -29,7 +31,7 @@ def at_equal_position(mentions: pd.DataFrame) -> Contrast:
             f"where true and hallucinated mentions share their positions, the rarer kind is on "
             f"{count} of the images, and a test needs {FEWEST_CLUSTERS}"
         )
-        return _judged(np.nan, np.inf, count, reason, None)
+        return replace(_judged(np.nan, np.inf, count, reason, None), more=(None,))
     place, values = np.log1p(rows["position"].to_numpy(float)), rows["dependence"].to_numpy()
     knots = np.unique(np.quantile(place, np.linspace(0, 1, 2 + round(len(rows) ** (1 / 3)))))
     curve = np.ones((len(rows), 1))
@@ -116,5 +118,7 @@ def auroc(mentions: pd.DataFrame, column: str, seed: int) -> tuple[float, float,
         )
         if pairs := true.sum() * false.sum():
             areas.append(true @ (false.cumsum() - false / 2) / pairs)
+    if mentions.groupby("present")["cluster"].nunique().min() < FEWEST_CLUSTERS:
+        return areas[0], np.nan, np.nan
     low, high = np.quantile(areas, [ALPHA / 2, 1 - ALPHA / 2])
     return areas[0], low, high
