@@ -1,6 +1,6 @@
 """How often the tests on descriptions give a verdict, on generated mentions.
 
-python -m benchmarks.calibration_mentions [--draws 400]
+python -m benchmarks.calibration_mentions [--draws 400] [--repairs]
 """
 
 import argparse
@@ -45,10 +45,10 @@ def shares(verdicts):
     )
 
 
-def main(draws):
+def main(draws, only_repairs):
     rng = np.random.default_rng(0)
-    for images in (24, 66, 300):
-        for curve, effect in [*((curve, 0) for curve in CURVES), ("decay", 2)]:
+    for images in (24, 66) if only_repairs else (24, 66, 300):
+        for curve, effect in [] if only_repairs else [*((c, 0) for c in CURVES), ("decay", 2)]:
             rows = (generated_mentions(rng, images, curve, effect) for _ in range(draws))
             verdicts = [at_equal_position(own).verdict[0] for own in rows]
             print(f"mentions, {images} images, {curve}, {effect} nats: {shares(verdicts)}")
@@ -61,4 +61,6 @@ def main(draws):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=400)
-    main(parser.parse_args().draws)
+    parser.add_argument("--repairs", action="store_true", help="only those, on the smaller sizes")
+    arguments = parser.parse_args()
+    main(arguments.draws, arguments.repairs)

@@ -125,6 +125,7 @@ def _only(result: Result, probes: Sequence[str], among: Sequence[str]) -> Result
     if not (others := [name for name in among if name not in probes]):
         return result
     own_tables = {name + end for name in others for end in ("", "_controls", "_heads")}
+    own_tables |= {"descriptions", "description_words"} if "mentions" in others else set()
     tables = {
         name: t.filter(~pc.field("probe").isin(others)) if "probe" in t.column_names else t
         for name, t in result.tables.items()

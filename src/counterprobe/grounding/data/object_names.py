@@ -23,7 +23,7 @@ _DENIED = re.compile(
     r"(?:(?: [\w-]+){1,2},)*(?:(?: [\w-]+){0,2} n?or)?(?: (?:an?|any|other|visible))* $"
 )
 # These are adjectives too, and name a thing only where they end a noun phrase.
-_AMBIGUOUS = {"orange", "remote"}
+_AMBIGUOUS = {"orange", "remote", "individual"}
 _OPENS_PHRASE = re.compile(r"\b(?:an?|one|the|single|whole|half|sliced|peeled|fresh|ripe) $")
 _ENDS_PHRASE = re.compile(
     r"\s*(?:$|[.;:)]|(?:,|,? and|,? or) (?:an?|the|some|two|several|which)\b"

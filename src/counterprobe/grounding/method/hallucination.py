@@ -14,6 +14,9 @@ from counterprobe.stats.clusters import Clusters
 from counterprobe.stats.verdicts import ALPHA, FEWEST_CLUSTERS, judged, why_untestable
 
 _RESAMPLES = 1000
+# Resampling understates the spread of a CHAIR at a cut. Without this, up to 11 % of generated
+# repairs that do nothing got a verdict.
+_WIDER = 1.2
 
 
 def at_equal_position(mentions: pd.DataFrame) -> Contrast:
@@ -55,29 +58,34 @@ def at_equal_recall(
 ) -> tuple[Contrast, Floats]:
     """How much lower the repair's CHAIR per sentence is, and the two CHAIRs that are compared.
 
-    The descriptions of the side that names more of the annotated objects are cut off, at the
-    length at which it names as many as the other. Each resample of `clusters` cuts them anew.
+    The descriptions of the side that names more of the annotated objects are cut off where it
+    names as many as the other: after so many words or so many objects, whichever serves it better.
+    Each resample of `clusters` cuts them anew.
     """
-    length = int(np.max([0, *plain["position"], *repaired["position"]])) + 2
     cluster_of, names = pd.factorize(clusters)
     drawn = random_stream(seed, "recall").multinomial(
         len(names), np.full(len(names), 1 / len(names)), _RESAMPLES
     )
     weights = np.vstack([np.ones(len(names)), drawn])[:, cluster_of]
-    curves = []
-    for rows in (plain, repaired):
-        counts = np.zeros((2, len(clusters), length))
-        sample, cut = clusters.index.get_indexer(rows["sample"]), rows["position"].to_numpy(int) + 1
-        np.add.at(counts, (rows["present"].to_numpy(int), sample, cut), 1)
+
+    def curve(rows: pd.DataFrame, place: pd.Series) -> tuple[Floats, Floats]:
+        counts = np.zeros((2, len(clusters), int(np.max([0, *place])) + 2))
+        sample = clusters.index.get_indexer(rows["sample"])
+        np.add.at(counts, (rows["present"].to_numpy(int), sample, place.to_numpy(int) + 1), 1)
         false, true = counts.cumsum(axis=2)
-        curves.append((weights @ true, weights @ (false > 0) / weights.sum(axis=1, keepdims=True)))
-    least = np.minimum(*(true[:, -1:] for true, _ in curves))
-    chair = np.array([list(map(_cut_to, least[:, 0], *curve)) for curve in curves])
+        return weights @ true, weights @ (false > 0) / weights.sum(axis=1, keepdims=True)
+
+    sides = [
+        [curve(rows, at) for at in (rows["position"], rows.groupby("sample")["position"].rank())]
+        for rows in (plain, repaired)
+    ]
+    least = np.minimum(*(true[:, -1] for (true, _), _ in sides))
+    chair = np.array([[list(map(_cut_to, least, *way)) for way in ways] for ways in sides]).min(1)
     gain, reason = chair[0] - chair[1], why_untestable(len(names), constant=False)
-    if not least[0, 0]:
+    if not least[0]:
         reason = "one side names no annotated object"
     # However alike the images seem, one that differs moves the share by this much.
-    error = np.hypot(gain[1:].std(), 1 / len(names))
+    error = np.hypot(_WIDER * gain[1:].std(), 1 / len(names))
     return _judged(gain[0], error, len(names), reason, margin), chair[:, 0]
 
 

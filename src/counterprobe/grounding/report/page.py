@@ -188,7 +188,8 @@ def _plain_answer(run: StoredRun, probe: Description, found: Finding) -> str:
     """The leading finding in shares of right answers, where it has them."""
     if not found.claim:
         return found.text
-    if (summary := run.metrics.get("summaries", {}).get(probe.name)) and not found.untested:
+    summary = run.metrics.get("summaries", {}).get(probe.name)
+    if summary and (probe.describes or not found.untested):
         # Theirs only describe, and the badge is about the claim.
         return f"{found.claim} " * (probe.name == "heads" or probe.describes) + str(summary)
     rows, size = plots.stored(run, "answer_effects", probe=probe.name), ""

@@ -111,7 +111,7 @@ def _figure(seen: Measures) -> Figure:
     shape = seen.image.height / seen.image.width
     wide = _WIDTH - 2 * _MARGIN - _GAP - _COLUMN
     below = 0.38 * len(lines)
-    paragraph = 0.55 + 0.235 * len(written) if written else 0
+    paragraph = 0.6 + 0.27 * len(written) if written else 0
     top, high = 1.45 + below + paragraph, float(np.clip(wide * shape, 3.8, 5.2))
     figure = Figure((_WIDTH, top + high + 0.7), facecolor="white")
     figure.set_layout_engine("none")

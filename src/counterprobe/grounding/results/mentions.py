@@ -134,7 +134,9 @@ def _finding(draft: "Draft", probe: Description, rows: pd.DataFrame) -> Finding:
         table = pd.DataFrame(areas.values(), columns=["auroc", "low", "high"])
         draft.add("mentions_auroc", table.assign(score=list(areas))[["score", *table]])
         draft.metrics["auroc"] = {name: area for name, (area, *_) in areas.items()}
-        ours, own = (f"{a:.2f}" + f" ({b:.2f} to {c:.2f})" * bool(c >= 0) for a, b, c in areas.values())
+        ours, own = (
+            f"{a:.2f}" + f" ({b:.2f} to {c:.2f})" * bool(c >= 0) for a, b, c in areas.values()
+        )
         false, true = rows.groupby("present")["dependence"].agg(["size", "mean"]).itertuples()
         detail = (
             f"The mean dependence is {amount(true.mean, 'nats')} for {true.size:,} true and "
