@@ -257,6 +257,26 @@ def test_a_served_model_that_only_writes_is_judged_as_a_local_one(tmp_path):
     assert "Bad news" in answer and "answer is “I cannot tell.”, ✗ wrong" in text_of(page)
 
 
+@pytest.mark.parametrize("count", [4, 12])
+def test_an_audit_of_several_models_says_what_its_table_holds(count, tmp_path, monkeypatch):
+    def sees(image, _):
+        return "yes" if image is not None and is_red(image) else "no"
+
+    toys = {"sees": Named("sees", sees), "agrees": Named("agrees", lambda *_: "yes")}
+    monkeypatch.setattr("counterprobe.grounding.job.model_of", lambda own: toys[own.model])
+    questions = [
+        Question(scene(n, (8, 8, 16, 16), red=n % 2), "Is it red?", ("no", "yes")[n % 2])
+        for n in range(count)
+    ]
+    run = counterprobe.audit({"red": questions}, list(toys), tmp_path, progress=False)
+    page = (run.path / "report.html").read_text()
+    answer = text_of(re.search(r'(?s)<dd class="answer">.*?</dd>', page)[0])
+    for row in run.table("audit").itertuples():
+        doubt = " (untested" if count == 4 else " (not shown)" * (row.model == "agrees")
+        assert f"{100 * row.effect:.0f} points of {row.model}'s {percent(row.own)}{doubt}" in answer
+    assert ("not shown" in answer.partition(". ")[0]) == (count > 4)
+
+
 def test_no_file_of_a_run_holds_an_images_metadata(tmp_path):
     pydicom = pytest.importorskip("pydicom")
     secret, exif, text = b"Doe^Jane", Image.Exif(), PngImagePlugin.PngInfo()

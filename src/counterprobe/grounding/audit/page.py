@@ -47,7 +47,7 @@ _CAVEATS = (
 
 
 def describe(run: StoredRun) -> Page:
-    table = run.table("audit")
+    table = _marked(run.table("audit"))
     models, benchmarks = table["model"].unique(), table["benchmark"].unique()
     answers = (
         f"On {name}, {_parts(rows)} {run.metrics['ranking'][name].partition(':')[0]}".rstrip(". ")
@@ -74,8 +74,13 @@ def describe(run: StoredRun) -> Page:
     )
 
 
+def _marked(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(verdict=rows["verdict"].where(np.isfinite(rows["high"]), "untested"))
+
+
 def _parts(rows: pd.DataFrame) -> str:
     doubts = {"above": "", "below": "", "negligible": " (negligible)", "unclear": " (not shown)"}
+    doubts["untested"] = " (untested: too few images)"
     each = (
         f"{round(100 * row.effect)} points of {row.model}'s {percent(row.own)}{doubts[row.verdict]}"
         for row in rows.itertuples()
@@ -93,7 +98,7 @@ def _section(run: StoredRun, name: str) -> Iterator[Block]:
         f"{name}. Left: each model's accuracy. Right: the part of it that is due to the image, "
         "with its 95 % interval."
     )
-    yield Text(f"Here {_parts(table)} {run.metrics['ranking'][name]}")
+    yield Text(f"Here {_parts(_marked(table))} {run.metrics['ranking'][name]}")
     yield Plot(name, _figure(table), caption, [numbers])
     yield Text(run.metrics["cleaning"][name])
     if len(balance):
