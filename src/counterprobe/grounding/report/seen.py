@@ -63,8 +63,9 @@ class Seen(Measures):
             "words": [{"word": word, "lost": lost} for word, lost in self.words.items()],
             "layers": self.layers.to_dict("records"),
         }
-        if (long := numbers.pop("answer_words")) is not None:
-            numbers |= {"format": 2, "answer_words": long.to_dict("records")}
+        del numbers["answer_words"]
+        if self.answer_words is not None:
+            numbers |= {"format": 2, "answer_words": self.answer_words.to_dict("records")}
         write_json(Path(folder) / "look.json", {"format": 1, **numbers, "note": NO_VERDICT})
         with plot_style():
             save_figure(_figure(self), Path(folder) / "look")
