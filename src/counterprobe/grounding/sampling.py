@@ -11,9 +11,30 @@ from functools import partial
 
 from counterprobe.grounding.data.question import Question
 from counterprobe.grounding.data.screening import Scene
+from counterprobe.grounding.dealing import deal, numbers_of, of_kind
+from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.settings import Grounding
 from counterprobe.grounding.worker import Block
 from counterprobe.stats import random_stream
+
+
+def sampled(
+    settings: Grounding,
+    questions: Sequence[Question],
+    scenes: Sequence[Scene],
+    blocks: list[Block],
+    *,
+    long: bool,
+) -> tuple[list[Block], set[int]]:
+    """The blocks and the questions of `--sample`, which is dealt as the image probe would be."""
+    questions = [q for q in questions if (q.kind == "description") == long]
+    if settings.sample is None:
+        return blocks, {question.sample for question in questions}
+    lending, scenes = [Description("image", (), needs=["donors"])], of_kind(scenes, long=long)
+    dealt = deal(settings, lending, [as_audited(settings, scene) for scene in scenes])[0]
+    samples = drawn(settings, questions, scenes, dealt)
+    blocks = within(blocks, samples, settings.previews)
+    return blocks, samples.union(*(numbers_of(block.scenes) for block in blocks))
 
 
 def as_audited(settings: Grounding, scene: Scene) -> Scene:
