@@ -68,6 +68,7 @@ class Option:
         return "Option(...)"
 
 
+VERDICTS = "Verdicts"
 RUNNING = "Running"
 """The last group of options: how the work is done, rather than what is asked."""
 
@@ -81,6 +82,7 @@ Margin = Annotated[
     Option(
         "A difference in accuracy within this share is negligible: 0.05 is five points.",
         "SHARE",
+        group=VERDICTS,
         least=0.001,
         most=0.5,
     ),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from counterprobe.errors import InputError
 from counterprobe.options import (
     RUNNING,
+    VERDICTS,
     Device,
     Engine,
     Limit,
@@ -244,7 +245,9 @@ class Grounding(ModelSettings, Study):
         Sequence[str | Any],
         Option(f"{', '.join(PROBES)}, or FILE.py:NAME. Repeat it for several.", "NAME", "--probe"),
     ] = ("image",)
-    by: Annotated[str | None, Option("Also break the result down by this field.", "FIELD")] = None
+    by: Annotated[
+        str | None, Option("Also break the result down by this field.", "FIELD", group=VERDICTS)
+    ] = None
     sample: Annotated[
         int | None,
         Option("Use a random sample of about N images. A larger N then extends the run.", least=1),
