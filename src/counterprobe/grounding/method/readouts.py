@@ -1,9 +1,8 @@
 """What is measured on each variant, and the table rows that one sample's measurements make."""
 
-import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from typing import Any, ClassVar, Literal
@@ -23,20 +22,18 @@ from counterprobe.grounding.method.measures import (
     relative_attention,
 )
 from counterprobe.grounding.method.runner import Layout, Reading, Signal
+from counterprobe.grounding.method.trial_rows import Row, Tables, extent, labelled, roles
 from counterprobe.grounding.tables import (
     ANSWER_SCORES,
     ATTENTION_SCORES,
     CHOICE_SCORES,
     DISTANCES,
     READOUT_SCORES,
-    WINDOW,
     rows,
 )
 
 _LONGEST_UNMATCHED = 500
 
-Tables = dict[str, pa.Table]
-Row = dict[str, Any]
 OwnFunction = Callable[[Any, Any], Any]
 """Of the last token's logits and its states by layer."""
 
@@ -119,15 +116,15 @@ class Readout:
     ) -> Iterator[Tables]:
         """One sample's rows. `notes` adds to those of a variant, such as its donor."""
         scores, places = self._first_rows(kept), []
-        for labels, trial in _labelled(trials):
+        for labels, trial in labelled(trials):
             if self.has_curve and not trial.at:
                 yield self.curve(kept, probe, trial)
             else:
-                for which, variant in _roles(trial.target, trial.controls, trial.baselines):
+                for which, variant in roles(trial.target, trial.controls, trial.baselines):
                     own = labels | which | notes(variant)
                     scores += [own | row for row in self.measure(kept, variant)]
             if trial.places is not None:
-                for which, variant in _roles(trial.target, trial.places, {}):
+                for which, variant in roles(trial.target, trial.places, {}):
                     measured = self.measure(kept, variant)
                     if which["draw"] is not None:
                         measured = self._at_place(kept, variant, measured)
@@ -203,9 +200,9 @@ class Answer(Readout):
         """Where the choices change, each letter gets a row. `no_image_1` and so on get no other."""
         letters = [
             {"sample": kept.question.sample, "probe": probe} | labels | which | row
-            for labels, t in _labelled(trials)
+            for labels, t in labelled(trials)
             if "no_image" in t.baselines or any(v.rewording for v in t.controls)
-            for which, variant in _roles(t.target, t.controls, t.baselines)
+            for which, variant in roles(t.target, t.controls, t.baselines)
             for row in kept.values[self][variant]["letters"]
         ]
         if letters:
@@ -273,7 +270,7 @@ class State(Readout):
                 clean_vs_control=from_clean.mean(axis=0),
                 target_vs_control=from_target.mean(axis=0),
                 control_vs_control=_between_controls(chosen, controls),
-                **_extent(trial),
+                **extent(trial),
             ),
             "controls": rows(
                 question.sample,
@@ -317,7 +314,7 @@ class Attention(Readout):
         each = {"control": np.arange(count)[:, None], "layer": layer, **controls}
         tables = {
             probe: rows(
-                question.sample, layer.shape, **names, controls=count, **summary, **_extent(trial)
+                question.sample, layer.shape, **names, controls=count, **summary, **extent(trial)
             ),
             f"{probe}_controls": rows(question.sample, (count, len(layer)), **each),
         }
@@ -383,33 +380,6 @@ def _by_layer(values: Floats, layers: Sequence[int] = ()) -> list[Row]:
     return [{"layer": layer, "score": value} for layer, value in numbered]
 
 
-def _labelled(trials: Sequence[Trial]) -> Iterator[tuple[Row, Trial]]:
-    seen: Counter[str] = Counter()
-    for trial in trials:
-        labels: Row = {key: trial.at.get(key) for key in WINDOW}
-        others = {key: label for key, label in trial.at.items() if key not in ("path", *WINDOW)}
-        labels["path"] = str(trial.at["path"]) if "path" in trial.at else None
-        labels["at"] = json.dumps(others, sort_keys=True) if others else None
-        column = repr(labels)
-        yield labels | {"trial": seen[column], "partner": trial.partner}, trial
-        seen[column] += 1
-
-
-def _roles(
-    target: Variant, controls: Sequence[Variant], baselines: Mapping[str, Variant]
-) -> Iterator[tuple[Row, Variant]]:
-    for name, draw, variant in (
-        ("target", None, target),
-        *(("control", draw, control) for draw, control in enumerate(controls)),
-        *((name, None, baseline) for name, baseline in baselines.items()),
-    ):
-        yield {"variant": name, "draw": draw, "edited": bool(variant.edits)}, variant
-
-
-def _extent(trial: Trial) -> Row:
-    return {"tokens": len(trial.target.selection), "shifted": trial.target.selection.shifted}
-
-
 def _between_controls(chosen: Sequence[Selection], states: Any) -> Floats:
     sets = [set(tokens) for tokens in chosen]
     pairs = [(a, b) for a, b in combinations(range(len(sets)), 2) if sets[a].isdisjoint(sets[b])]
@@ -431,11 +401,3 @@ def cells_of(tokens: Selection, layout: Layout) -> Sequence[int]:
         return tokens.cells
     chosen = np.isin(layout.image_tokens, tokens)
     return np.flatnonzero(layout.by_cell(chosen) if layout.grid else chosen).tolist()
-
-
-def control_cell_rows(sample: int, probe: str, trials: Sequence[Trial]) -> Tables:
-    """How many of the control regions' cells lie on other annotated objects."""
-    regions = {c.selection.cells: c.selection.on_objects for t in trials for c in t.controls}
-    known = {cells: count for cells, count in regions.items() if count is not None}
-    counts = {"cells": sum(map(len, known)), "on_objects": sum(known.values())}
-    return {"control_cells": rows(sample, (1,), probe=probe, **counts)} if known else {}

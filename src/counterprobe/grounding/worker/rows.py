@@ -11,14 +11,9 @@ from counterprobe.grounding.data.screening import Assignment, Scene, skip
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.edits import CLEAN, Variant
 from counterprobe.grounding.method.probe import readouts_of
-from counterprobe.grounding.method.readouts import (
-    ANSWER,
-    ATTENTION,
-    Kept,
-    Tables,
-    control_cell_rows,
-)
+from counterprobe.grounding.method.readouts import ANSWER, ATTENTION, Kept
 from counterprobe.grounding.method.runner import Reading
+from counterprobe.grounding.method.trial_rows import Tables, control_cell_rows
 from counterprobe.grounding.report.previews import preview_files
 from counterprobe.grounding.tables import CLEAN_ANSWERS, rows
 from counterprobe.grounding.worker.plan import Plan

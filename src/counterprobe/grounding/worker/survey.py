@@ -10,8 +10,8 @@ from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.donors import Loaded
 from counterprobe.grounding.method.halves import survey_table
 from counterprobe.grounding.method.probe import Description
-from counterprobe.grounding.method.readouts import Tables
 from counterprobe.grounding.method.runner import ImageRefused, Request
+from counterprobe.grounding.method.trial_rows import Tables
 from counterprobe.grounding.worker import Block, Worker
 from counterprobe.grounding.worker.plan import Asker, Plan
 from counterprobe.inputs.user_code import describe_failure
