@@ -12,7 +12,8 @@ from benchmarks.calibration_mentions import CURVES, generated_mentions, generate
 from counterprobe import InputError
 from counterprobe.grounding import Grounding, Question
 from counterprobe.grounding.data.benchmark import read_benchmark
-from counterprobe.grounding.data.object_names import ObjectNames, read_synonyms
+from counterprobe.grounding.data.descriptions import DESCRIBE
+from counterprobe.grounding.data.object_names import ObjectNames, one_spelling, read_synonyms
 from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.dependence import word_scores
 from counterprobe.grounding.method.hallucination import at_equal_position, at_equal_recall, auroc
@@ -205,6 +206,29 @@ def test_an_image_is_described_once_with_all_its_objects(tmp_path):
     own = [{"image": "a", "question": "What is here?", "objects": "dog; cat"}]
     (first,) = read_benchmark(own, described=True).questions
     assert (first.text, first.answers) == ("What is here?", ("cat", "dog"))
+
+
+def test_an_object_is_one_class_however_the_records_spell_it(play):
+    spellings = str, str.title, lambda name: name.replace(" ", "_") + "e" * (name == "bus") + "s"
+    asked = [
+        replace(q, fields={"objects": list(map(spellings[n % 3], q.fields["objects"]))})
+        for n, q in enumerate(annotated(12))
+    ]
+    run = play(Writer(lambda true, position: 3), asked, probes=["mentions"])
+    assert run.metrics["chair"]["recall"] == 1
+    assert run.metrics["chair"]["per_mention"] == pytest.approx(0.4)
+    names = {"skis", "people", "Cells", "cell", "glass", "glasses"}
+    assert {*one_spelling(names).values()} == {"skis", "person", "cell", "glass", "glasses"}
+
+
+def test_a_record_with_no_question_is_described(tmp_path):
+    (path := tmp_path / "objects.csv").write_text("image,objects\na.png,dog; cat\nb.png,\n")
+    asked = read_benchmark(path, described=True).questions
+    assert [(q.text, q.answers) for q in asked] == [(DESCRIBE, ("cat", "dog")), (DESCRIBE, ())]
+    with pytest.raises(InputError, match="--probe mentions"):
+        read_benchmark(path)
+    with pytest.raises(InputError, match="Create ML"):
+        read_benchmark([{"image": "a.png", "annotations": [{"label": "dog"}]}], described=True)
 
 
 @pytest.mark.parametrize("scores", [False, True])

@@ -97,6 +97,37 @@ def test_a_bias_moves_only_the_named_answer(play):
     assert rows.query("variant == 'target'")["score"].tolist() == pytest.approx([-1, 5])
 
 
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_bias_on_a_model_without_scores_is_never_taken_for_no_effect(play, reads):
+    class Leaning:
+        name, readouts = "leaning", ("answer",)
+
+        def trials(self, sample, rng):
+            if sample.number == 0:
+                yield Trial(
+                    Variant(Bias({"no": 3, **(sample.scores() if reads else {})})), [Variant()]
+                )
+            else:
+                yield Trial(Variant(), [Variant()])
+
+    run = play(Toy(lambda *_: "yes"), questions(10), probes=[Leaning()])
+    assert run.summary["counts"]["skipped"] == {"no_scores": 1}
+
+
+def test_vgrefine_fits_the_objects_own_cells_where_tokens_reach_beyond_them(play):
+    class Tiled(Headed):
+        def layout(self, message):
+            layout = super().layout(message)
+            layout.cell_tokens = lambda cells: sorted({*cells, *(cell ^ 1 for cell in cells)})
+            return layout
+
+    tiled, plain = (
+        play(toy(), questions(4), toy.__name__, probes=["vgrefine"]).table("vgrefine_fit")
+        for toy in (Tiled, Headed)
+    )
+    np.testing.assert_array_equal(tiled["kl"], plain["kl"])
+
+
 def test_fastv_keeps_each_share_and_an_even_grid(play):
     run = play(toy := Headed(distracted), questions(8), probes=["fastv"], keep=[0.5, 0.25])
     edits = [edit for request in toy.asked for edit in request.edits]

@@ -48,7 +48,8 @@ _NOT_QUESTIONS = {
     "filename regions": f"the VGG Image Annotator's own export. {_EXPORT_COCO}",
     "region_shape_attributes": f"the VGG Image Annotator's own export. {_EXPORT_COCO}",
     "image annotations": f"in Create ML's format. {_EXPORT_COCO}",
-    "image objects": f"a detection data set without questions. {_EXPORT_COCO}",
+    "image objects": f"a detection data set without questions. {_EXPORT_COCO}. If 'objects' "
+    "lists names, --probe mentions takes it as it is",
     "class xmin ymin": f"a table of boxes without questions. {_EXPORT_COCO}",
 }
 
@@ -73,11 +74,13 @@ def read_benchmark(
     question_type: str | None = None,
     limit: int | None = None,
     described: bool = False,
+    may_lack_questions: bool = False,
 ) -> Benchmark:
     """The first `limit` questions, those that cannot be read included, with their `fault`.
 
     `source` is a path, a list of `Question`s or of dicts, a DataFrame or a `datasets.Dataset`.
-    With `described`, they are requests to describe its images.
+    With `described`, they are requests to describe its images. A record with no question gets such
+    a request then, and with `may_lack_questions`.
     """
     path, mask_folder, class_file = map(as_path, (source, masks, classes))
     layout = layout and field_name(layout)
@@ -107,7 +110,9 @@ def read_benchmark(
         else:
             questions, warnings = annotated_questions(path, annotated, question_type, convention)
     else:
-        table = _table(source, path, columns, as_path(images), None if described else limit)
+        unasked = DESCRIBE if described or may_lack_questions else ""
+        most = None if described else limit
+        table = _table(source, path, columns, as_path(images), most, unasked)
         layout = apply_layout(table, layout, masked=bool(mask_folder))
         questions = table_questions(table, boxes or LAYOUTS[layout].boxes)
         warnings = [LAYOUTS[layout].warning] if LAYOUTS[layout].warning else []
@@ -190,6 +195,7 @@ def _table(
     columns: Mapping[str, str] | None,
     images: Path | None,
     limit: int | None,
+    unasked: str,
 ) -> Table:
     if path and path.is_dir():
         path = _metadata(path) or question_part(path) or path
@@ -199,21 +205,27 @@ def _table(
     is_text = path and path.is_file() and path.suffix.lower() not in (".parquet", ".pq")
     most = None if is_text or not limit else max(limit, _LEAST_READ)
     try:
-        table = Table(path or source, name, columns or {}, most)
+        table = Table(path or source, name, columns or {}, most, unasked)
     except MissingColumns as error:
         if path and "question_id" in error.found and (asked := question_part(path)):
-            return _table(asked, asked, columns, images, limit)
-        for names, what in _NOT_QUESTIONS.items():
-            if set(names.split()) <= set(error.found):
-                raise InputError(f"{name} is {what}.") from None
+            return _table(asked, asked, columns, images, limit, unasked)
+        _require_questions(name, set(error.found))
         raise InputError(
             f"{error} If a column has another name, add --column FIELD=NAME, as in --column "
             "question=caption."
         ) from None
+    if unasked and not table.columns("question"):
+        _require_questions(name, table.found.keys() - {"objects"})
     if path:
         join_answers(table, path)
     join_images(table, path, images)
     return table
+
+
+def _require_questions(name: str, columns: set[str]) -> None:
+    for names, what in _NOT_QUESTIONS.items():
+        if set(names.split()) <= columns:
+            raise InputError(f"{name} is {what}.") from None
 
 
 def _require_records(path: Path) -> None:
@@ -244,9 +256,8 @@ def _with_absent(table: Table, questions: Iterable[Question]) -> Iterator[Questi
         if not q.fault and (text := table.get("absent_question", q.fields)):
             origin = replace(q.origin, place=f"{q.place}, absent_question")
             fields = {name: value for name, value in q.fields.items() if name != "label"}
-            yield Question(
-                q.images, str(text), "no", id=q.id, fields=fields, absent=True, origin=origin
-            )
+            absent = Question(q.images, str(text), "no", id=q.id, fields=fields, absent=True)
+            yield replace(absent, video=q.video, origin=origin)
 
 
 def _with_implied_yes(q: Question, question_type: str | None) -> Question:

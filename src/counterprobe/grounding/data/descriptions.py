@@ -9,6 +9,7 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.annotations import Annotated
 from counterprobe.grounding.data.boxes import Boxes
 from counterprobe.grounding.data.embedded import Embedded
+from counterprobe.grounding.data.object_names import one_spelling
 from counterprobe.grounding.data.question import Origin, Question
 from counterprobe.inputs.records import parsed
 
@@ -49,12 +50,14 @@ def of_records(records: Sequence[Question]) -> tuple[list[Question], list[str]]:
         names = _listed(q) if are_listed else {q.label} - {""}
         classes |= names
         objects[_shown(q)] |= names if are_listed or q.answer != "no" else set()
-    asked, known = dict[Hashable, Question](), tuple(sorted(classes))
+    class_of = one_spelling(classes)
+    asked, known = dict[Hashable, Question](), tuple(sorted({*class_of.values()}))
     with_own = {_shown(q) for q in records if _is_open(q) and not q.fault}
     for number, q in enumerate(records):
         if _is_open(q) or q.fault or _shown(q) not in with_own:
             own = q if _is_open(q) else replace(q, text=DESCRIBE, hint="", closing="", choices=())
-            right, origin = tuple(sorted(objects[_shown(q)])), replace(q.origin, classes=known)
+            right = tuple(sorted({class_of[name] for name in objects[_shown(q)]}))
+            origin = replace(q.origin, classes=known)
             asked.setdefault(
                 number if q.fault else (_shown(q), own.text, own.hint),
                 replace(

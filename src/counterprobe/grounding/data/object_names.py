@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
@@ -75,15 +75,29 @@ def _squeezed(name: str) -> str:
     return _key(name).replace(" ", "")
 
 
+def _built_in() -> list[list[str]]:
+    return _lines(files(__package__).joinpath("synonyms.txt").read_text("utf-8"))
+
+
+def one_spelling(names: Collection[str]) -> dict[str, str]:
+    """Each name's class, where records write one in several ways: Teddy_Bears, teddy bear."""
+    coco = [_key(first.partition("=")[0]) for first, *_ in _built_in()]
+    singular = {_squeezed(form): name for name in coco for form in _forms(name)}
+    # Any other plural may be a thing of its own, as glasses are.
+    singular = {f"{_squeezed(name)}s": _key(name) for name in names} | singular
+    spelt = {_squeezed(name): name for name in sorted(names)}
+    keys = {name: singular.get(_squeezed(name), name) for name in names}
+    return {name: spelt.get(_squeezed(key), key) for name, key in keys.items()}
+
+
 class ObjectNames:
     """Finds the classes' names, the longest first, so that a teddy bear is not a bear."""
 
     def __init__(self, classes: Sequence[str], synonyms: Synonyms = ()) -> None:
         known = {_squeezed(name): name for name in classes}
-        built_in = _lines(files(__package__).joinpath("synonyms.txt").read_text("utf-8"))
         # A name of no class stands for nothing, and still hides the shorter names inside it.
         names: dict[str, str | None] = {}
-        for first, *others in (*built_in, *synonyms):
+        for first, *others in (*_built_in(), *synonyms):
             spellings = list(map(_key, first.split("=")))
             own = next(filter(None, (known.get(_squeezed(name)) for name in spellings)), None)
             names |= dict.fromkeys([*spellings, *others], own)

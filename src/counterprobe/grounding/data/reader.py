@@ -51,7 +51,7 @@ class _Draft(NamedTuple):
 
 def table_questions(table: Table, convention: str) -> list[Question]:
     for field in ("question", "video" if table.columns("video") else "image"):
-        if not table.columns(field):
+        if not table.columns(field) and not (field == "question" and table.unasked):
             raise InputError(
                 f"{table.name} has no column {field!r}. It has {', '.join(table.found)[:300]}. Add "
                 f"--column {field}=NAME."
@@ -131,7 +131,7 @@ def _draft(table: Table, record: Record, convention: str) -> _Draft:
         )
 
     question = Question(
-        text=text("question").replace("\r\n", "\n"),
+        text=text("question").replace("\r\n", "\n") or table.unasked,
         hint=text("hint"),
         label=text("label"),
         id=text("id"),

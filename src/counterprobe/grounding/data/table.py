@@ -54,9 +54,15 @@ class Table:
     """The user's `--column` settles a field, then the layout, then the usual names."""
 
     def __init__(
-        self, source: object, name: str, chosen: Mapping[str, str], most: int | None = None
+        self,
+        source: object,
+        name: str,
+        chosen: Mapping[str, str],
+        most: int | None = None,
+        unasked: str = "",
     ) -> None:
-        self.name, self.store = name, ImageStore()
+        """With `unasked`, that is the question of each record that has none."""
+        self.name, self.store, self.unasked = name, ImageStore(), unasked
         self.chosen = {field_name(field): field_name(column) for field, column in chosen.items()}
         if unknown := [field for field in self.chosen if field not in USUAL_COLUMNS]:
             raise InputError(
@@ -72,6 +78,8 @@ class Table:
         for field in required.keys() - self.chosen.keys():
             required[field] += _ONLY_IN_LAYOUTS[field].split()
         required["image"] += self._candidates("video") * ("image" not in self.chosen)
+        if unasked and "question" not in self.chosen:
+            del required["question"]
         named = [column for columns in self._settled.values() for column in columns]
         self.use(read_records(source, required, self._keep, RECORD_KEY, nested=named, most=most))
         for field, columns in self._settled.items():

@@ -28,6 +28,13 @@ With `probabilities` those scores are shares of the whole vocabulary, not only o
 With `tokens`, a runner that `scores_text` scores each token of the expected answer as written."""
 
 
+NO_SCORES = Unusable(
+    "no_scores",
+    "The probe reads or shifts the answers' scores, and the model gave only text. Use a server "
+    "that gives log-probabilities, or load the model here.",
+)
+
+
 class Unsupported(InputError):
     """A probe asks for what this kind of model cannot give."""
 
@@ -114,6 +121,10 @@ class Reading:
     """With `tokens`, the text of each token of the first `token_log_p`."""
     head_effects: Any = None
     """Layers × heads: to first order, how a knockout in that one head would change the score."""
+
+    @property
+    def has_scores(self) -> bool:
+        return bool(len(self.log_p)) and not self.only_bounds
 
     @property
     def is_finite(self) -> bool:

@@ -30,6 +30,7 @@ from counterprobe.grounding.method.painting import Area, free_moves
 from counterprobe.grounding.method.places import Move
 from counterprobe.grounding.method.regions import Cells, Grid, draw, matched_cells
 from counterprobe.grounding.method.runner import (
+    NO_SCORES,
     Layout,
     Message,
     Reading,
@@ -215,6 +216,8 @@ class Sample:
         if variant.rewording or any(isinstance(edit, Bias) for edit in variant.edits):
             raise ValueError("scores() takes no variant with a ReplaceText or a Bias")
         reading = self._read(Ask("answer", variant))
+        if not reading.has_scores:
+            raise Unusable(*NO_SCORES.args)
         names = np.array(Expected.of(self._question).named(len(reading.log_p), reading.right))
         log_p = reading.log_p - np.logaddexp.reduce(reading.log_p)
         return {str(a): float(np.logaddexp.reduce(log_p[names == a])) for a in np.unique(names)}

@@ -104,6 +104,7 @@ def conclude(run: StoredRun) -> Outcome:
     draft.add_summary("server", server_in_words(run))
     draft.add_accuracies(None)
     draft.add_summary("answers", answers.in_words(draft.metrics))
+    written = {*run.table("descriptions")["variant"]} if "descriptions" in run.tables else set()
     for probe in stored_probes(run):
         if probe.describes and "descriptions" in run.tables:
             conclude_mentions(draft, probe)
@@ -113,7 +114,7 @@ def conclude(run: StoredRun) -> Outcome:
         others = judge_repair(draft, probe, series)
         for step in STEPS:
             step(draft, probe, others)
-        if not series and len(draft.findings) == before:
+        if not series and len(draft.findings) == before and probe.name not in written:
             draft.warnings.append(
                 f"The {probe.name} probe has no usable sample; the skips say why."
             )

@@ -9,10 +9,10 @@ from scipy.special import logsumexp
 
 from counterprobe.grounding.data.screening import Assignment, Scene, skip
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.edits import CLEAN, Variant
+from counterprobe.grounding.method.edits import CLEAN, Bias, Variant
 from counterprobe.grounding.method.probe import readouts_of
 from counterprobe.grounding.method.readouts import ANSWER, ATTENTION, Kept
-from counterprobe.grounding.method.runner import Reading
+from counterprobe.grounding.method.runner import NO_SCORES, Reading
 from counterprobe.grounding.method.trial_rows import Tables, control_cell_rows
 from counterprobe.grounding.report.previews import preview_files
 from counterprobe.grounding.tables import CLEAN_ANSWERS, rows
@@ -73,6 +73,8 @@ class Rows:
             kept.reference = kept.on_cells(reading)
         elif fault := self._faults.get(CLEAN) or self._faults.get(base):
             self._faults[variant] = fault
+        elif self._cannot_shift(variant, reading):
+            self._faults[variant] = NO_SCORES
         else:
             clean = self._unedited.setdefault(base, reading)
             for readout, probe in plan.wanted[variant].items():
@@ -84,6 +86,10 @@ class Rows:
                         raise
                     problem = f"has a readout, {readout.name}, that raised"
                     raise plan.failure(probe, f"{problem} {describe_failure(error)}") from error
+
+    def _cannot_shift(self, variant: Variant, reading: Reading) -> bool:
+        shifts = any(isinstance(edit, Bias) and edit.nats for edit in variant.edits)
+        return shifts and self.plan.question.kind != "open" and not reading.has_scores
 
     def abandoned(self, fault: Unusable) -> Result:
         self.pending = 0

@@ -75,8 +75,8 @@ class VgRefine:
     def survey(self, sample: Sample) -> dict[str, Floats] | None:
         if "boxes" not in sample.has:
             return None
-        region = sample.on_grid(np.isin(sample.image_tokens, sample.object_tokens)).ravel() > 0
-        maps = self._maps(sample)
+        # Not its tokens' cells, since a tile's token can reach into those around the object.
+        region, maps = sample.object_tokens.cells, self._maps(sample)
         maps = maps.reshape(*maps.shape[:2], -1)
         kl = attention_scores(maps / maps.sum(axis=-1, keepdims=True), region).kl
         return {"kl": kl, "layer": np.array(sample.attention_layers)}
