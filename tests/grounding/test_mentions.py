@@ -294,6 +294,15 @@ def test_a_repair_is_judged_at_equal_recall(play, writes, verdict):
     assert run.findings["vcd_chair"].verdict == verdict
 
 
+@pytest.mark.parametrize("own", [{}, {"question": "What is here?"}])
+def test_objects_are_enough_to_judge_a_repair_by(play, own):
+    records = [{"image": q.images[0], **q.fields, **own} for q in annotated(12)]
+    run = play(Repaired(lambda true, _: true), records, probes=["vcd", "mentions"])
+    assert {name: found.verdict for name, found in run.findings.items()} == {"vcd_chair": "above"}
+    assert not run.summary["warnings"]
+    assert "hallucinates less" in run.report().read_text()
+
+
 @pytest.mark.parametrize("curve", CURVES)
 def test_the_test_of_mentions_is_calibrated(curve):
     rng = np.random.default_rng(0)

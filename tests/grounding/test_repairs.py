@@ -1,16 +1,26 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from counterprobe import InputError
-from counterprobe.grounding import Bias, Grounding, ReplaceText, Trial, Variant
+from counterprobe.grounding import (
+    Bias,
+    Grounding,
+    Question,
+    ReplaceImage,
+    ReplaceText,
+    Trial,
+    Variant,
+)
+from counterprobe.grounding.data.shown import images_of
 from counterprobe.grounding.method.probes.fastv import evenly
 from counterprobe.grounding.method.probes.vcd import matching_bias
 from counterprobe.grounding.method.runner import Identity
 from tests.grounding.headed import FINDERS, TOKENS, Headed, questions
-from tests.grounding.toy import Toy
+from tests.grounding.toy import Toy, scene
 
 FOUR = ["heads", "vgrefine", "vcd", "fastv"]
 
@@ -126,6 +136,22 @@ def test_vgrefine_fits_the_objects_own_cells_where_tokens_reach_beyond_them(play
         for toy in (Tiled, Headed)
     )
     np.testing.assert_array_equal(tiled["kl"], plain["kl"])
+
+
+def test_a_map_of_several_images_asks_which_one_is_meant(play):
+    class Gridless(Headed):
+        def layout(self, message):
+            layout = super().layout(message)
+            layout.grid = None if isinstance(message.shown.pixels(), tuple) else layout.grid
+            return layout
+
+        def reading(self, request):
+            first = ReplaceImage(images_of(request.message.shown.pixels())[0])
+            return super().reading(replace(request, message=replace(request.message, shown=first)))
+
+    pair = Question([scene(1), scene(2)], "Is a cat here?", "no")
+    run = play(Gridless(), [*questions(4), pair], probes=["vgrefine"])
+    assert run.summary["counts"]["skipped"] == {"several_images": 1}
 
 
 def test_fastv_keeps_each_share_and_an_even_grid(play):

@@ -58,12 +58,18 @@ def benchmark_of(settings: Grounding) -> Benchmark:
     if "mentions" not in settings.probes:
         return read_as(settings, described=False)
     layout, long, notes = read_as(settings, described=True)
-    _, short, warnings = read_as(settings, described=False) if settings.probes[1:] else ("", [], [])
+    short, warnings = list[Question](), list[str]()
+    if others := [probe for probe in settings.probes if probe != "mentions"]:
+        # Annotated objects are enough to judge these by.
+        by_chair = all(p in ("vcd", "fastv") for p in others) and any(q.answers for q in long)
+        _, short, warnings = read_as(settings, described=False, may_lack_questions=by_chair)
+        if by_chair and not any(question.answers for question in short):
+            short, warnings = [], []
     questions = [replace(q, sample=sample) for sample, q in enumerate([*short, *long])]
     return Benchmark(layout, questions, [*warnings, *notes])
 
 
-def read_as(settings: Grounding, *, described: bool) -> Benchmark:
+def read_as(settings: Grounding, *, described: bool, may_lack_questions: bool = False) -> Benchmark:
     return read_benchmark(
         settings.questions,
         layout=settings.layout,
@@ -75,6 +81,7 @@ def read_as(settings: Grounding, *, described: bool) -> Benchmark:
         question_type=settings.question_type,
         limit=settings.limit,
         described=described,
+        may_lack_questions=may_lack_questions,
     )
 
 

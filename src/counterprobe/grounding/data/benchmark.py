@@ -263,7 +263,7 @@ def _with_absent(table: Table, questions: Iterable[Question]) -> Iterator[Questi
 def _with_implied_yes(q: Question, question_type: str | None) -> Question:
     """A question with a label and no answer asks whether the object is there."""
     closed = question_type == "localization" or not (question_type or is_open(q.text))
-    implied = closed and q.label and not q.answers and not q.choices
+    implied = closed and q.label and not q.answers and not q.choices and q.text != DESCRIBE
     return replace(q, kind="yes_no", answers=("yes",)) if implied else q
 
 

@@ -114,9 +114,7 @@ class Sample:
     @property
     def image(self) -> Image.Image:
         """Its only image or, among several, the one that its boxes are on."""
-        if self._question.focus is None:
-            raise Unusable(*NO_FOCUS[bool(self._question.video)].args)
-        return self.images[self._question.focus]
+        return self.images[self._focus()]
 
     @property
     def number(self) -> int:
@@ -355,8 +353,14 @@ class Sample:
     @property
     def _grid(self) -> Grid:
         if (grid := self._layout.grid) is None:
+            self._focus()
             raise Unusable("no_grid", "The image tokens form no grid. --probe words works.")
         return grid
+
+    def _focus(self) -> int:
+        if self._question.focus is None:
+            raise Unusable(*NO_FOCUS[bool(self._question.video)].args)
+        return self._question.focus
 
     def _require_boxes(self) -> None:
         """Boxes are checked, and turned with their images, only if a probe says it uses them."""
