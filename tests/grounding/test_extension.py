@@ -267,6 +267,15 @@ def test_a_network_is_extended_exactly_and_its_dry_run_needs_no_weights(tiny, go
     assert run.recorded["prompt"] in said and "passes" in said
 
 
+def test_a_dry_run_gives_no_figure_that_it_does_not_have(monkeypatch):
+    monkeypatch.setattr("counterprobe.grounding.job.model_of", lambda _: toy())
+    said = dry_run(Grounding(QUESTIONS, "toy", limit=4))
+    assert said.endswith("Expect no interval: a test needs at least 6 images.")
+    said = dry_run(Grounding(QUESTIONS, "toy", probes=["mentions"]))
+    assert said.endswith("\nThe passes of mentions cannot be counted ahead.")
+    assert "About" not in said
+
+
 @pytest.mark.parametrize("alike", [False, True])
 def test_the_expected_interval_is_that_of_a_simulation(alike):
     rng, images, each = np.random.default_rng(0), 120, 3

@@ -29,6 +29,7 @@ from counterprobe.models.hub import loading_model, locate_model
 from counterprobe.options import checked
 from counterprobe.privacy import public
 from counterprobe.report import counted, listed
+from counterprobe.stats.verdicts import FEWEST_CLUSTERS
 
 _BLOCKS_PLANNED = 250
 _CELLS_A_SIDE = 16
@@ -66,10 +67,13 @@ def dry_run(study: Grounding) -> str:
         )
         or "Skips: none.",
         *(f"Warning: {warning}" for warning in prepared.recorded["input_warnings"]),
-        f"About {count:,} {'requests' if study.server else 'passes'}, and a few for self-checks."
-        + (f" Those of {listed(sorted(uncounted))} cannot be counted ahead." if uncounted else ""),
+        _cost(count, "requests" if study.server else "passes", sorted(uncounted)),
     ]
-    if len(sizes := _by_cluster([block for block in blocks if not block.described])) > 1:
+    sizes = _by_cluster([block for block in blocks if not block.described])
+    if 0 < len(sizes) < FEWEST_CLUSTERS:
+        noun = prepared.recorded["cluster_noun"]
+        lines.append(f"Expect no interval: a test needs at least {counted(FEWEST_CLUSTERS, noun)}.")
+    elif sizes:
         donors = study.donors if any("donors" in d.needs for _, d in asker.probes.values()) else 0
         apart, together = (100 * half for half in half_widths([*sizes.values()], donors))
         lines.append(
@@ -79,6 +83,13 @@ def dry_run(study: Grounding) -> str:
             * (together > 1.05 * apart)
         )
     return public("\n\n".join(line.strip(" ") for line in lines).rstrip(".") + ".")
+
+
+def _cost(count: int, unit: str, uncounted: Sequence[str]) -> str:
+    known = f"About {count:,} {unit}, and a few for self-checks."
+    if not uncounted:
+        return known
+    return f"{known * bool(count)} The {unit} of {listed(uncounted)} cannot be counted ahead."
 
 
 def half_widths(sizes: Sequence[int], donors: int) -> tuple[float, float]:
