@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -23,6 +24,7 @@ from counterprobe.grounding.model.local import loading_once
 from counterprobe.grounding.settings import Grounding
 from counterprobe.inputs.user_code import describe_failure
 from counterprobe.options import checked
+from counterprobe.report import listed
 from counterprobe.runs import StoredRun
 from counterprobe.runs.cluster import executor_for
 from counterprobe.runs.folder import REPORT, SUMMARY
@@ -80,7 +82,8 @@ def audit(
     keys = {name: _folder_name(name, questions_digest(own.questions)) for name, own in read.items()}
     stored = {"benchmarks": list(studies), "models": list(named), "export": export} | settings
     runs: dict[str, dict[str, StoredRun]] = {name: {} for name in studies}
-    failures: dict[str, type[Exception]] = {}
+    failed: dict[str, list[str]] = defaultdict(list)
+    kinds: set[type[Exception]] = set()
 
     def audit_one(model: str, name: str) -> None:
         study = replace(studies[name], model=named[model])
@@ -93,6 +96,9 @@ def audit(
         runs[name][model] = finished
         if report and not _has_report(inner):
             finished.report()
+
+    def failures() -> list[str]:
+        return [f"{listed(pairs)} failed: {cause}" for cause, pairs in failed.items()]
 
     def write(exports: Mapping[str, Export], lacking: Sequence[str]) -> None:
         if audited := {name: Audited(read[name], own) for name, own in runs.items() if own}:
@@ -110,20 +116,21 @@ def audit(
                     # The others' results are wanted whatever one model does. Its error is not
                     # kept, since that would keep its weights in memory.
                     except Exception as error:
-                        failures[f"{model} on {name} failed: {_cause(error)}"] = type(error)
+                        failed[_cause(error)].append(f"{model} on {name}")
+                        kinds.add(type(error))
                     except BaseException:
                         with suppress(Exception):
-                            write({}, [*failures, f"The audit was stopped at {model} on {name}."])
+                            write({}, [*failures(), f"The audit was stopped at {model} on {name}."])
                         raise
-        write(exports, list(failures))
+        write(exports, failures())
     if not any(runs.values()):
-        is_input = all(issubclass(kind, InputError) for kind in failures.values())
-        raise (InputError if is_input else RunError)("\n".join(failures))
+        is_input = all(issubclass(kind, InputError) for kind in kinds)
+        raise (InputError if is_input else RunError)("\n".join(failures()))
     if report:
         Run(folder).report()
-    if failures:
+    if failed:
         kept = f"{folder} has the table of the others. Repeat the command to try these again."
-        raise Unfinished("\n".join([*failures, kept]))
+        raise Unfinished("\n".join([*failures(), kept]))
     return Run(folder)
 
 
@@ -136,7 +143,7 @@ def _studies(
         raise InputError(f"Give --images once, or once for each of the {len(sources)} benchmarks.")
     for (name, source), own in zip(sources.items(), cycle([*images] or [None])):
         study = Grounding(source, "unnamed", own, **settings)
-        read[name] = job.benchmark_of(replace(study, limit=None))
+        read[name] = job.read_as(replace(study, limit=None), described=False)
         has_orders = any(rotations(q.choices) for q in read[name].questions[: study.limit])
         studies[name] = replace(study, probes=["image", *["order"] * has_orders, *study.probes])
     return studies, read
@@ -177,7 +184,8 @@ def _named(given: Given, noun: str) -> dict[str, Any]:
 
 def _endings(given: str, noun: str) -> list[str]:
     path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
-    if noun == "model" and not path.is_dir():
+    # A server may know a model by its folder on another machine.
+    if noun == "model" and not (path.is_dir() or given.startswith(("/", "~", "./", "../"))):
         return [given]
     # A pattern of shards is known by its folder and its split.
     stem = re.sub(r"(?i)[-_]?\*.*|\.(jsonl?|[ct]sv|txt|parquet|pq|ya?ml)(\.gz)?$", "", path.name)

@@ -118,6 +118,28 @@ def test_one_models_failure_loses_nothing(toys, audit, tmp_path):
     assert "broken on red failed" in run.summary["warnings"][0]
 
 
+def test_one_cause_is_given_once(toys, audit, tmp_path):
+    sources = [half_red(tmp_path, name, count=4) for name in ("a.jsonl", "b.jsonl")]
+    with pytest.raises(RunError, match=r"^broken on a and broken on b failed: Zero[^\n]*$"):
+        audit(sources, "broken")
+
+
+def test_a_model_that_a_server_knows_by_its_folder_is_named_without_it(toys, audit, tmp_path):
+    toys["/home/me/a/last"] = toys["/home/me/b/last"] = toys["looks"]
+    run = audit(half_red(tmp_path, count=4), ["/home/me/a/last", "/home/me/b/last"])
+    assert run.table("audit")["model"].tolist() == ["a/last", "b/last"]
+    assert not any(b"/home/me" in f.read_bytes() for f in run.path.rglob("*") if f.is_file())
+
+
+def test_descriptions_change_nothing_in_the_cleaned_benchmark(toys, audit, tmp_path):
+    reads = toys["reads"].answers
+    toys["writes"] = Toy(lambda image, text: reads(image, text) if "red?" in text else "A cat.")
+    toys["writes"].scores_text = False
+    run = audit(half_red(tmp_path), "writes", probes=["mentions"], export=True)
+    assert run.table("dropped")["id"].tolist() == [str(100 + n) for n in range(40) if n % 10 < 4]
+    assert "keeps 24 of 40 questions." in run.metrics["cleaning"]["red"]
+
+
 def test_a_stopped_audit_has_the_table_so_far(toys, audit, tmp_path, interrupt):
     with interrupt(after=10):
         audit(half_red(tmp_path, count=8), ["looks", "reads"], export=True)
@@ -205,13 +227,14 @@ def test_names_stay_text_in_markdown(odd_table):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex and booktabs")
-def test_the_latex_compiles(odd_table, tmp_path):
+@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
+def test_the_latex_compiles_and_fits_where_it_can_shrink(odd_table, tmp_path, packages):
     (tmp_path / "audit.tex").write_text(latex(odd_table), encoding="ascii")
-    paper = (
-        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{audit}\end{document}"
-    )
+    paper = rf"\documentclass{{article}}\usepackage{{{packages}}}"
+    paper += r"\begin{document}\section{Results}\input{audit}\end{document}"
     (tmp_path / "paper.tex").write_text(paper)
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-2000:]
     assert (tmp_path / "paper.pdf").exists()
+    assert ("Overfull" in done.stdout) == ("graphicx" not in packages)

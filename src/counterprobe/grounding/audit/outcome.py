@@ -135,7 +135,7 @@ class Audited:
         text = leaks_in_words(self._leaks, asked, counted(len(self.runs), "model"))
         text += f" The cleaned benchmark keeps {total - gone:,} of {counted(total, 'question')}."
         if unasked := total - asked:
-            text += f" Of these, {unasked:,} were not asked."
+            text += f" Of these, {unasked:,} {'was' if unasked == 1 else 'were'} not asked."
         if bound := int(self._leaks["leak"].sum()) - gone:
             text += f" It keeps {counted(bound, 'leak')} whose record has other questions too."
         return text

@@ -13,6 +13,10 @@ _NOTE = (
     "Accuracies are in per cent. The effect is that with the question's own image less that with "
     "donors, which are other questions' images, in points."
 )
+_FITTED = (
+    r"\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi"
+    r"\usebox0}"
+)
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {c: f"{{{c}}}" for c in "[]*`'"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r'\texttt{"}'}
@@ -46,12 +50,12 @@ def markdown(table: pd.DataFrame) -> str:
 def latex(table: pd.DataFrame) -> str:
     """A `tabular` to `\\input`. It needs only booktabs, and works with any engine."""
     shown, line = cells(table), lambda row: " & ".join(map(_in_latex, row)) + r" \\"
-    lines = [f"% {_NOTE}", r"% It needs \usepackage{booktabs}."]
-    lines += [r"{\scriptsize\setlength{\tabcolsep}{3pt}%", rf"\begin{{tabular}}{{{_sides(shown)}}}"]
-    lines += [r"\toprule", line(shown.columns)]
+    lines = [f"% {_NOTE}", r"% It needs \usepackage{booktabs}, and graphicx to shrink to fit."]
+    lines += [r"{\noindent\scriptsize\setlength{\tabcolsep}{2pt}\sbox0{%"]
+    lines += [rf"\begin{{tabular}}{{{_sides(shown)}}}", r"\toprule", line(shown.columns)]
     for _, rows in shown.groupby("benchmark", sort=False):
         lines += [r"\midrule", *map(line, rows.to_numpy())]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", ""])
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}%", _FITTED, ""])
 
 
 def _sides(shown: pd.DataFrame) -> str:
