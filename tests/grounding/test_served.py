@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from itertools import count, groupby
 
 import numpy as np
@@ -339,6 +340,26 @@ def test_a_run_resumes_after_the_server_went_away_but_not_with_another_model(
         audit(serve(lambda _: completion("No", {"No": 0.9, "Yes": 0.01})), questions)
 
 
+def test_replies_outlast_a_stop_before_the_first_result(serve, audit, tmp_path):
+    questions = half_red(8, "Is there red in {}?")
+    whole = audit(fresh := serve(), questions, "whole")
+    for name in ("run", "corrected"):
+        first = serve(partial(lambda n, a: sees_red(a) if next(n) < 25 else None, count()))
+        with pytest.raises(RunError, match="stopped answering"):
+            audit(first, questions, name, concurrency=1)
+    assert not counterprobe.Run(tmp_path / "run").summary["counts"]["done"]
+    with pytest.raises(InputError, match="has changed"):
+        audit(serve(lambda _: completion("No", {"No": 0.9, "Yes": 0.01})), questions)
+    run = audit(again := serve(), questions)
+    assert run.table("answer_scores").equals(whole.table("answer_scores"))
+    # The greeting and the checks make up the first 11.
+    answered = [asked.body for asked in first.asked[11:25]]
+    assert not any(asked.body in answered for asked in again.asked)
+    assert len(again.asked) == len(fresh.asked) - len(answered)
+    assert not (run.path / "journal").exists()
+    assert audit(serve(), questions, "corrected", seed=1).summary["complete"]
+
+
 def test_a_server_that_comes_back_with_other_weights_stops_the_run(serve, audit, tmp_path):
     served = count()
 
@@ -350,6 +371,8 @@ def test_a_server_that_comes_back_with_other_weights_stops_the_run(serve, audit,
     with pytest.raises(InputError, match="has changed since this run began"):
         audit(serve(answers), half_red(text="Is there red in {}?"), concurrency=1)
     scores = counterprobe.Run(tmp_path / "run").table("answer_scores")["score"]
+    assert scores.abs().to_numpy() == pytest.approx(math.log(8))
+    scores = audit(serve(), half_red(text="Is there red in {}?")).table("answer_scores")["score"]
     assert scores.abs().to_numpy() == pytest.approx(math.log(8))
 
 

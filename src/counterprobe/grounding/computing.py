@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.screening import Scene
 from counterprobe.grounding.dealing import numbers_of
@@ -24,7 +26,7 @@ from counterprobe.grounding.settings import Grounding
 from counterprobe.grounding.worker import Block, Worker
 from counterprobe.grounding.worker.survey import Surveyor
 from counterprobe.inputs.digests import library_folders
-from counterprobe.runs import SAMPLES, Task, Work
+from counterprobe.runs import REPLIES, SAMPLES, Result, Task, Work
 
 # Scenes on which each worker's runner may check itself, in order.
 _REHEARSED_SCENES = 10
@@ -67,6 +69,8 @@ def compute(
         # The worker's cycles would keep its model in memory.
         gc.collect()
 
+    for stored in work.results(REPLIES):
+        model.recall(dict(zip(*stored.tables[REPLIES].to_pydict().values(), strict=True)))
     try:
         if surveying:
             places = {n: moves for block in blocks for n, moves in block.places.items()}
@@ -74,8 +78,14 @@ def compute(
             run(SURVEY, Surveyor, alone, "Survey")
         chosen = choices(probes, work.results(SURVEY), settings.seed)
         run(SAMPLES, Worker, blocks, "Questions", chosen)
-    finally:
+    except BaseException:
         work.record(**model.close())
+        if replies := model.replies():
+            table = pa.table({"request": [*replies], "reply": [*replies.values()]})
+            work.store(REPLIES, Result(0, {REPLIES: table}))
+        raise
+    work.record(**model.close())
+    work.forget(REPLIES)
 
 
 def _lead_ins(settings: Grounding, scenes: Sequence[Scene]) -> dict[str, Any]:

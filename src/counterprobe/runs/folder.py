@@ -31,6 +31,8 @@ SAMPLES = "samples"
 """The stage whose keys are samples, and whose tables become the run's `tables/`."""
 INPUT = "input"
 """The stage that holds the skips found while checking the input."""
+REPLIES = "replies"
+"""The stage that holds what a server had answered when a run stopped."""
 
 _BYTES_PER_ROW_GROUP = 1 << 23
 _SKIP_SCHEMA = pa.schema(

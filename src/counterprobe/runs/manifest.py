@@ -20,11 +20,13 @@ from counterprobe.runs.folder import (
     INPUT,
     JOURNALS,
     MANIFEST,
+    REPLIES,
     REPORT,
     SAMPLES,
     SUMMARY,
     WRITER,
     StoredRun,
+    journal_path,
     journals_in,
 )
 from counterprobe.runs.journal import Journal, require_journal
@@ -55,6 +57,8 @@ def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
             manifest["inputs"].setdefault(name, object_digest(value))
     earlier = _earlier(folder)
     resumed = earlier is not None and _holds_work(folder, earlier)
+    if earlier and not resumed and journal_path(folder, REPLIES).exists():
+        resumed = not _differences(earlier, manifest, study, set())
     extended = False
     if earlier and resumed:
         stored, extension = StoredRun(folder), job.extension
@@ -143,7 +147,7 @@ def _require_nothing_foreign(folder: Path, patterns: Iterable[str]) -> None:
 
 def _holds_work(folder: Path, manifest: dict[str, Any]) -> bool:
     """A run that failed before its first result need not stand in the way of a corrected one."""
-    journals = (Journal(path) for path in journals_in(folder) if path.stem != INPUT)
+    journals = (Journal(path) for path in journals_in(folder) if path.stem not in (INPUT, REPLIES))
     return manifest["state"] == "complete" or any(journal.holds_work() for journal in journals)
 
 

@@ -248,9 +248,13 @@ class Work:
 
     def store_input_skips(self) -> None:
         """Keep what checking the input found, so that a partial report can list it too."""
-        require_journal(path := journal_path(self.folder, INPUT))
-        self.forget(INPUT)
-        Journal(path).append(self._public(Result(0, self._job.tables, self._job.skips)))
+        self.store(INPUT, Result(0, self._job.tables, self._job.skips))
+
+    def store(self, stage: str, result: Result) -> None:
+        """Make this all that the stage holds."""
+        require_journal(path := journal_path(self.folder, stage))
+        self.forget(stage)
+        Journal(path).append(self._public(result))
 
     def _public(self, result: Result) -> Result:
         return replace(result, skips=[Skip(**public(asdict(s), self._paths)) for s in result.skips])

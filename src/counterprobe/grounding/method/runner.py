@@ -209,6 +209,14 @@ class Model(Protocol):
         """Go on from an earlier run's facts. Refuse if it has changed in what no digest shows."""
         return
 
+    def replies(self) -> Mapping[bytes, str]:
+        """By request, what it has answered, if that is too dear to ask again after a stop."""
+        return {}
+
+    def recall(self, replies: Mapping[bytes, str]) -> None:
+        """Take back a stopped run's `replies`."""
+        return
+
     def close(self) -> Mapping[str, Any]:
         """Stop all work, and give the last facts for the manifest."""
         return {}

@@ -1,11 +1,12 @@
 """The runner of a served model: each distinct request is sent once, and many are in flight."""
 
+import json
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import islice
 from typing import Any
@@ -77,6 +78,7 @@ class ServedModel:
         self._usage, self._earlier = Counter[str](), dict[str, Any]()
         self._found: checks.Found | None = None
         self._asked: dict[Hashable, Future[Reply | Unusable] | Reply | Unusable] = {}
+        self._kept: dict[bytes, Reply] = {}
         self._refused: dict[Hashable, Unusable] = {}
         self._encoders = ThreadPoolExecutor(4)
         # Threads take turns, but for waiting, so that no probe has to be safe for threads.
@@ -110,6 +112,12 @@ class ServedModel:
         self._usage.update(recorded.get("usage", {}))
         checks.require_same(self._earlier, self._chat, [self._greeting])
 
+    def replies(self) -> dict[bytes, str]:
+        return {key: json.dumps(asdict(reply)) for key, reply in self._kept.copy().items()}
+
+    def recall(self, replies: Mapping[bytes, str]) -> None:
+        self._kept = {key: Reply(**json.loads(text)) for key, text in replies.items()}
+
     def open(self, settings: Grounding) -> "ServedModel":
         return self
 
@@ -118,7 +126,8 @@ class ServedModel:
         if "_chat" in vars(self):
             self._chat.connection.close()
         self._encoders.shutdown(wait=False, cancel_futures=True)
-        return {"usage": dict(self._usage)}
+        checked = {"server": self.facts["server"]} if self._found else {}
+        return checked | {"usage": dict(self._usage)}
 
     @contextmanager
     def working_on(self, images: int) -> Iterator[None]:
@@ -166,6 +175,8 @@ class ServedModel:
         if found.reasons != self._greeting.reasons:
             # These were cut short.
             self._asked.clear()
+        # Only now, since the checks must ask the server itself.
+        self._asked.update(self._kept.items())
         say(facts["summary"], aside=True)
         for warning in facts["warnings"]:
             say(f"Warning: {warning}", aside=True)
@@ -249,11 +260,19 @@ class ServedModel:
                 future = self._asked[key] = Future[Reply | Unusable]()
                 ask = partial(self._ask, found, text, encoded(own), own.is_clip, request.expected)
                 groups[own.digest].append((text, (future, partial(ask, most, given))))
+                if self._found:
+                    future.add_done_callback(partial(self._keep, key))
         # By content, so that a question's own image gets no other place in line than a donor.
         for digest, calls in sorted(groups.items(), key=lambda group: (not group[0], group[0])):
             in_order = [call for _, call in sorted(calls, key=lambda call: call[0])]
             self._dispatcher.submit(in_order, together=together or not digest)
         return keys
+
+    def _keep(self, key: bytes, future: Future[Reply | Unusable]) -> None:
+        """Unless the server was away, and may have come back with other weights."""
+        reply = future.exception() or future.result()
+        if isinstance(reply, Reply) and not self._chat.connection.was_away:
+            self._kept[key] = reply
 
     def _ask(
         self,
