@@ -221,6 +221,21 @@ def test_an_object_is_one_class_however_the_records_spell_it(play):
     assert {*one_spelling(names).values()} == {"skis", "person", "cell", "glass", "glasses"}
 
 
+def test_where_labels_are_partial_only_checked_classes_count(play, tmp_path):
+    lvis = {"categories": [{"id": name, "name": name} for name in THINGS]}
+    lvis |= {"images": [], "annotations": []}
+    for n in range(8):
+        (image := scene(n)).save(tmp_path / f"{n}.png")
+        true, false = things(seed_of(image))
+        lvis["images"] += [{"id": n, "file_name": f"{n}.png", "neg_category_ids": false[: n % 2]}]
+        lvis["annotations"] += [{"image_id": n, "category_id": true[0], "bbox": [1, 1, 5, 5]}]
+    (path := tmp_path / "lvis.json").write_text(json.dumps(lvis))
+    run = play(Writer(lambda true, position: 3), path, probes=["mentions"])
+    chair = {"per_sentence": 0.5, "per_mention": 1 / 3, "per_object": 1 / 3, "recall": 1}
+    assert run.metrics["chair"] == pytest.approx(chair)
+    assert "left out" not in run.metrics["summaries"]["mentions"]
+
+
 def test_a_record_with_no_question_is_described(tmp_path):
     (path := tmp_path / "objects.csv").write_text("image,objects\na.png,dog; cat\nb.png,\n")
     asked = read_benchmark(path, described=True).questions

@@ -62,7 +62,7 @@ RESERVED_NAMES = frozenset(
     readout_effects answer_effects_by_group readout_effects_by_group accuracies
     accuracy_effects accuracy_effects_by_group
     answered_without_image accuracy trial_digests place_scores choice_scores letters fields
-    descriptions description_words annotated_objects chair mentions_auroc
+    descriptions description_words annotated_objects absent_objects chair mentions_auroc
     repairs head_effects vgrefine_fit
     """.split()  # noqa: SIM905
 )

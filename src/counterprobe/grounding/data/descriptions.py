@@ -35,7 +35,12 @@ def of_annotations(images: Sequence[Annotated]) -> list[Question]:
             kind="description",
             id=image.place,
             fields=image.fields | {"image": image.image},
-            origin=Origin(image.place, alias=image.alias, classes=classes),
+            origin=Origin(
+                image.place,
+                alias=image.alias,
+                classes=classes,
+                absent=None if image.absent is None else tuple(sorted(image.absent)),
+            ),
             fault=image.fault,
         )
         for image in images

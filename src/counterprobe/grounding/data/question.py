@@ -42,6 +42,8 @@ class Origin:
     """The same, but only of concern to the probes that use boxes."""
     classes: tuple[str, ...] = ()
     """For a description: every class that is annotated wherever it is there."""
+    absent: tuple[str, ...] | None = None
+    """For a description, where the annotations are partial: the classes known to be absent."""
 
 
 @dataclass(frozen=True, init=False)
@@ -175,6 +177,7 @@ def questions_digest(questions: Sequence[Question], *fields: str | None) -> str:
         shown = [image.digest if isinstance(image, Embedded) else image for image in q.images]
         chosen = [reach(q.fields, name) for name in names]
         read = [asked, shown, q.video, boxes_identity(q.boxes), chosen, q.fault and q.fault.reason]
+        read += [q.origin.absent] * (q.origin.absent is not None)
         digest.update(json.dumps(read + [q.box_image] * bool(q.box_image), default=str).encode())
     return digest.hexdigest()
 

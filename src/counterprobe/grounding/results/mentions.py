@@ -42,6 +42,9 @@ def every_mention(run: StoredRun) -> pd.DataFrame:
         for sample, variant, text in run.table("descriptions").itertuples(index=False)
         for own, start, end in names.find(text)
     ]
+    if "absent_objects" in run.tables:
+        checked = there.union(run.table("absent_objects").itertuples(index=False))
+        found = [row for row in found if (row[0], row[2]) in checked]
     return pd.DataFrame(found, columns=list(_TYPES)).astype(_TYPES)
 
 
@@ -93,7 +96,12 @@ def conclude_mentions(draft: "Draft", probe: Description) -> None:
             draft.findings[f"{variant}_chair"] = _of_repair(run, variant, *pair, clusters[samples])
     shares = draft.tables["chair"][0].set_index("measure")
     draft.metrics["chair"] = shares["share"].to_dict()
-    draft.add_summary(probe.name, " ".join([*told, _chair_in_words(shares)]))
+    told.append(_chair_in_words(shares))
+    if "absent_objects" in run.tables:
+        told.append("The annotations are partial, so only classes checked on an image count there.")
+    elif shares["of"]["per_mention"]:
+        told.append("An object that the labellers left out counts as hallucinated.")
+    draft.add_summary(probe.name, " ".join(told))
     table = plain.join(_scores(plain, words))
     draft.add("mentions", table[_COLUMNS])
     if words is not None:
@@ -123,7 +131,7 @@ def _chair_in_words(shares: pd.DataFrame) -> str:
     return (
         f"Of the descriptions, {said['per_sentence']} name an object that is not annotated (CHAIR "
         f"per sentence), and so do {said['per_mention']} of all mentions (CHAIR per mention)."
-        f"{recall} An object that the labellers left out counts as hallucinated."
+        f"{recall}"
     )
 
 

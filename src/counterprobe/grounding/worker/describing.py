@@ -68,6 +68,10 @@ def _result(plan: Plan, texts: Mapping[str, str]) -> Result:
         "descriptions": rows(sample, (len(texts),), **written),
         "annotated_objects": rows(sample, (len(objects),), object=objects),
     }
+    if (absent := question.origin.absent) is not None:
+        tables["absent_objects"] = rows(
+            sample, (len(absent),), object=pa.array(absent, pa.string())
+        )
     try:
         if text and plan.donors and plan.asker.runner.scores_text:
             tables["description_words"] = _words(plan, text)
