@@ -38,15 +38,15 @@ def go(tmp_path):
 
 @pytest.fixture
 def interrupt(monkeypatch):
-    """Inside this, a run stops as by Ctrl-C once it has stored so many results."""
+    """Inside this, a run stops as by Ctrl-C once so many results with these tables are stored."""
 
     @contextmanager
-    def stopping(after):
+    def stopping(after, tables=("samples",)):
         append, stored = Journal.append, []
 
         def counting(journal, result):
             append(journal, result)
-            stored.extend([result.key] * ("samples" in result.tables))
+            stored.extend([result.key] * any(name in result.tables for name in tables))
             if len(stored) == after:
                 raise KeyboardInterrupt
 

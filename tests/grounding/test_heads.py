@@ -87,7 +87,7 @@ def test_no_image_or_copy_of_it_has_a_part_in_its_own_choice(play):
 def test_a_run_stopped_in_either_stage_resumes_to_the_same(play, interrupt, after):
     asked, options = questions(4), {"probes": ["heads"], "controls": 1}
     whole = play(once := Headed(worth=planted), asked, "whole", **options)
-    with interrupt(after):
+    with interrupt(after, ("heads", "samples")):
         play(Headed(worth=planted), asked, **options)
     resumed = play(again := Headed(worth=planted), asked, **options)
     for name in ("head_effects", "answer_scores"):

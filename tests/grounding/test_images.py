@@ -193,7 +193,7 @@ def save(folder, *names):
 )
 def test_a_labelling_tools_paths(tmp_path, name, stored):
     save(tmp_path, stored, "masks/a.png", "other/b.png")
-    assert about(tmp_path, name).scenes[0].path == tmp_path / stored
+    assert about(tmp_path, name).scenes[0].sources[0] == tmp_path / stored
 
 
 def test_a_name_that_could_mean_another_image_is_not_guessed(tmp_path):
@@ -207,7 +207,7 @@ def test_vocs_filename_settles_between_two_kinds_of_file(tmp_path):
     save(tmp_path, "a.jpg", "a.png")
     text = "<annotation><filename>a.png</filename><object><name>cat</name></object></annotation>"
     (tmp_path / "a.xml").write_text(text)
-    assert screened(tmp_path).scenes[0].path.name == "a.png"
+    assert screened(tmp_path).scenes[0].sources[0].name == "a.png"
 
 
 def clustered(*contents):
