@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from counterprobe.grounding.method.probe import Description
@@ -68,7 +69,7 @@ def _cards(run: StoredRun) -> Iterator[Block]:
         batches, chosen = run.table_in_batches("description_words"), [s for s, *_ in shown]
         scored = pd.concat(rows[rows["sample"].isin(chosen)] for rows in batches)
     annotated = run.table("annotated_objects")
-    cards: dict[int, str] = {}
+    cards: dict[int, Markup] = {}
     for sample, _, image in shown:
         own, words, there = (t[t["sample"] == sample] for t in (mentions, scored, annotated))
         cards[sample] = render(
@@ -87,7 +88,9 @@ def _cards(run: StoredRun) -> Iterator[Block]:
     legend = f"The darker a word, the more it depends on the image, up to {_FULL_SHADE} nats. "
     legend *= bool(len(scored))
     legend += "Objects are underlined, and hallucinated ones with a wave." * bool(len(mentions))
-    yield from [Text(legend)] * bool(cards and legend) + [Cards(cards)] * bool(cards)
+    if cards:
+        yield from [Text(legend)] * bool(legend)
+        yield Cards(cards)
 
 
 def _marked(
