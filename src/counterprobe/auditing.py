@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import cycle, product
 from pathlib import Path, PurePath
@@ -28,7 +28,7 @@ from counterprobe.report import listed
 from counterprobe.runs import StoredRun
 from counterprobe.runs.cluster import executor_for
 from counterprobe.runs.folder import REPORT, SUMMARY
-from counterprobe.runs.manifest import locked
+from counterprobe.runs.manifest import holds_finished, locked
 
 Given = Sequence[str | Path] | Mapping[str, Any]
 
@@ -84,13 +84,18 @@ def audit(
     runs: dict[str, dict[str, StoredRun]] = {name: {} for name in studies}
     failed: dict[str, list[str]] = defaultdict(list)
     kinds: set[type[Exception]] = set()
+    notes: list[str] = []
 
     def audit_one(model: str, name: str) -> None:
-        study = replace(studies[name], model=named[model])
+        study, names = replace(studies[name], model=named[model]), [*named.values()]
         identity = repr(job.model_of(study).identify(study).digests)
         inner = folder / "runs" / _folder_name(model, identity) / keys[name]
         options: dict[str, Any] = {"progress": progress, "keep_going": keep_going, "report": False}
-        finished = run(study, inner, workers=workers, scheduler=executor, **options)
+        if study.server and names[1:] and _is_from_earlier_server(study, names, inner):
+            finished = Run(inner)
+            notes.append(f"{model} on {name} is from an earlier command: the server lacks it now.")
+        else:
+            finished = run(study, inner, workers=workers, scheduler=executor, **options)
         if "image_accuracy" not in finished.findings:
             raise InputError("No question has another image to be asked with. Give more images.")
         runs[name][model] = finished
@@ -102,7 +107,7 @@ def audit(
 
     def write(exports: Mapping[str, Export], lacking: Sequence[str]) -> None:
         if audited := {name: Audited(read[name], own) for name, own in runs.items() if own}:
-            write_audit(folder, audited, exports, lacking, stored)
+            write_audit(folder, audited, exports, lacking, notes, stored)
 
     with locked(folder), executor_for(workers, scheduler) as executor:
         require_room(folder, exports)
@@ -158,6 +163,20 @@ def _exports(
         *inner, last = map(_file_name, name.split("/"))
         exports[name] = Export(as_path(study.questions), read[name], Path(folder, *inner), last)
     return exports
+
+
+def _is_from_earlier_server(study: Grounding, names: Sequence[str], folder: Path) -> bool:
+    """Most servers hold one model, so a table of several is filled with one server at a time."""
+    from counterprobe.grounding.served.runner import ServedModel
+
+    with closing(ServedModel(study.server or "", str(study.model))) as model:
+        if not (absent := model.why_absent(names)):
+            return False
+        if folder.exists():
+            with locked(folder):
+                if holds_finished(folder, study, job.planned(study, model, reach=False)[0]):
+                    return True
+    raise InputError(absent)
 
 
 def _has_report(folder: Path) -> bool:

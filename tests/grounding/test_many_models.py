@@ -210,6 +210,40 @@ def test_the_command_asks_a_server_and_says_what_failed(tmp_path):
     assert len([*tmp_path.glob("out/runs/*/*/report.html")]) == 1
 
 
+def serving(name, said):
+    """As llama.cpp does, it answers to any name."""
+    server = MockServer(lambda asked: completion(said(asked), model=name))
+    server.pages = {"/v1/models": {"data": [{"id": name}]}}
+    return server
+
+
+def test_models_that_are_served_in_turn_make_one_table(audit, tmp_path):
+    given = half_red(tmp_path, count=8), ["first", "second"]
+    with (
+        serving("first", lambda asked: "Yes" if asked.is_red else "No") as server,
+        pytest.raises(RunError, match="second on red failed: The server has only first"),
+    ):
+        audit(*given, server=server.url)
+    with serving("second", lambda _: "No") as server:
+        run = audit(*given, server=server.url)
+        assert run.table("audit")[["model", "own"]].to_numpy().tolist() == [
+            ["first", 1],
+            ["second", 0.5],
+        ]
+        assert "first on red is from an earlier command" in run.summary["warnings"][0]
+        with pytest.raises(InputError, match="first on red failed: The server has only second"):
+            audit(*given, server=server.url, seed=1)
+
+
+def test_one_model_does_not_pass_for_several(audit, tmp_path):
+    with (
+        serving("/models/step10.gguf", lambda _: "No") as server,
+        pytest.raises(RunError, match=r"step1 on red and base on red failed: .* with step10\.gguf"),
+    ):
+        audit(half_red(tmp_path, count=4), ["step1", "step10", "base"], server=server.url)
+    assert Run(tmp_path / "out").table("audit")["model"].tolist() == ["step10"]
+
+
 @pytest.fixture
 def odd_table():
     names = [r"a_b&c%d#e$f{g}~^\input{x}", '[x]<y>|z|*--`"\n!', "é ß 模型 😀"]

@@ -89,7 +89,9 @@ def prepare(settings: Grounding) -> Job:
     return planned(settings, model_of(settings))[0]
 
 
-def planned(settings: Grounding, model: Model) -> tuple[Job, list[Probe], list[Block]]:
+def planned(
+    settings: Grounding, model: Model, *, reach: bool = True
+) -> tuple[Job, list[Probe], list[Block]]:
     probes = chosen_probes(settings, model.abilities)
     described = [Description.of(probe) for probe in probes]
     require_effect(settings, probes, described)
@@ -101,7 +103,7 @@ def planned(settings: Grounding, model: Model) -> tuple[Job, list[Probe], list[B
     needs = needs_of(settings, described, questions)
     require_heads(probes, needs)
     # Only its trials show whether a user's probe must be refused before the first request.
-    if not any(map(is_users, probes)):
+    if reach and not any(map(is_users, probes)):
         model.reach()
     screened = screen(
         settings.questions,

@@ -40,7 +40,7 @@ _UNKNOWN = Unusable("unknown", "Only the model can tell.")
 def dry_run(study: Grounding) -> str:
     """The layout, one prompt, the skips, the passes or requests, and the interval to expect."""
     model: Any = _Outline(study)
-    prepared, probes, blocks = job.planned(study, model)
+    prepared, probes, blocks = job.planned(study, model, reach=False)
     # These choose their trials by what the model does.
     uncounted = {p.name for p in probes if Description.of(p).surveys or p.name == "mentions"}
     asker = Asker(model, study, [probe for probe in probes if probe.name not in uncounted])
@@ -151,9 +151,6 @@ class _Outline:
 
     def read(self, requests: Sequence[Request]) -> list[Unusable]:
         return [_UNKNOWN] * len(requests)
-
-    def reach(self) -> None:
-        """Nothing is sent."""
 
     def identify(self, settings: Grounding) -> Identity:
         return Identity({}, {})

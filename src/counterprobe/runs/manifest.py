@@ -45,8 +45,7 @@ def locked(folder: Path) -> AbstractContextManager[None]:
     return files.claimed(folder, WRITER)
 
 
-def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
-    """The manifest of the run in `folder`, written now unless the same run is there already."""
+def _manifest_of(study: Study, job: Job) -> dict[str, Any]:
     manifest = new_manifest(study.name, job.total, settings_of(study), job.inputs, job.recorded)
     for name in binding_settings(study):
         value = getattr(study, name)
@@ -55,7 +54,20 @@ def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
             as_json(value) != manifest["settings"][name] and "://" not in str(value)
         ):
             manifest["inputs"].setdefault(name, object_digest(value))
-    earlier = _earlier(folder)
+    return manifest
+
+
+def holds_finished(folder: Path, study: Study, job: Job) -> bool:
+    """Whether this very run is complete there, as far as its settings and inputs can tell."""
+    manifest, earlier = _manifest_of(study, job), _earlier(folder)
+    if not earlier or earlier["state"] != "complete" or UNKNOWN in manifest["inputs"].values():
+        return False
+    return not _differences(earlier, manifest, study, set())
+
+
+def begin(folder: Path, study: Study, job: Job) -> dict[str, Any]:
+    """The manifest of the run in `folder`, written now unless the same run is there already."""
+    manifest, earlier = _manifest_of(study, job), _earlier(folder)
     resumed = earlier is not None and _holds_work(folder, earlier)
     if earlier and not resumed and journal_path(folder, REPLIES).exists():
         resumed = not _differences(earlier, manifest, study, set())

@@ -49,11 +49,12 @@ def write_audit(
     audited: Mapping[str, Audited],
     exports: Mapping[str, Export],
     failures: Sequence[str],
+    notes: Sequence[str],
     settings: Mapping[str, Any],
 ) -> None:
     """An earlier audit's table and report are replaced, since they hold no work of their own."""
     runs = {f"{m} on {name}": run for name, own in audited.items() for m, run in own.runs.items()}
-    parts, warnings = defaultdict(list), [*failures, *own_warnings(runs)]
+    parts, warnings = defaultdict(list), [*failures, *notes, *own_warnings(runs)]
     ranking = {name: own.ranking_in_words() for name, own in audited.items()}
     cleaning = {name: own.leaks_in_words() for name, own in audited.items()}
     for name, own in audited.items():

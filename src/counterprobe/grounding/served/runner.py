@@ -13,7 +13,7 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from counterprobe.errors import RunError, say
+from counterprobe.errors import InputError, RunError, say
 from counterprobe.grounding.data.shown import Clip, images_of
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected
@@ -33,6 +33,7 @@ from counterprobe.grounding.served.dispatch import Call, Dispatcher
 from counterprobe.grounding.served.replies import Reply
 from counterprobe.grounding.settings import Grounding
 from counterprobe.inputs.digests import object_digest
+from counterprobe.privacy import public
 
 _UNSCORED_TOKENS = 64
 _CHECKED_IMAGES = 3
@@ -99,6 +100,23 @@ class ServedModel:
     def reach(self) -> None:
         if self.name not in self._chat.offered:
             self._greeting  # noqa: B018
+
+    def why_absent(self, names: Iterable[str]) -> str:
+        """If the server has other models and not this one, which is one of these `names`."""
+        if not self._chat.offered:
+            return ""
+        try:
+            self.reach()
+        except InputError as refusal:
+            return str(refusal)
+        own = self._chat.answers_as
+        meant = max((name for name in names if name in own), key=len, default=None)
+        if [own] != [*self._chat.offered] or meant == self.name:
+            return ""
+        return (
+            f"The server answers to any name with {public(own)}. Serve each model in turn with its "
+            "name as llama.cpp's --alias, and repeat the command each time."
+        )
 
     def identify(self, settings: Grounding) -> Identity:
         facts = {"model_name": self.name, "model_revision": "unknown"}
