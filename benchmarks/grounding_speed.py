@@ -78,7 +78,7 @@ def worker_and_tasks(study):
 
     work = SimpleNamespace(recorded=job.recorded, map=keep, record=dict, results=lambda _: ())
     with tempfile.TemporaryDirectory() as folder:
-        work.folder = Path(folder)
+        work.folder, work.forget = Path(folder), lambda _: None
         job.compute(work)
     return given["start"](), given["tasks"]
 
