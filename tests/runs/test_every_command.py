@@ -111,7 +111,7 @@ def contents(folder):
 
 
 def stop_before_the_end(command, line, folder):
-    def stop(*_):
+    def stop(*_, **__):
         raise RunError("stopped")
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RunError, match="stopped"):
