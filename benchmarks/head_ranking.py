@@ -57,7 +57,10 @@ def examine(model, image, line, count, rng):
     ]
     (top, _), (rest, seconds) = blocked(best.tolist()), blocked(list(map(int, others)))
     ratio = (clean + (seconds - clean) * len(estimate) / count) / ranking
-    print(f"{line['text']} {ranking:.2f} s to rank, {ratio:.0f} times as long to block", flush=True)
+    print(
+        f"{line['text']} {ranking:.2f} s to rank. Blocking each takes {ratio:.0f} times as long "
+        f"from the cached image, and {clean * len(estimate) / ranking:.0f} with a whole pass each."
+    )
     return estimate[best], top, estimate[others], rest
 
 
