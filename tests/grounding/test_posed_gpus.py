@@ -119,8 +119,12 @@ def test_a_study_on_whichever_engine_suits_the_layers(tiny, go, tmp_path, family
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_every_probe_gives_the_tables_of_the_cpu(tiny, go, tmp_path, kind):
     records = [record | {"answer": "yes"} for record in write_scenes(tmp_path, images=2)]
+    records.append(
+        records[0] | {"question": "Which cat?", "choices": ["red", "grey"], "answer": "B"}
+    )
     questions = write_lines(tmp_path / "answered.jsonl", records)
-    study = Grounding(questions, tiny("llava"), probes=PROBES, controls=2, donors=1, previews=1)
+    few = {"controls": 2, "donors": 1, "previews": 1, "max_new_tokens": 3}
+    study = Grounding(questions, tiny("llava"), probes=PROBES, **few)
     with PosedDevices(kind):
         run = go(study, kind)
     with PosedDevices(count=0):

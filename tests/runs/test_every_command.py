@@ -42,6 +42,8 @@ VGMED = (
 COMMANDS = {
     "grounding": "grounding grounding/questions.jsonl --model grounding/model --donors 1 "
     "--no-tiling --out {out}",
+    "audit": "audit grounding/questions.jsonl --model grounding/model --donors 1 --no-tiling "
+    "--export --out {out}",
     "look": "look grounding/0.png Cat? --model grounding/model --out {out}",
     "encoder": f"{CODES} {FIT} --encoder codes/encoder --twins 1 --sweep 4",
     "embeddings": f"{CODES} {FIT} --embeddings codes/x.npz",
@@ -62,7 +64,7 @@ COMMANDS = {
     "router-heatmaps": "compat router-heatmaps --checkpoints contest --output-dir {out}",
 }
 STUDIES = ("grounding", "encoder", "embeddings", "codes", "evidence", "own")
-SAME_FLAGS = ("codes", "embeddings", "own", "methods", "mask-text", "attention", "look")
+SAME_FLAGS = ("codes", "embeddings", "own", "methods", "mask-text", "attention", "look", "audit")
 """Their flags are a study's, or are tried on another line."""
 NOT_HERE = {
     "check": "writes nothing",
@@ -247,7 +249,9 @@ def other_flags(line):
     arguments = inspect.signature(declared.callback).parameters
     for option in declared.params:
         flag = option.opts[0]
-        if not flag.startswith("-") or re.search("out|help|workers|scheduler|hf_home", flag):
+        if not flag.startswith("-") or re.search(
+            "out|help|dry-run|workers|scheduler|hf_home", flag
+        ):
             continue
         now = words[words.index(flag) + 1] if flag in words else option.default
         kinds = list(parts_of(arguments[option.name].annotation))
@@ -339,6 +343,10 @@ def test_after_any_one_change_a_command_refuses_or_equals_a_fresh_one(
             noticed.extend([what] if re.search("holds an|has changed", str(error)) else [])
         else:
             command(line, fresh)
+            # An audit keeps the runs of earlier models and benchmarks, under other digests.
+            for run in list(again.glob("runs/*/*")) if name == "audit" else ():
+                if not (fresh / run.relative_to(again)).exists():
+                    shutil.rmtree(run)
             try:
                 assert_same(again, fresh)
             except AssertionError as error:
@@ -393,7 +401,7 @@ def test_a_file_that_changes_during_a_run_taints_no_result(line, command, inputs
             assert_same(folder, fresh)
 
 
-@pytest.mark.parametrize("name", [*STUDIES, "look", "train", "compare", "router-heatmaps"])
+@pytest.mark.parametrize("name", [*STUDIES, "audit", "look", "train", "compare", "router-heatmaps"])
 def test_what_is_made_to_be_shared_names_no_folder(name, line, command, inputs, drawing, tmp_path):
     drawing()
     words = (str(inputs / w) if "/" in w and "{" not in w else w for w in line.split())
