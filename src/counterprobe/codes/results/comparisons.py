@@ -190,7 +190,7 @@ def _about_kmers(
     )
     shared = set.intersection(*map(set, drawn))
     controls = {name: np.stack([each[name] for each in drawn], axis=-1) for name in shared}
-    if "group" in columns[0]["letter_hits"]:
+    if "group" in columns[0].get("letter_hits", ()):
         sums = (f["letter_hits"].query("letters == 1").groupby("group").sum() for f in columns)
         controls["over_letter"] = np.stack([own["hits"] / own["rows"] for own in sums], -1)[:, None]
     by_chance = ALPHABETS[facts["alphabet"]].size ** (1 - facts["k"])
