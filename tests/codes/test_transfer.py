@@ -226,7 +226,7 @@ def pretraining(target, twins):
         for draw, own in enumerate(hits[1:])
         for name in ("pretraining", "transfer")
     )
-    facts = {"k": 3, "unit": "family", "alphabet": "rna", "labels": {}}
+    facts = {"k": 3, "unit": "family", "alphabet": "rna", "labels": {}, "candidates": [{}]}
     found = comparisons_of([{"groups": groups, "controls": controls}], facts, seed=0)
     return findings_of(found, facts, {})["pretraining"]
 
