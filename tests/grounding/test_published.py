@@ -12,6 +12,7 @@ from counterprobe.grounding.data.benchmark import read_benchmark
 from counterprobe.grounding.demo import QUESTIONS
 from tests.grounding.reading import encoded, read, reasons, screened, usable
 from tests.grounding.scenes import picture, write_lines
+from tests.grounding.toy import Toy
 
 ASKED = {"image": "a.png", "question": "Which?"}
 PICTURES = [picture((40, 30), seed) for seed in range(3)]
@@ -318,3 +319,10 @@ def test_annotations_ask_about_as_many_absent_objects_as_present_ones(tmp_path):
 
 def test_the_demo_is_balanced():
     assert [question.answer for question in read(QUESTIONS)] == ["yes", "no"] * 29
+
+
+def test_the_audit_also_asks_about_the_absent_objects(play):
+    run = play(Toy(lambda image, text: "Yes"), QUESTIONS)
+    audit = run.table("accuracies").query("probe == 'image'").set_index("variant")
+    assert audit["samples"].eq(58).all()
+    assert audit["accuracy"][["target", "control", "majority"]].tolist() == [0.5] * 3
