@@ -56,7 +56,8 @@ def test_the_label_is_below_its_controls_early_and_above_them_from_layer_20(coco
     assert "above" not in verdicts[:19]
     assert set(verdicts[19:]) == {"above"}
     assert "layers 20–32" in coco.findings["words"].text
-    assert [text[:26] for text in coco.summary["warnings"]] == ["No answer column was found"]
+    warnings = [" ".join(text.split()[:3]) for text in coco.summary["warnings"]]
+    assert warnings == ["Every expected answer", "No answer column"]
 
 
 def test_attention_scores_equal_those_from_full_eager_attention(real_data, tmp_path):
