@@ -160,7 +160,9 @@ def test_settings_that_give_other_runs_are_not_equal():
 
 
 def test_built_in_probes_use_only_public_names():
-    public = {"counterprobe": counterprobe, "counterprobe.grounding": counterprobe.grounding}
+    public = {
+        own.__name__: own for own in (counterprobe, counterprobe.grounding, counterprobe.stats)
+    }
     for file in Path(probes.__file__).parent.glob("[a-z]*.py"):
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("counterprobe"):

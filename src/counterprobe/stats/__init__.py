@@ -2,6 +2,6 @@
 
 from counterprobe.stats.contrasts import contrast
 from counterprobe.stats.seeds import random_stream
-from counterprobe.stats.verdicts import Contrast, Verdict
+from counterprobe.stats.verdicts import FEWEST_CLUSTERS, Contrast, Verdict
 
-__all__ = ["Contrast", "Verdict", "contrast", "random_stream"]
+__all__ = ["FEWEST_CLUSTERS", "Contrast", "Verdict", "contrast", "random_stream"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 from counterprobe.errors import InputError
@@ -32,9 +33,12 @@ BUILT_IN: dict[str, Any] = {probe.name: probe for probe in (*_DIAGNOSES, VgRefin
 def chosen_probes(settings: Grounding, abilities: Abilities) -> list[Probe]:
     """The probes that the settings name, each made with the settings that it has a field for."""
     # A model that can mask no token can still be shown a painted picture.
-    given = {} if abilities.edits else {"mask": "paint"}
+    given: dict[str, Any] = {} if abilities.edits else {"mask": "paint"}
     names = ("mask", "controls", *FOR_PROBES)
     given |= {name: value for name in names if (value := getattr(settings, name))}
+    if settings.heads_from:
+        # The heads say what the run is, wherever that folder lies.
+        given["heads_from"] = _ranked_heads(settings.heads_from)
     probes, taken = [], set()
     for probe in settings.probes:
         found: Any = BUILT_IN.get(probe, probe) if isinstance(probe, str) else probe
@@ -72,6 +76,23 @@ def _lacking(abilities: Abilities, probe: Probe, edits: Iterable[str]) -> list[s
 
 def stored_probes(run: StoredRun) -> list[Description]:
     return [Description(**stored) for stored in run.recorded["probes"]]
+
+
+def _ranked_heads(folder: str | Path) -> tuple[tuple[int, int], ...]:
+    """The layer and number of the heads that found the objects best in an earlier run."""
+    run = StoredRun(folder)
+    if "vgrefine_fit" in run.tables:
+        rows = run.table("vgrefine_fit")
+    elif "attention_heads" in run.tables:
+        rows = run.table("attention_heads", ["layer", "head", "kl"])
+        rows = rows.groupby(["layer", "head"], as_index=False).mean()
+    else:
+        raise InputError(
+            f"{folder} has ranked no heads. Give --heads-from a run on records with boxes, of "
+            "--probe vgrefine or of --probe attention --per-head."
+        )
+    best = rows.nsmallest(VgRefine.best, "kl")
+    return tuple(sorted(zip(best["layer"].tolist(), best["head"].tolist(), strict=True)))
 
 
 def _fields(probe: Any) -> set[str]:

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from math import isqrt
 
 import numpy as np
+from numpy.typing import NDArray
 
 from counterprobe import InputError
-from counterprobe.arrays import Floats
 from counterprobe.grounding import Knockout, Sample, Trial, Unusable, Variant
 
 
-def evenly(count: int, columns: int) -> Floats:
+def evenly(count: int, columns: int) -> NDArray[np.floating]:
     """A rank for each token, such that the highest of any number lie evenly (ordered dithering)."""
     row, column = np.divmod(np.arange(count), columns)
     digits = [2 * ((row ^ column) >> bit & 1) + (row >> bit & 1) for bit in range(8)]

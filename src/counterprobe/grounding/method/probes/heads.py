@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from counterprobe import InputError
-from counterprobe.arrays import Bools, Floats
 from counterprobe.grounding import Knockout, Sample, Trial, Variant
 
 
-def first_of(values: Floats, count: int) -> Bools:
+def first_of(values: NDArray[np.floating], count: int) -> NDArray[np.bool_]:
     """Marks the `count` largest values."""
     ranks = np.argsort(np.argsort(-values, axis=None, kind="stable"))
     return ranks.reshape(values.shape) < count
 
 
-def random_like(chosen: Bools, rng: np.random.Generator) -> Bools:
+def random_like(chosen: NDArray[np.bool_], rng: np.random.Generator) -> NDArray[np.bool_]:
     """As many other heads in each layer. Chosen ones fill up where a layer has too few others."""
     ranks = (rng.random(chosen.shape) + chosen).argsort(axis=1).argsort(axis=1)
     return ranks < chosen.sum(axis=1, keepdims=True)
@@ -50,7 +50,7 @@ class Heads:
     def count(self, total: int) -> int:
         return max(round(self.heads * total if self.heads < 1 else self.heads), 1)
 
-    def survey(self, sample: Sample) -> dict[str, Floats]:
+    def survey(self, sample: Sample) -> dict[str, NDArray[np.floating]]:
         source = self._source(sample)
         effects = sample.head_effects(source)
         if self.count(effects.size) >= effects.size:
@@ -58,13 +58,15 @@ class Heads:
         looks = sample.attention()[..., np.isin(sample.image_tokens, source)].sum(axis=-1)
         return {"effect": effects, "attention": looks, "layer": np.array(sample.attention_layers)}
 
-    def choose(self, surveyed: Mapping[str, Floats]) -> tuple[Floats, Floats]:
+    def choose(
+        self, surveyed: Mapping[str, NDArray[np.floating]]
+    ) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
         return surveyed["effect"].mean(0, float), surveyed["attention"].mean(0, float)
 
     def trials(self, sample: Sample, rng: np.random.Generator) -> Iterator[Trial]:
         (effect, attention), source = sample.chosen, self._source(sample)
 
-        def blocking(heads: Bools) -> Variant:
+        def blocking(heads: NDArray[np.bool_]) -> Variant:
             by_layer = zip(sample.attention_layers, map(np.flatnonzero, heads), strict=True)
             text = sample.text_tokens
             return Variant(

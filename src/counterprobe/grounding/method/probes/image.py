@@ -16,7 +16,7 @@ from counterprobe.grounding import (
     grey,
     rotations,
 )
-from counterprobe.stats.verdicts import FEWEST_CLUSTERS
+from counterprobe.stats import FEWEST_CLUSTERS
 
 _MOST_SWAPPED_ALONE = 16
 _REORDERINGS = 3

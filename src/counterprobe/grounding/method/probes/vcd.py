@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 
 import numpy as np
+from numpy.typing import NDArray
 
-from counterprobe.arrays import Floats, Integers
 from counterprobe.grounding import Bias, Contrast, NoiseImage, Sample, Trial, Variant
 
 _ANSWERS = ("yes", "no", *ascii_uppercase)
 _SWEEPS = 50
 
 
-def matching_bias(scores: Floats, wanted: Integers) -> Floats:
+def matching_bias(
+    scores: NDArray[np.floating], wanted: NDArray[np.integer]
+) -> NDArray[np.floating]:
     """What to add to questions × answers, so that each answer wins as often as in `wanted`.
 
     An answer that a question does not offer has the score minus infinity.
@@ -65,7 +67,7 @@ class Vcd:
         found = {"plain": sample.scores(), "repaired": sample.scores(self.repaired(sample))}
         return {name: [own.get(a, -np.inf) for a in _ANSWERS] for name, own in found.items()}
 
-    def choose(self, surveyed: Mapping[str, Floats]) -> Bias:
+    def choose(self, surveyed: Mapping[str, NDArray[np.floating]]) -> Bias:
         bias = matching_bias(surveyed["plain"], surveyed["repaired"].argmax(axis=1))
         return Bias(dict(zip(_ANSWERS, bias.tolist(), strict=True)))
 

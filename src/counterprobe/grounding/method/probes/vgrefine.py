@@ -5,16 +5,13 @@ Liu et al., "How Do Medical MLLMs Fail? A Study on Visual Grounding in Medical I
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from counterprobe import InputError
-from counterprobe.arrays import Bools, Floats
 from counterprobe.grounding import Knockout, Sample, Trial, Unusable, Variant, attention_scores
-from counterprobe.runs import StoredRun
 
 _GUARD = 1e-12
 Head = tuple[int, int]
@@ -23,47 +20,27 @@ Head = tuple[int, int]
 @dataclass(frozen=True)
 class VgRefine:
     controls: int = 3
-    heads_from: str | Path | None = None
+    heads_from: tuple[Head, ...] = ()
+    """The layer and number of each head that an earlier run found."""
     best: int = 20
     percentile: float = 80
-    given: tuple[Head, ...] = field(default=(), init=False)
-    """The layer and number of each head that the earlier run found."""
 
     name, version, repair = "vgrefine", 1, True
     readouts, edits, chooses_by_result = ("answer",), (Knockout,), False
     target, control = "VGRefine's choice of cells", "the same mask shifted"
     title = "Attention refinement (VGRefine)"
 
-    def __post_init__(self) -> None:
-        if self.heads_from is None:
-            return
-        run = StoredRun(self.heads_from)
-        if "vgrefine_fit" in run.tables:
-            rows = run.table("vgrefine_fit").nsmallest(self.best, "kl")
-        elif "attention_heads" in run.tables:
-            rows = run.table("attention_heads", ["layer", "head", "kl"])
-            rows = rows.groupby(["layer", "head"], as_index=False).mean().nsmallest(self.best, "kl")
-        else:
-            raise InputError(
-                f"{self.heads_from} has ranked no heads. Give --heads-from a run on records with "
-                "boxes, of --probe vgrefine or of --probe attention --per-head."
-            )
-        heads = zip(rows["layer"].tolist(), rows["head"].tolist(), strict=True)
-        object.__setattr__(self, "given", tuple(sorted(heads)))
-        # The heads say what the run is, wherever that folder lies.
-        object.__setattr__(self, "heads_from", None)
-
     @property
     def surveys(self) -> bool:
-        return not self.given
+        return not self.heads_from
 
     @property
     def wants(self) -> tuple[str, ...]:
-        return () if self.given else ("boxes",)
+        return () if self.heads_from else ("boxes",)
 
     @property
     def method(self) -> str:
-        where = "in an earlier run" if self.given else "on the other half of the images"
+        where = "in an earlier run" if self.heads_from else "on the other half of the images"
         return (
             "VGRefine (Liu et al., arXiv 2603.14323) divides each head's attention from the last "
             "token by its layer's mean under a request to describe the image, and averages the "
@@ -72,7 +49,7 @@ class VgRefine:
             f"{self.percentile:g}. A control shifts the mask, wrapping around the edges."
         )
 
-    def survey(self, sample: Sample) -> dict[str, Floats] | None:
+    def survey(self, sample: Sample) -> dict[str, NDArray[np.floating]] | None:
         if "boxes" not in sample.has:
             return None
         # Not its tokens' cells, since a tile's token can reach into those around the object.
@@ -81,14 +58,14 @@ class VgRefine:
         kl = attention_scores(maps / maps.sum(axis=-1, keepdims=True), region).kl
         return {"kl": kl, "layer": np.array(sample.attention_layers)}
 
-    def choose(self, surveyed: Mapping[str, Floats]) -> list[Head]:
+    def choose(self, surveyed: Mapping[str, NDArray[np.floating]]) -> list[Head]:
         kl = surveyed["kl"].mean(0, float)
         rows, heads = np.unravel_index(kl.argsort(None, "stable")[: self.best], kl.shape)
         return [(int(surveyed["layer"][0, r]), int(h)) for r, h in zip(rows, heads, strict=True)]
 
     def trials(self, sample: Sample, rng: np.random.Generator) -> Iterator[Trial]:
         heads, layers, maps = (
-            self.given or sample.chosen,
+            self.heads_from or sample.chosen,
             sample.attention_layers,
             self._maps(sample),
         )
@@ -96,7 +73,7 @@ class VgRefine:
         kept = mean >= np.percentile(mean, self.percentile)
         middle = [layers[(len(layers) - 1) // 2]]
 
-        def masking(cells: Bools) -> Variant:
+        def masking(cells: NDArray[np.bool_]) -> Variant:
             shown = sample.region(np.flatnonzero(cells).tolist())
             if not (hidden := set(sample.image_tokens) - set(shown)):
                 raise Unusable("no_control", "The map is even, so the mask hides nothing.")
@@ -106,6 +83,6 @@ class VgRefine:
         shifted = (own for step in steps if ((own := np.roll(kept, step, (0, 1))) != kept).any())
         yield Trial(masking(kept), [masking(own) for own in islice(shifted, self.controls)])
 
-    def _maps(self, sample: Sample) -> Floats:
+    def _maps(self, sample: Sample) -> NDArray[np.floating]:
         general = sample.on_grid(sample.attention(general=True)).mean(axis=1, keepdims=True)
         return (sample.on_grid(sample.attention()) + _GUARD) / (general + _GUARD)
