@@ -145,7 +145,7 @@ def screen(
     asked, annotated = set(), set()
     of_kind = [{p: n for p, n in needs.items() if ("descriptions" in n) == long} for long in (0, 1)]
     readable = {scene.digest: replace(scene, samples=[], objects=[]) for scene in scenes.values()}
-    about_no_object = {p: n for p, n in of_kind[0].items() if not n & {"label", "boxes"}}
+    about_no_object = {p: n for p, n in of_kind[0].items() if not n & {"label", "boxes", "shape"}}
     for question, donor_group in zip(questions, donor_groups, strict=True):
         if fault := shelf.fault(question):
             skips.append(skip(question, fault))
