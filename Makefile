@@ -1,13 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+# The statistics, the readers, the run folder and each study's method, with no real model.
+CORE := tests/stats tests/inputs tests/test_options.py tests/test_docstrings.py \
+	tests/released/test_api.py $(addprefix tests/runs/test_,files.py journal.py) \
+	$(addprefix tests/grounding/test_,audit.py findings.py published.py runner.py) \
+	$(addprefix tests/codes/test_,splits.py table.py) \
+	$(addprefix tests/evidence/test_,faithfulness.py shapley.py)
 
-.PHONY: demo test lint docs gpu-check
+.PHONY: demo quick test lint docs gpu-check
 
 demo: .venv/installed
 	$(BIN)/counterprobe demo
 
+quick: lint
+	$(PYTEST) $(CORE)
+
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+	$(PYTEST)
 
 gpu-check: .venv/installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q tests/grounding/test_large_models.py tests/grounding/test_engine.py -k "test_large_models or on_a_gpu"
