@@ -1,4 +1,4 @@
-"""The tutorial's code runs as it is written, on a tiny model in place of the real one."""
+"""The README's and the tutorial's code runs as written, on tiny models in place of real ones."""
 
 import re
 import shlex
@@ -7,7 +7,22 @@ from pathlib import Path
 import counterprobe
 from tests.cli.test_commands import command  # noqa: F401
 
-TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
+ROOT = Path(__file__).parents[1]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+
+
+def test_the_readmes_command_writes_a_table_like_its_own(command, tiny, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "src").symlink_to(ROOT / "src")
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    line = re.search(r"^counterprobe (.*?)^```", readme, re.DOTALL | re.MULTILINE)[1]
+    families = iter(["llava", "qwen25"])
+    line = re.sub(r"HuggingFaceTB/\S+", lambda _: tiny(next(families)).as_posix(), line)
+    assert command(*shlex.split(line.replace("\\\n", " ")))[0] == 0
+
+    assert counterprobe.Run("audit").table("audit")["questions"].tolist() == [58, 58]
+    heading = Path("audit/audit.md").read_text(encoding="utf-8").splitlines()[0]
+    assert heading in readme and Path("audit/report.html").exists()
 
 
 def test_every_block_runs_in_order(command, tiny, tmp_path, monkeypatch):  # noqa: F811
