@@ -191,7 +191,8 @@ def _plain_answer(run: StoredRun, probe: Description, found: Finding) -> str:
     summary = run.metrics.get("summaries", {}).get(probe.name)
     if summary and (probe.describes or not found.untested):
         # Theirs only describe, and the badge is about the claim.
-        return f"{found.claim} " * (probe.name == "heads" or probe.describes) + str(summary)
+        claim = found.claim if probe.name == "heads" or probe.describes else ""
+        return " ".join(filter(None, (claim, found.untested and grounds(found), str(summary))))
     rows, size = plots.stored(run, "answer_effects", probe=probe.name), ""
     if shares := run.metrics.get("accuracies", {}).get(probe.name):
         blind = f", and {percent(shares['no_image'])} with none" if "no_image" in shares else ""
