@@ -109,7 +109,9 @@ class Audited:
         pairs = list(combinations(table.index, 2))
         swapped = [(a, b) for a, b in pairs if table["effect"][a] < table["effect"][b]]
         if not swapped:
-            return f"The ranking stays the same when only the image's part counts: {order}."
+            ties = " Models with equal accuracy are ordered by that part."
+            text = f"The ranking stays the same when only the image's part counts: {order}."
+            return text + ties * bool(table["own"].duplicated().any())
         by_image = table.sort_values("effect", ascending=False, kind="stable").index
         text = (
             f"The ranking changes when only the image's part counts: {', '.join(by_image)}, where "
