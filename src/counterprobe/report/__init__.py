@@ -27,6 +27,7 @@ from counterprobe.report.phrases import (
     p_value,
     percent,
     ranges,
+    sentences,
     shortened,
 )
 from counterprobe.report.spreadsheet import write_csv
@@ -63,6 +64,7 @@ __all__ = [
     "ranges",
     "render",
     "save_figure",
+    "sentences",
     "shortened",
     "stated",
     "tables_html",

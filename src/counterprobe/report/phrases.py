@@ -69,6 +69,11 @@ def listed(items: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def sentences(*parts: str | None) -> str:
+    """A paragraph of those that are not empty."""
+    return " ".join(part for part in parts if part)
+
+
 def ranges(numbers: Iterable[int], spell: Callable[[int], str] = str) -> str:
     """`1–5, 8 and 20–32`."""
     steps = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
