@@ -94,6 +94,26 @@ def test_whole_videos_are_held_out(tmp_path):
     assert not {s.cluster for s in parts["valid"]} & {s.cluster for s in parts["train"]}
 
 
+def test_a_checkpoint_knows_its_training_samples_in_any_file(tmp_path):
+    path = labelled(tmp_path / "d.npz")
+    checkpoint, data = train(path, tmp_path / "out", model="mofe", **QUICK), read_dataset(path)
+    held_out = {sample.id for sample in split_for_training(data, "train", 0)[0]["valid"]}
+    expected = [sample.id not in held_out for sample in data.samples]
+    assert sum(expected) == 36
+    padding = (0, 0), (0, 3), (0, 0)
+    turned = {n: np.pad(np.load(path)[n][::-1], padding).astype(float) for n in reversed(SIZES)}
+    for samples in (data.samples, read_dataset(turned).samples[::-1]):
+        assert [checkpoint.has_learnt(sample, "") for sample in samples] == expected
+
+
+def test_a_checkpoint_of_format_1_knows_only_its_file_and_split(tmp_path):
+    checkpoint = load_checkpoint(STORED)
+    samples = read_dataset(save(tmp_path / "d.npz", 3, split=["train", "", "test"])).samples
+    own = checkpoint.training["settings"]["data"]
+    assert [checkpoint.has_learnt(sample, own) for sample in samples] == [True, True, False]
+    assert [checkpoint.has_learnt(sample, "other") for sample in samples] == [True, False, False]
+
+
 def test_a_killed_training_resumes_to_the_same_weights(tmp_path):
     data = labelled(tmp_path / "d.npz")
     command = [
@@ -153,7 +173,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path):
     (folder / "weights.safetensors").write_bytes(b"cut")
     with pytest.raises(InputError, match="damaged"):
         load_checkpoint(folder)
-    (folder / "checkpoint.json").write_text(json.dumps({"format": 2}))
+    (folder / "checkpoint.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(InputError, match="Upgrade"):
         load_checkpoint(folder)
     with pytest.raises(InputError, match="not a checkpoint"):

@@ -4,8 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-import xxhash
 from scipy.cluster.hierarchy import DisjointSet
 
 from counterprobe.evidence.data.samples import Sample
@@ -80,7 +78,7 @@ def find_copies(samples: Sequence[Sample]) -> list[tuple[int, int]]:
     pairs = set()
     for index, sample in enumerate(samples):
         if not sample.is_empty:
-            for key in (_content(sample), (sample.split, sample.cluster, sample.id)):
+            for key in (sample.fingerprint, (sample.split, sample.cluster, sample.id)):
                 if (earlier := first.setdefault(key, index)) != index:
                     pairs.add((index, earlier))
     return sorted(pairs)
@@ -98,20 +96,10 @@ def leak_notes(train: Sequence[Sample], held_out: Sequence[Sample], name: str) -
             f"{count:,} of {name} share a speaker or video with the training split (such as "
             f"{min(shared)!r}), {flatter}. Keep each within one split."
         )
-    learnt = {_content(sample) for sample in train if not sample.is_empty}
-    if copied := [sample.id for sample in held_out if _content(sample) in learnt]:
+    learnt = {sample.fingerprint for sample in train if not sample.is_empty}
+    if copied := [sample.id for sample in held_out if sample.fingerprint in learnt]:
         notes.append(
             f"{len(copied):,} of {name} are identical to a training sample (such as "
             f"{copied[0]!r}), {flatter}. Remove the copies."
         )
     return notes
-
-
-def _content(sample: Sample) -> bytes:
-    """Of the observed rows alone, so that other padding does not hide a copy."""
-    digest = xxhash.xxh3_128()
-    for name, stream in sample.streams.items():
-        rows = np.ascontiguousarray(stream.observed_rows())
-        digest.update(f"{name} {rows.shape}".encode(errors="replace"))
-        digest.update(rows.tobytes())
-    return digest.digest()

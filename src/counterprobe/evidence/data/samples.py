@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from counterprobe.arrays import Array, Bools, Floats, Integers
 from counterprobe.inputs.npz import paged_in
@@ -81,6 +83,19 @@ class Sample:
     @property
     def is_empty(self) -> bool:
         return not any(stream.observed.any() for stream in self.streams.values())
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Of the observed rows alone, so that other padding does not hide a copy.
+
+        Checkpoints store it, so it must not change.
+        """
+        digest = xxhash.xxh3_64()
+        for name in sorted(self.streams):
+            rows = np.ascontiguousarray(self.streams[name].observed_rows())
+            digest.update(f"{name} {rows.shape}".encode(errors="replace"))
+            digest.update(rows.tobytes())
+        return digest.intdigest() >> 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)

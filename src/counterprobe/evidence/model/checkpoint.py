@@ -14,12 +14,13 @@ from safetensors.torch import load_file, save
 from counterprobe.arrays import Bools, Floats
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.binning import Scaler, Track, bin_sample
+from counterprobe.evidence.data.layouts import split_name
 from counterprobe.evidence.data.samples import Dataset, Sample
 from counterprobe.evidence.model.networks import NETWORKS, Network
 from counterprobe.options import checked
 from counterprobe.runs.files import write_bytes, write_json
 
-FORMAT = 1
+FORMAT = 2
 DESCRIPTION = "checkpoint.json"
 WEIGHTS = "weights.safetensors"
 
@@ -38,6 +39,8 @@ class Checkpoint:
     seed: int
     training: Mapping[str, Any]
     """The settings, the losses by epoch, the metrics by split, and notes on the data."""
+    learnt: frozenset[int] | None = None
+    """The fingerprints of the samples that it was fitted on. Format 1 has none."""
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r}, {self.model}, {dict(self.dimensions)})"
@@ -49,6 +52,15 @@ class Checkpoint:
 
     def scaled(self, tracks: Mapping[str, Track]) -> dict[str, Floats]:
         return {name: self.scalers[name](tracks[name].values) for name in self.dimensions}
+
+    def has_learnt(self, sample: Sample, data_digest: str) -> bool:
+        """Whether it was fitted on the sample, so that it may merely have memorised its label."""
+        if self.learnt is not None:
+            return sample.fingerprint in self.learnt
+        settings = self.training["settings"]
+        if settings["data"] == data_digest:
+            return sample.split_for_training == split_name(settings["train_split"])
+        return sample.split == "train"
 
     def require_model(self, model: str) -> None:
         if self.model != model:
@@ -73,6 +85,7 @@ def save_checkpoint(checkpoint: Checkpoint) -> None:
     for index, name in enumerate(checkpoint.dimensions):
         scaler = checkpoint.scalers[name]
         tensors[f"scaler.{index}"] = torch.from_numpy(np.stack([scaler.median, scaler.spread]))
+    tensors["learnt"] = torch.tensor(sorted(checkpoint.learnt or ()), dtype=torch.int64)
     write_bytes(checkpoint.path / WEIGHTS, save(tensors))
     # Written last: a folder with this file holds a finished checkpoint.
     description = {
@@ -120,8 +133,9 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
             name: Scaler(*tensors.pop(f"scaler.{index}").numpy())
             for index, name in enumerate(dimensions)
         }
+        learnt = frozenset(tensors.pop("learnt").tolist()) if stored["format"] > 1 else None
         network.load_state_dict({key.removeprefix("network."): v for key, v in tensors.items()})
-        rest = stored["bins"], scalers, stored["seed"], stored["training"]
+        rest = stored["bins"], scalers, stored["seed"], stored["training"], learnt
     except InputError:
         raise
     except (OSError, SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:

@@ -163,7 +163,8 @@ def train(
             "notes": notes,
         }
         require_unchanged(*files)
-        save_checkpoint(replace(checkpoint, training=record))
+        learnt = frozenset(sample.fingerprint for sample in parts["train"])
+        save_checkpoint(replace(checkpoint, training=record, learnt=learnt))
         remove(folder / PROGRESS)
     return load_checkpoint(folder)
 
