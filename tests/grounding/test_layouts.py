@@ -279,7 +279,7 @@ def test_embedded_images_are_not_kept_in_memory(tmp_path, suffix):
 
 @pytest.mark.parametrize(
     ("need", "remedy"),
-    [("label", "--column label="), ("shape", "--column bbox="), ("answer", "--column answer=")],
+    [("label", "--column label="), ("boxes", "--column bbox="), ("answer", "--column answer=")],
 )
 def test_a_column_that_a_probe_needs_is_asked_for(file, need, remedy):
     with pytest.raises(InputError, match=remedy):

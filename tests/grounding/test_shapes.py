@@ -88,7 +88,7 @@ def tags(outer, **values):
     ],
 )
 def test_a_record_in_any_convention(folder, fields, convention):
-    result = screened(record(folder, **fields), "shape", boxes=convention)
+    result = screened(record(folder, **fields), "boxes", boxes=convention)
     assert is_the_object(result)
     assert result.scenes[0].objects[0][1].within(SIZE) == [(20, 10, 60, 70)]
 
@@ -123,11 +123,20 @@ def test_shapes_agree_with_cocos_own_tools():
 )
 def test_a_bad_shape_costs_only_the_probes_that_need_it(folder, outline, reason):
     path = coco(folder, {"bbox": [20, 10, 40, 60], "segmentation": outline})
-    assert reasons(screened(path, "shape")) == [reason]
-    ((question, _),) = usable(screened(path, "boxes"))
-    assert question.boxes.shape_is_optional
+    assert reasons(screened(path, "boxes")) == [reason]
+    assert reasons(screened(path, "label")) == []
+    ((question, _),) = usable(screened(path, "boxes", shapes=False))
     assert question.boxes.within(SIZE) == [(20, 10, 60, 70)]
-    assert reasons(screened(coco(folder, {"segmentation": outline}), "boxes")) == [reason]
+    alone = coco(folder, {"segmentation": outline})
+    assert reasons(screened(alone, "boxes", shapes=False)) == [reason]
+
+
+def test_a_shape_is_used_in_place_of_the_box_beside_it(folder):
+    path = record(folder, bbox=[0, 0, 200, 100], polygon=CORNERS)
+    result = screened(path, "boxes")
+    assert is_the_object(result) and not result.warnings
+    assert usable(result)[0][0].boxes.within(SIZE) == [(20, 10, 60, 70)]
+    assert covered(screened(path, "boxes", shapes=False))["cat"].all()
 
 
 def test_objects_with_and_without_outlines_are_all_covered(folder):
@@ -135,7 +144,7 @@ def test_objects_with_and_without_outlines_are_all_covered(folder):
     path = coco(
         folder, {"bbox": [20, 10, 40, 30], "segmentation": runs}, {"bbox": [20, 40, 40, 30]}
     )
-    assert is_the_object(screened(path, "shape"))
+    assert is_the_object(screened(path, "boxes"))
 
 
 def test_rotated_boxes_are_turned(folder):
@@ -163,7 +172,7 @@ def test_rotated_boxes_are_turned(folder):
     ],
 )
 def test_voc_relatives(folder, inside):
-    assert is_the_object(screened(voc(folder, inside), "shape"))
+    assert is_the_object(screened(voc(folder, inside), "boxes"))
 
 
 def turned_photograph(folder, name, orientation):
@@ -180,7 +189,7 @@ def test_annotations_on_stored_pixels_turn_with_their_pictures(tmp_path, item):
     expected = [turned_photograph(tmp_path, n, n) for n in range(1, 9)]
     listed = [{"id": n, "file_name": f"{n}.png", "width": 200, "height": 100} for n in range(1, 9)]
     path = coco(tmp_path, *(item | {"image_id": n} for n in range(1, 9)), images=listed)
-    result = screened(path, "shape")
+    result = screened(path, "boxes")
     for (question, scene), seen in zip(usable(result), expected, strict=True):
         np.testing.assert_array_equal(question.boxes.pixels(scene.size), seen)
         ((left, top, right, bottom),) = question.boxes.within(scene.size)
@@ -256,14 +265,14 @@ def yolo(folder, lines, description, split="images/train"):
 def test_yolo_fractions_about_the_centre(tmp_path, line, description, split):
     path = yolo(tmp_path, line, description, split)
     for source in (path, tmp_path):
-        result = screened(source, "shape")
+        result = screened(source, "boxes")
         assert is_the_object(result) and len(usable(result)) == 1 and not result.warnings
 
 
 @pytest.mark.parametrize("more", ["0.93 17", "0.93 1\n0 .2 .4 .2 .6 0.8 2", ".1 .1 2.0 0 0 0"])
 def test_a_yolo_box_with_a_track_or_keypoints_is_no_polygon(tmp_path, more):
     path = yolo(tmp_path, f"0 .2 .4 .2 .6 {more}", "train: images/train\nnames: [cat]")
-    assert is_the_object(screened(path, "shape"))
+    assert is_the_object(screened(path, "boxes"))
 
 
 def test_yolo_with_a_plain_list_of_classes(tmp_path):
@@ -276,7 +285,7 @@ def test_yolo_faults_are_counted(tmp_path):
     lines = "0 .2 .4 .2 .6 .1 .1 2 .3 .3 2\n7 .2 .4 .2 .6\n1 .5 .5"
     path = yolo(tmp_path, lines, "train: images/train\nkpt_shape: [2, 3]\nnames: [cat, dog]")
     (tmp_path / "labels/train/gone.txt").write_text("0 .2 .4 .2 .6")
-    result = screened(path, "shape")
+    result = screened(path, "boxes")
     np.testing.assert_array_equal(covered(result)["cat"], OBJECT)
     assert reasons(result) == ["box_malformed", "broken_line", "image_missing"]
     assert "another list of classes" in result.warnings[0]
@@ -309,7 +318,7 @@ def test_masks_by_class(folder, kind, name, classes):
     class_mask(kind).save(folder / "masks" / "a_mask.png")
     (folder / name).write_text(classes)
     options = {"masks": folder / "masks", "classes": folder / name}
-    result = screened(folder, "shape", **options)
+    result = screened(folder, "boxes", **options)
     assert is_the_object(result) and covered(result)["dog"].sum() == 2000
     assert [label for label, _ in result.scenes[0].objects] == ["cat", "dog"]
     assert is_the_object(screened(record(folder, bbox=[1, 1, 9, 9]), "boxes", **options))
@@ -319,7 +328,7 @@ def test_masks_by_class(folder, kind, name, classes):
 def test_a_list_of_classes_that_could_start_at_zero_or_one_is_refused(folder):
     (folder / "c.txt").write_text("cat\ndog")
     with pytest.raises(InputError, match="is 0 or 1"):
-        screened(folder, "shape", masks=folder, classes=folder / "c.txt")
+        screened(folder, "boxes", masks=folder, classes=folder / "c.txt")
 
 
 @pytest.mark.parametrize(
@@ -384,7 +393,7 @@ def test_coco_relatives(folder):
     ],
 )
 def test_boxes_as_tables_and_models_print_them(folder, fields, convention):
-    assert is_the_object(screened(record(folder, **fields), "shape", boxes=convention))
+    assert is_the_object(screened(record(folder, **fields), "boxes", boxes=convention))
 
 
 def test_what_a_record_says_of_its_boxes_is_obeyed_or_doubted(folder):
@@ -420,7 +429,7 @@ def test_coco_ids_that_became_floats(folder):
 @pytest.mark.parametrize("line", ["0 20 10 60 70", "0 20 10 60 10 60 70 20 70"])
 def test_yolo_labels_obey_the_convention_that_is_asked_for(tmp_path, line):
     path = yolo(tmp_path, line, "train: images/train\nnames: [cat]")
-    assert is_the_object(screened(path, "shape", boxes="xyxy"))
+    assert is_the_object(screened(path, "boxes", boxes="xyxy"))
 
 
 def test_yolo_from_windows_with_darknets_list_of_classes(tmp_path):
@@ -447,7 +456,7 @@ def with_one_class(folder, mask, name="a.png", **options):
     (folder / "masks").mkdir(exist_ok=True)
     Image.fromarray(mask).save(folder / "masks" / name, **options)
     (folder / "c.txt").write_text("1: cat")
-    return screened(folder, "shape", masks=folder / "masks", classes=folder / "c.txt")
+    return screened(folder, "boxes", masks=folder / "masks", classes=folder / "c.txt")
 
 
 @pytest.mark.parametrize("quality", [75, 100])
@@ -469,15 +478,15 @@ def test_masks_that_do_not_say_where_the_object_is(folder):
     for name, levels in masks.items():
         Image.fromarray(levels).save(folder / name)
     path = write_lines(folder / "q.jsonl", [ASKED | {"mask": name} for name in masks])
-    assert reasons(screened(path, "shape")) == ["mask_ambiguous"] * 3
-    assert is_the_object(screened(record(folder, mask="inverted.png", mask_value=0), "shape"))
+    assert reasons(screened(path, "boxes")) == ["mask_ambiguous"] * 3
+    assert is_the_object(screened(record(folder, mask="inverted.png", mask_value=0), "boxes"))
 
 
 def test_a_second_mask_of_one_image_is_not_dropped(folder):
     (folder / "masks").mkdir()
     for name in ("a_mask.png", "a_mask_1.png"):
         Image.fromarray(OBJECT).save(folder / "masks" / name)
-    result = screened(record(folder), "shape", masks=folder / "masks")
+    result = screened(record(folder), "boxes", masks=folder / "masks")
     assert reasons(result) == ["mask_ambiguous"]
 
 

@@ -31,7 +31,6 @@ from counterprobe.grounding.model.local import LocalModel
 from counterprobe.grounding.needs import (
     earlier_heads,
     needs_of,
-    notes_on,
     require_answers,
     require_effect,
     require_heads,
@@ -76,6 +75,7 @@ def read_as(settings: Grounding, *, described: bool, may_lack_questions: bool = 
         columns=dict(settings.columns),  # type: ignore[arg-type]
         images=settings.images,
         boxes=settings.boxes,
+        shapes=settings.shapes,
         masks=settings.masks,
         classes=settings.classes,
         question_type=settings.question_type,
@@ -162,12 +162,7 @@ def planned(
             "probe_code": code,
             "contexts": taken_from_others,
             "sample": note,
-            "input_warnings": [
-                *warnings,
-                *screened.warnings,
-                *notes,
-                *notes_on(settings, described, readable),
-            ],
+            "input_warnings": [*warnings, *screened.warnings, *notes],
         },
         reads=identity.files,
         by_design=BY_DESIGN,

@@ -32,8 +32,6 @@ def needs_of(
         needs[probe.name] = probe.takes | ({"boxes"} if settings.require_boxes else set())
         for want in offered.intersection(probe.wants):
             needs[wish(probe.name, want)] = needs[probe.name] | NEEDS[want]
-    for needed in needs.values():
-        needed |= {"shape"} if settings.shapes and "boxes" in needed else set()
     return dict(sorted(needs.items()))
 
 
@@ -90,16 +88,3 @@ def earlier_heads(settings: Grounding, model: str | None, scenes: Sequence[Scene
     both = {scene.cluster for scene in scenes}.intersection(run.table("samples")["cluster"])
     note = f"The heads of vgrefine were chosen in a run that had {len(both):,} of these images."
     return [note] if both else []
-
-
-def notes_on(
-    settings: Grounding, probes: Sequence[Description], questions: Sequence[Question]
-) -> list[str]:
-    """What the user should know about how the records were taken."""
-    on_grid = any("boxes" in (*probe.needs, *probe.wants) for probe in probes)
-    if on_grid and not settings.shapes and any(q.boxes.shape_is_optional for q in questions):
-        return [
-            "The objects have polygons or masks as well as boxes, and their cells were taken from "
-            "the boxes. Add --shapes to take them from the shapes."
-        ]
-    return []

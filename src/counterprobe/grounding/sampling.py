@@ -44,7 +44,7 @@ def as_audited(settings: Grounding, scene: Scene) -> Scene:
         if question.kind == "description":
             return True
         lacks_boxes = settings.require_boxes and (
-            question.absent or question.boxes.fault(scene.size, with_shape=settings.shapes)
+            question.absent or question.boxes.fault(scene.size)
         )
         return bool(question.answers) and not lacks_boxes
 

@@ -272,8 +272,8 @@ class Grounding(ModelSettings, Study):
         ),
     ] = None
     shapes: Annotated[
-        bool, _reading("Take an object's cells from its polygon or mask even if it has a box too.")
-    ] = False
+        bool, _reading("Use an object's polygon or mask. --no-shapes takes its box, if it has one.")
+    ] = True
     masks: Annotated[
         str | Path | None, _reading("A folder of PNG masks, one per image.", "DIR", may_change=True)
     ] = None

@@ -87,6 +87,7 @@ def vgmed(
         question_type=q_type,
         answer_prefix="",
         tiling=False,
+        shapes=False,
         require_boxes=True,
         previews=visualize_limit,
         seed=seed,

@@ -119,12 +119,13 @@ def _boxes(instances: Sequence[Instance], convention: str, size: Size | None) ->
         return replace(boxes, refusal=fault)
     if not any(instance.shape or instance.degrees for instance in instances):
         return boxes
-    optional = all(any(i.box or ()) and not i.degrees for i in instances if i.shape or i.degrees)
+    if not all(any(i.box or ()) and not i.degrees for i in instances if i.shape or i.degrees):
+        boxes = replace(boxes, written=None)
     try:
         shapes = tuple(_shape(instance, convention, size) for instance in instances)
     except Unusable as fault:
         return replace(boxes, refusal=Unusable(*fault.args))
-    return replace(boxes, shapes=shapes, shape_is_optional=optional)
+    return replace(boxes, shapes=shapes)
 
 
 def _shape(instance: Instance, convention: str, size: Size | None) -> Shape:

@@ -69,6 +69,7 @@ def read_benchmark(
     columns: Mapping[str, str] | None = None,
     images: str | Path | None = None,
     boxes: str | None = None,
+    shapes: bool = True,
     masks: str | Path | None = None,
     classes: str | Path | None = None,
     question_type: str | None = None,
@@ -125,6 +126,8 @@ def read_benchmark(
             raise InputError("--classes names the values of masks. Add --masks, or a field 'mask'.")
         if question_type != "attribute" and table.columns("absent_question"):
             questions = list(_with_absent(table, questions))
+    if not shapes:
+        questions = list(map(_without_shapes, questions))
     if described and (layout == "images" or layout not in _WITHOUT_RECORDS):
         questions, warnings = of_records(questions)
     elif layout not in _WITHOUT_RECORDS:
@@ -258,6 +261,11 @@ def _with_absent(table: Table, questions: Iterable[Question]) -> Iterator[Questi
             fields = {name: value for name, value in q.fields.items() if name != "label"}
             absent = Question(q.images, str(text), "no", id=q.id, fields=fields, absent=True)
             yield replace(absent, video=q.video, origin=origin)
+
+
+def _without_shapes(q: Question) -> Question:
+    """A shape that has no box beside it stays."""
+    return q if q.boxes.written is None else replace(q, boxes=replace(q.boxes, shapes=()))
 
 
 def _with_implied_yes(q: Question, question_type: str | None) -> Question:

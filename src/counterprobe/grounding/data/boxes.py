@@ -82,9 +82,7 @@ class Boxes:
     """As `--boxes`, or `inclusive` (xyxy naming the last pixel) or `voc` (that, counted from 1)."""
     declared_size: Size | None = None
     shapes: tuple[Shape, ...] = ()
-    """One for every object, or none."""
-    shape_is_optional: bool = False
-    """The boxes stand by themselves, and the shapes only add detail."""
+    """One for every object, or none. They are used in place of any boxes."""
     refusal: Unusable | None = None
     """Why the record's boxes cannot be placed, such as a rotation of an unknown kind."""
     orientation: int = 1
@@ -101,7 +99,7 @@ class Boxes:
     def within(self, size: Size) -> list[Box]:
         """The edges of the boxes, or of the shapes, clipped to an upright image of this size."""
         stored = self._stored_size(size)
-        if self.has_shape and not self.shape_is_optional:
+        if self.has_shape:
             boxes = [shape.bounds(stored) for shape in self.shapes]
         else:
             boxes = [_fitted(box, self.convention, stored) for box in quadruples(self.written)]
@@ -128,12 +126,9 @@ class Boxes:
         covered = covered[:: -1 if flip else 1, :: -1 if mirror else 1]
         return np.ascontiguousarray(covered.T if swap else covered)
 
-    def fault(self, size: Size, *, with_shape: bool = False) -> Unusable | None:
+    def fault(self, size: Size) -> Unusable | None:
         try:
             self.within(size)
-            if with_shape and self.shape_is_optional:
-                for shape in self.shapes:
-                    shape.bounds(self._stored_size(size))
         except Unusable as fault:
             return Unusable(fault.reason, fault.detail)
         return None

@@ -116,7 +116,7 @@ class Masks:
         try:
             if self.folder is not None:
                 masks = masks or [self._mask_of(question.image)]
-                boxes = replace(boxes, shapes=tuple(masks), shape_is_optional=False, refusal=None)
+                boxes = replace(boxes, written=None, shapes=tuple(masks), refusal=None)
         except Unusable as fault:
             return replace(boxes, refusal=Unusable(*fault.args))
         if not masks or not self._names or all(mask.values for mask in masks):

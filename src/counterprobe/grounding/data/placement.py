@@ -99,7 +99,7 @@ def _outlines(placed: Sequence[tuple[Boxes, Size]]) -> list[tuple[Boxes, Size]]:
     """The boxes around the polygons that stand alone and were read as pixels."""
     outlines = []
     for boxes, size in placed:
-        shapes = () if boxes.shape_is_optional else boxes.shapes
+        shapes = boxes.shapes if boxes.written is None else ()
         drawn = [s for s in shapes if isinstance(s, Polygon) and not (s.scale or s.may_overhang)]
         with suppress(Unusable):
             if around := [polygon.edges(size) for polygon in drawn]:
@@ -138,12 +138,11 @@ def _judged(placed: Sequence[tuple[Boxes, Size]]) -> list[tuple[Boxes, Size, boo
     """The records that have four numbers a box, and whether those fail to fit."""
     judged = []
     for boxes, size in placed:
-        if boxes.shape_is_optional or not boxes.has_shape:
-            fault = boxes.fault(size)
-            if fault is None or fault.reason in _MISFITS:
-                plain = Boxes(boxes.written, boxes.convention)
-                stored = size[::-1] if boxes.orientation >= 5 else size
-                judged.append((plain, stored, fault is not None))
+        fault = replace(boxes, shapes=()).fault(size)
+        if fault is None or fault.reason in _MISFITS:
+            plain = Boxes(boxes.written, boxes.convention)
+            stored = size[::-1] if boxes.orientation >= 5 else size
+            judged.append((plain, stored, fault is not None))
     return judged
 
 

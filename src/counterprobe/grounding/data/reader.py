@@ -258,7 +258,4 @@ def _boxes(table: Table, fields: Fields, image: str, convention: str) -> Boxes:
             shapes.append(written_shape(each, scale))
         elif isinstance(each, str):
             shapes.append(Mask(each, values))
-    if not shapes:
-        return boxes
-    optional = boxes.is_given and not boxes.shapes and not {"polygon", "mask"} & set(table.chosen)
-    return replace(boxes, shapes=tuple(shapes), shape_is_optional=optional)
+    return replace(boxes, shapes=tuple(shapes)) if shapes else boxes

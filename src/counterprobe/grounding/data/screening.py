@@ -128,8 +128,7 @@ def screen(
 ) -> Screened:
     """Sort the questions into scenes and skips.
 
-    `needs` says what each probe needs of a question: `label`, `boxes`, `shape` (boxes, and any
-    polygon or mask beside them) or `answer`.
+    `needs` says what each probe needs of a question: `label`, `boxes` or `answer`.
     """
     name = source_name(source)
     doubts = Doubts(_require_columns(name, questions, needs))
@@ -137,7 +136,7 @@ def screen(
     donor_groups = [v and v.casefold() for v in _values(name, questions, donors_by, "--donors-by")]
     ruled_out = {q.sample: fault for q in questions if (fault := _unaskable(q))}
     shelf = Shelf(_image_folder(as_path(source), images), questions, ruled_out, doubts, frames)
-    uses_boxes = any(needed & {"boxes", "shape"} for needed in needs.values())
+    uses_boxes = any("boxes" in needed for needed in needs.values())
     if uses_boxes:
         questions = _placed(name, questions, shelf, doubts)
     scenes = _scenes(shelf)
@@ -145,7 +144,7 @@ def screen(
     asked, annotated = set(), set()
     of_kind = [{p: n for p, n in needs.items() if ("descriptions" in n) == long} for long in (0, 1)]
     readable = {scene.digest: replace(scene, samples=[], objects=[]) for scene in scenes.values()}
-    about_no_object = {p: n for p, n in of_kind[0].items() if not n & {"label", "boxes", "shape"}}
+    about_no_object = {p: n for p, n in of_kind[0].items() if not n & {"label", "boxes"}}
     for question, donor_group in zip(questions, donor_groups, strict=True):
         if fault := shelf.fault(question):
             skips.append(skip(question, fault))
@@ -300,10 +299,7 @@ def _require_columns(
         if readable
         and not any(_has(q, need) or (q.fault and need == "answer" and q.choices) for q in readable)
     }
-    lacks = {
-        probe: sorted({"boxes" if need == "shape" else need for need in needed} & absent)
-        for probe, needed in needs.items()
-    }
+    lacks = {probe: sorted(needed & absent) for probe, needed in needs.items()}
     warnings = []
     for probe, lacking in lacks.items():
         if lacking:
@@ -323,8 +319,8 @@ def _faults(
     question: Question, size: Size, needs: Mapping[str, Set[str]]
 ) -> dict[str, Unusable | None]:
     def check(need: str) -> Unusable | None:
-        if need in ("boxes", "shape"):
-            return question.boxes.fault(size, with_shape=need == "shape")
+        if need == "boxes":
+            return question.boxes.fault(size)
         if not _has(question, need):
             return Unusable("missing_field", f"The record has no text in {need!r}.")
         if need == "label" and not find_label(question.text, question.label):
@@ -332,7 +328,7 @@ def _faults(
         return None
 
     wanted = {need for needed in needs.values() for need in needed}
-    found = {need: check(need) for need in ("boxes", "shape", "label", "answer") if need in wanted}
+    found = {need: check(need) for need in ("boxes", "label", "answer") if need in wanted}
     return {
         probe: next((fault for need, fault in found.items() if fault and need in needed), None)
         for probe, needed in needs.items()

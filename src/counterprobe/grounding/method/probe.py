@@ -19,7 +19,7 @@ from counterprobe.inputs.user_code import describe_failure
 NEEDS = {
     "label": {"label"},
     "boxes": {"boxes", "grid"},
-    "pixels": {"boxes", "shape"},
+    "pixels": {"boxes"},
     "answer": {"answer"},
     "donors": {"answer", "donors"},
     "choices": {"answer", "choices"},
