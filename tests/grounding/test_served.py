@@ -33,6 +33,7 @@ from counterprobe.grounding.data.shown import Clip
 from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.runner import Message, Request
 from counterprobe.grounding.served import connection
+from counterprobe.grounding.served.chat import GREETING
 from counterprobe.grounding.served.replies import Completion, Reply
 from counterprobe.grounding.served.runner import ServedModel
 from tests.grounding.mock_server import MockServer, completion, sees_red
@@ -374,6 +375,21 @@ def test_a_server_that_comes_back_with_other_weights_stops_the_run(serve, audit,
     assert scores.abs().to_numpy() == pytest.approx(math.log(8))
     scores = audit(serve(), half_red(text="Is there red in {}?")).table("answer_scores")["score"]
     assert scores.abs().to_numpy() == pytest.approx(math.log(8))
+
+
+@pytest.mark.parametrize("failure", [None, (400, "No model is loaded")])
+def test_a_server_that_goes_away_while_it_is_checked_again_is_no_wrong_address(
+    serve, audit, failure
+):
+    served = count()
+
+    def answers(asked):
+        if (number := next(served)) == 60:
+            return None
+        return failure if number > 60 and asked.text == GREETING else sees_red(asked)
+
+    with pytest.raises(RunError, match=r"stopped answering .* repeat the command"):
+        audit(serve(answers), half_red(text="Is there red in {}?"), concurrency=1)
 
 
 def test_several_images_are_audited(serve, audit):

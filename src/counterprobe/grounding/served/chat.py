@@ -66,8 +66,8 @@ def content_of(text: str, urls: Sequence[str], *, marked: bool = True) -> Conten
 class Chat:
     """One model on one server. `greet` comes before any question."""
 
-    def __init__(self, address: str, name: str, usage: Counter[str]) -> None:
-        self.connection, self.name, self.usage = Connection(address), name, usage
+    def __init__(self, connection: Connection, name: str, usage: Counter[str]) -> None:
+        self.connection, self.name, self.usage = connection, name, usage
         self.options: dict[str, Any] = {}
         self.answers_as = ""
         self._counting, self._greeting = threading.Lock(), content_of(GREETING, [_RED])

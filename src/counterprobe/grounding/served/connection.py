@@ -127,7 +127,7 @@ class Connection:
             )
         if not (failure.status or self._answered):
             return InputError(f"{server} cannot be reached ({failure}). Start it, or fix --server.")
-        if failure.may_pass or not hint:
+        if failure.may_pass or self._answered:
             return RunError(f"{server} has stopped answering ({failure}). {_RESUME}")
         return InputError(f"{server} refuses a plain question about an image ({failure}). {hint}")
 

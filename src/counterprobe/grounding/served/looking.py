@@ -16,12 +16,13 @@ from counterprobe.grounding.method.edits import GREY
 from counterprobe.grounding.method.looking import Measures, painted_tiles, words_of
 from counterprobe.grounding.method.matching import said_first
 from counterprobe.grounding.served.chat import SHORT, Chat, content_of, data_url
+from counterprobe.grounding.served.connection import Connection
 from counterprobe.grounding.served.replies import Reply
 from counterprobe.grounding.settings import LookSettings
 
 
 def look_at(name: str, image: Image.Image, question: str, settings: LookSettings) -> Measures:
-    chat = Chat(settings.server or "", name, Counter())
+    chat = Chat(Connection(settings.server or ""), name, Counter())
     with ExitStack() as stack:
         pool = ThreadPoolExecutor(settings.concurrency or chat.concurrency)
         stack.callback(pool.shutdown, wait=False, cancel_futures=True)

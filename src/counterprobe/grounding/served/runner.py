@@ -5,7 +5,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
 from itertools import islice
@@ -29,6 +29,7 @@ from counterprobe.grounding.method.runner import (
 )
 from counterprobe.grounding.served import checks
 from counterprobe.grounding.served.chat import LONG, SHORT, Chat, content_of, data_url
+from counterprobe.grounding.served.connection import Connection
 from counterprobe.grounding.served.dispatch import Call, Dispatcher
 from counterprobe.grounding.served.replies import Reply
 from counterprobe.grounding.settings import Grounding
@@ -87,7 +88,7 @@ class ServedModel:
 
     @cached_property
     def _chat(self) -> Chat:
-        return Chat(self.address, self.name, self._usage)
+        return Chat(Connection(self.address), self.name, self._usage)
 
     @cached_property
     def _greeting(self) -> Reply:
@@ -210,9 +211,9 @@ class ServedModel:
         finally:
             self._turn.acquire()
         if self._chat.connection.was_away:
-            chat = Chat(self.address, self.name, self._usage)
-            with closing(chat.connection):
-                checks.require_same(self.facts["server"], chat, [chat.greet()])
+            # Over the same connection, which knows that the address is right.
+            chat = Chat(self._chat.connection, self.name, self._usage)
+            checks.require_same(self.facts["server"], chat, [chat.greet()])
             self._chat.connection.was_away = False
         self.facts["usage"] = dict(self._usage)
         by_image: dict[Hashable, dict[str, Reply | Unusable]] = defaultdict(dict)
