@@ -169,7 +169,8 @@ def test_crossed_is_the_mean_of_the_four_drops(study, go, records):
     scores = scores_of(run, "crossed").pivot(index="sample", columns="variant", values="score")
     asked, other = scores["clean"] - scores["target"], scores["clean"] - scores["control"]
     assert run.findings["crossed"].effect == pytest.approx((asked.sum() - other.sum()) / 2 / 7)
-    cells = [json.loads((run.path / f"previews/{n:06d}.json").read_text())["cells"] for n in (0, 8)]
+    previews = [json.loads((run.path / f"previews/{n:06d}.json").read_text()) for n in (0, 8)]
+    cells = [preview["shown"][0]["cells"] for preview in previews]
     assert cells[0] == cells[1][::-1]
     assert set(cells[0][0]).isdisjoint(cells[0][1])
 

@@ -82,7 +82,7 @@ class StoredRun:
 
     @property
     def summary(self) -> dict[str, Any]:
-        stored = self._read_json(SUMMARY)
+        stored = migrate.summary(self._read_json(SUMMARY))
         return stored | {"warnings": public(stored["warnings"], self._paths)}
 
     @property
@@ -114,7 +114,8 @@ class StoredRun:
             file.iter_batches(columns=columns) if file.metadata.num_rows else [file.read(columns)]
         )
         for batch in batches:
-            yield batch.to_pandas()
+            rows = batch.to_pandas()
+            yield rows if columns else migrate.table(self.manifest, name, rows)
 
     def results(self, stage: str) -> Iterator[Result]:
         """A stage's stored results, in order of key. A complete run may no longer keep them."""

@@ -136,10 +136,37 @@ def _probe(name: str, settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def summary(stored: dict[str, Any]) -> dict[str, Any]:
+    """An old finding does not say which verdict is good news. In grounding, `above` was."""
+    if not is_old(stored) or stored["study"] != "grounding":
+        return stored
+    findings = {name: finding | {"good": "above"} for name, finding in stored["findings"].items()}
+    return stored | {"findings": findings}
+
+
+def preview(stored: dict[str, Any]) -> dict[str, Any]:
+    """Old previews have masks beside `shown`. The first layout has only those, and no probe."""
+    masks = {key: stored.pop(key) for key in ("words", "cells", "shifted") if key in stored}
+    unnamed = {"probe": "", "path": None, "partner": None, "pictures": {}}
+    return {"shown": [unnamed | masks]} | stored
+
+
+def require_fields(stored: dict[str, Any], folder: Path, by: str) -> None:
+    if is_old(stored):
+        raise InputError(
+            f"{folder} was written by a release that did not store the records' other fields. "
+            f"Run the study again with --by {by} and another --out."
+        )
+
+
 def table(stored: dict[str, Any], name: str, rows: pd.DataFrame) -> pd.DataFrame:
-    """The first layout did not score answers, and has only the first token to go by."""
-    if name != "samples" or "first_token" not in rows or "correct" in rows or not is_old(stored):
+    if not is_old(stored) or stored["study"] != "grounding":
         return rows
+    if name in ("samples", "clean_answers", "answer_scores") and "unmatched" not in rows:
+        rows = rows.assign(unmatched=None)
+    if name != "samples" or "first_token" not in rows or "correct" in rows:
+        return rows
+    # The first layout did not score answers, and has only the first token to go by.
     words = rows["expected"].str.casefold().str.extract(r"^\W*(\w*)\s*(?:[,.!;]|$)")[0]
     yes, no = words.isin(["", "yes", "y", "true", "1"]), words.isin(["no", "n", "false", "0"])
     closed = (yes | no) & (stored["settings"]["question_type"] != "attribute")
