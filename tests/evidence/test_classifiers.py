@@ -9,7 +9,8 @@ import transformers as hf
 import counterprobe
 from counterprobe import InputError
 from counterprobe.evidence import Evidence
-from counterprobe.evidence.data.raw import in_classes_of_model, read_raw
+from counterprobe.evidence.data.classes import in_classes_of_model
+from counterprobe.evidence.data.raw import read_raw
 from counterprobe.evidence.model.classifiers import classification, classifier_source, without_words
 from counterprobe.evidence.results.wording import CONTEXT
 from counterprobe.inputs.audio import read_sound
@@ -117,7 +118,7 @@ def test_labels_become_the_models_classes(encoders, given, labels):
 
 
 def in_classes(tmp_path, lines, known):
-    return in_classes_of_model(read_raw(table(tmp_path, lines), "text", None)[0], known, "m")
+    return in_classes_of_model(read_raw(table(tmp_path, lines), "text", None), known, "m")
 
 
 def test_a_test_split_without_labels_in_a_table(tmp_path):
@@ -136,8 +137,22 @@ def test_signed_whole_numbers_are_the_intensity_of_a_model_with_one_output(tmp_p
     assert [(s.label, s.intensity) for s in data.samples] == [(None, -2), (None, 0), (None, 3)]
 
 
+def test_a_row_of_totals_is_no_class_and_a_full_stop_no_other_split(tmp_path):
+    lines = "id,text,label,split\na,x,1,Train.\nb,y,2,test\nTotal,,3,\n"
+    data = in_classes(tmp_path, lines, ["negative", "positive"])
+    assert [(s.label, s.split) for s in data.samples] == [(0, "train"), (1, "test"), (None, "")]
+
+
+@pytest.mark.parametrize("second", ["text_pair", "Sentence 2", "question"])
+def test_half_of_a_pair_of_texts_is_classified_only_on_request(tmp_path, second):
+    path = table(tmp_path, f"text,{second}\ngood,bad\n")
+    with pytest.raises(InputError, match=r"pairs of texts.*--column text=NAME"):
+        read_raw(path, "text", None)
+    assert read_raw(path, "text", None, {"text": second}).samples[0].transcript == "bad"
+
+
 def test_a_row_without_an_id_takes_no_other_rows(tmp_path):
-    data = read_raw(table(tmp_path, "id,text\n1,a\n,b\n"), "text", None)[0]
+    data = read_raw(table(tmp_path, "id,text\n1,a\n,b\n"), "text", None)
     assert [sample.id for sample in data.samples] == ["1", "row-1"]
 
 

@@ -159,6 +159,14 @@ def test_labels_as_a_spreadsheet_saves_them(folder):
     assert [(s.intensity, s.cluster) for s in data.samples] == [(0.5, ""), (-2, "")]
 
 
+def test_a_linked_folder_is_read_once(folder):
+    record(folder / "elsewhere/d.wav", beep(0, 0.1, seconds=0.2))
+    (folder / "clips/more").symlink_to(folder / "elsewhere")
+    (folder / "elsewhere/back").symlink_to(folder / "clips")
+    ids = [sample.id for sample in read_raw(folder / "clips", "audio", None).samples]
+    assert ids == ["a", "b", "c", "more/d"]
+
+
 def test_mmsas_table_opens_as_published(tmp_path):
     lines = ["video_id,clip_id,text,label,label_T,annotation,mode"]
     for video, clip, label, mode in [
@@ -196,8 +204,9 @@ def test_meld_opens_as_published_and_says_which_labels_it_took(tmp_path):
     other = read_dataset(done.path, columns={"label": "Sentiment"})
     assert [(s.label, s.cluster) for s in other.samples] == [(1, "0"), (0, "0"), (0, "1")]
     for classes, count in [(["joy", "anger"], 3), (["NEGATIVE", "POSITIVE"], 2)]:
-        data, texts = read_raw(tmp_path / "labels.csv", "text", None, classes=classes)
-        assert (data.layout, len(data.class_names), texts[2]) == ("meld", count, "a film")
+        data = read_raw(tmp_path / "labels.csv", "text", None, classes=classes)
+        assert (data.layout, len(data.class_names)) == ("meld", count)
+        assert data.samples[2].transcript == "a film"
     with pytest.raises(InputError, match="sentiment and emotion could each be the label"):
         extract(tmp_path, labels=MELD, layout="table", columns={"id": "Sr No."})
 

@@ -1,20 +1,16 @@
 import json
-import os
 import shutil
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from torch import get_num_threads
 
 from counterprobe import InputError
 from counterprobe.evidence import explain, load_checkpoint, read_dataset, train
 from counterprobe.evidence.method.metrics import majority_baseline, performance
+from counterprobe.evidence.model.epochs import Trainer
 from counterprobe.evidence.model.training import split_for_training
 from tests.evidence.cases import SIZES, save
 
@@ -114,28 +110,20 @@ def test_a_checkpoint_of_format_1_knows_only_its_file_and_split(tmp_path):
     assert [checkpoint.has_learnt(sample, "other") for sample in samples] == [True, False, False]
 
 
-def test_a_killed_training_resumes_to_the_same_weights(tmp_path):
-    data = labelled(tmp_path / "d.npz")
-    command = [
-        sys.executable,
-        "-m",
-        "counterprobe",
-        "train",
-        data,
-        "--model",
-        "mofe",
-        "--bins",
-        "6",
-    ]
-    command += ["--epochs", "25", "--patience", "25", "--out", tmp_path / "killed"]
-    # Another thread count sums in another order.
-    env = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(get_num_threads()))
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL, env=env) as process:
-        while process.poll() is None and not (tmp_path / "killed/progress.safetensors").exists():
-            time.sleep(0.01)
-        process.kill()
+def test_a_stopped_training_resumes_to_the_same_weights(tmp_path, monkeypatch):
+    data, store = labelled(tmp_path / "d.npz"), Trainer._store
+    settings = {"model": "mofe", "bins": 6, "epochs": 6, "patience": 6}
+
+    def stopped(trainer):
+        if len(trainer.losses) == 4:
+            raise KeyboardInterrupt
+        store(trainer)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trainer, "_store", stopped)
+        train(data, tmp_path / "killed", **settings)
+    assert (tmp_path / "killed/progress.safetensors").exists()
     assert not (tmp_path / "killed/checkpoint.json").exists()
-    settings = {"model": "mofe", "bins": 6, "epochs": 25, "patience": 25}
     with pytest.raises(InputError, match="seed was 0, now 1"):
         train(data, tmp_path / "killed", seed=1, **settings)
     resumed, afresh = (train(data, tmp_path / name, **settings) for name in ("killed", "new"))

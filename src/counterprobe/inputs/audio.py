@@ -20,9 +20,13 @@ _CANCELLED = 0.01
 class Undecodable(InputError):
     """This one recording cannot be used, and the others can go on."""
 
+    reason = "undecodable"
+
 
 class TooLong(Undecodable):
     """It lasts longer than its reader allows."""
+
+    reason = "too_long"
 
 
 @contextmanager

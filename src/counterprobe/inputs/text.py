@@ -77,9 +77,12 @@ def require_unicode(text: str, path: object, place: str) -> None:
 
 def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     """Those at any depth. A name that starts with a dot is a system's own, as macOS leaves them."""
-    found = []
-    for inner, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+    found, walked = [], set()
+    for inner, folders, names in os.walk(folder, followlinks=True):
+        # A link may lead back up.
+        walked.add(Path(inner).resolve())
+        visible = (name for name in folders if not name.startswith((".", "__MACOSX")))
+        folders[:] = [name for name in visible if Path(inner, name).resolve() not in walked]
         wanted = (name for name in names if name.lower().endswith(suffixes))
         found += [Path(inner, name) for name in wanted if not name.startswith(".")]
     return sorted(found)

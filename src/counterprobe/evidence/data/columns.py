@@ -1,14 +1,18 @@
 """Which column or key holds which field. A spelling or the user settles it, and never a guess."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from counterprobe.arrays import Array
+from counterprobe.arrays import Array, Floats
 from counterprobe.errors import InputError
+from counterprobe.evidence.data.samples import Fault
 from counterprobe.inputs.records import field_name
 from counterprobe.report import listed
 
@@ -28,13 +32,15 @@ SPELLINGS = {
     "split": ("split", "splits"),
     **{key: (key,) for key in ("raw_text", "words", "duration", "cluster")},
 }
+# What pandas, R and spreadsheets write for a missing value.
+MISSING = {"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL"}
 _LABEL_LIKE = "label|target|emotion|sentiment|category|(^|[.])(y|class(es)?|ratings?)$"
 _RIVAL = "labels?|y|targets?|class|emotion|sentiment|category"
 _SPLIT_LIKE = "split|fold|partition|^(mode|set|subset)$"
 _NO_MODALITY = "(^|_)(labels?|targets?|y|masks?|logits|time(stamp)?s|intervals)$"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     """Columns with one entry per sample: a whole file, or one of its splits."""
 
@@ -49,6 +55,54 @@ class Block:
     sources: Mapping[str, str] = field(default_factory=dict)
     """The file's own names for our keys."""
     notes: list[str] = field(default_factory=list)
+    faults: Mapping[int, Fault] = field(default_factory=dict)
+    size: int = 0
+    """The number of samples, which is counted once the modalities are known."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One sample's part of a block."""
+
+    block: Block
+    index: int
+
+    def numbers(self, key: str) -> Floats | None:
+        """A single number serves every sample."""
+        if (column := self.block.columns.get(key)) is None:
+            return None
+        try:
+            return np.asarray(column.reshape(()) if column.size == 1 else column[self.index], float)
+        except (TypeError, ValueError):
+            raise self.error(f"{key} is not a number. Store it as numbers.") from None
+
+    def texts(self, key: str) -> list[str]:
+        column = self.block.columns.get(key)
+        return [] if column is None else [as_text(cell) for cell in np.ravel(column[self.index])]
+
+    def error(self, message: str) -> InputError:
+        where = "" if self.block.name else f", sample {self.index}"
+        return InputError(f"{self.block.place}{where}: {message}")
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "" if not isinstance(value, str) and pd.isna(value) is True else str(value)
+
+
+def as_name(value: Any) -> str:
+    """One spelling of accents, wide letters and spaces."""
+    return unicodedata.normalize("NFKC", as_text(value)).strip()
+
+
+def whole_number(name: str) -> str:
+    """pandas turns the id 7 into 7.0 where another is missing."""
+    return re.sub(r"^(\d+)\.0+$", r"\1", name)
+
+
+def all_columns(blocks: Sequence[Block]) -> dict[str, Array]:
+    return {key: array for block in blocks for key, array in block.columns.items()}
 
 
 def our_key(key: str) -> str:
@@ -137,7 +191,7 @@ def _spelt(place: str, columns: Mapping[str, Array], key: str, names: Sequence[s
 
 def unread_notes(blocks: Sequence[Block], modalities: Collection[str], split: bool) -> list[str]:
     """For columns that look as if they were meant to be read. `split`: the samples have splits."""
-    columns = {key: array for block in blocks for key, array in block.columns.items()}
+    columns = all_columns(blocks)
     labels = [blocks[0].sources.get(key, key) for key in LABELS if key in columns]
     unpadded = "text_bert" not in columns and any(f"{m}_lengths" not in columns for m in modalities)
     notes = []

@@ -30,17 +30,16 @@ def find_clusters(
     Crossed ones would join nearly all, and then the one with the largest clusters is used.
     """
     if "cluster" in fields:
-        return list(fields["cluster"]), ["cluster"] * any(fields["cluster"])
-    columns = {
-        name: own
-        for name, own in fields.items()
-        # One speaker for all ties no samples together more than others.
-        if _TOGETHER.fullmatch(name) and len({*own} - {""}) > ("video" not in name)
-    }
+        return list(fields["cluster"]), ["cluster"] if any(fields["cluster"]) else []
+    columns = {}
+    for name in filter(_TOGETHER.fullmatch, fields):
+        # One speaker for all ties no samples together more than others. One video does.
+        if len(set(fields[name]) - {""}) >= (1 if "video" in name else 2):
+            columns[name] = fields[name]
     # Beside its subjects, a group is a condition: patients and controls.
     columns = {name: own for name, own in columns.items() if "group" not in name} or columns
     videos = [
-        clip[1] or clip[2] or "" if (clip := _CLIP_OF_VIDEO.fullmatch(i)) else "" for i in ids
+        "".join(clip.groups("")) if clip else "" for clip in map(_CLIP_OF_VIDEO.fullmatch, ids)
     ]
     if any(videos) and not all(columns.get("video_id", [""])):
         columns["id"] = videos

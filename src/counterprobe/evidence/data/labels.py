@@ -1,24 +1,20 @@
 """Class and intensity labels. A column is read as a whole, and refused if it has two readings."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from counterprobe.arrays import Array, Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.data.columns import LABELS, Block, is_one_hot
+from counterprobe.evidence.data.columns import LABELS, MISSING, Block, as_name, as_text, is_one_hot
 from counterprobe.evidence.data.layouts import some
 from counterprobe.evidence.settings import MOST_CLASSES
 from counterprobe.report import counted
 
-# What pandas, R and spreadsheets write for a missing value.
-MISSING = {"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL"}
 # With a decimal point and commas between thousands, and the other way round.
 _NOTATIONS = {
     mark: re.compile(
@@ -49,100 +45,76 @@ class Labels:
     """The file gives the classes no order."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Column:
     place: str
     name: str
-    texts: list[str]
-    numbers: Floats | None
+    notes: list[str]
+    is_stated: bool
+    """Its key or the user says what it holds, so nothing is open to doubt."""
+    texts: list[str] = field(default_factory=list)
+    numbers: Floats | None = None
     """None if there is a name among them."""
-    stored_as: set[str]
+    stored_as: set[str] = field(default_factory=set)
     """NumPy's kinds, and `hot` for the positions of one-hot rows."""
 
     @property
-    def found(self) -> Floats:
+    def distinct(self) -> Floats:
         return np.unique([] if self.numbers is None else self.numbers[np.isfinite(self.numbers)])
 
     def fault(self, message: str) -> InputError:
         return InputError(f"{self.place}: {self.name} {message.replace('=NAME', f'={self.name}')}.")
 
 
-def as_text(value: Any) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return "" if not isinstance(value, str) and pd.isna(value) is True else str(value)
-
-
-def as_name(value: Any) -> str:
-    """One spelling of accents, wide letters and spaces."""
-    return unicodedata.normalize("NFKC", as_text(value)).strip()
-
-
-def whole_number(name: str) -> str:
-    """pandas turns the id 7 into 7.0 where another is missing."""
-    return re.sub(r"^(\d+)\.0+$", r"\1", name)
-
-
-def read_labels(
-    blocks: Sequence[Block], counts: Sequence[int], splits: Sequence[str], notes: list[str]
-) -> Labels:
-    """`counts` are the blocks' numbers of samples, and `splits` has each sample's."""
+def read_labels(blocks: Sequence[Block], splits: Sequence[str], notes: list[str]) -> Labels:
+    """`splits` has each sample's."""
     stated = [b for b in blocks if "class_names" in b.columns]
     lists = {tuple(map(as_text, block.columns["class_names"].flat)) for block in stated}
-    if len(lists) > 1 or len(names := next(iter(lists), ())) > len(set(names)):
+    names = next(iter(lists), ())
+    if len(lists) > 1 or len(names) > len(set(names)):
         raise InputError(
             f"{stated[-1].place}: class_names has a name twice, or differs between the samples. "
             "List each class once, in the order of their numbers."
         )
-    plain, classes, amounts = (_column(blocks, counts, splits, k, names, notes) for k in LABELS)
+    plain, classes, amounts = (_column(blocks, splits, key, names, notes) for key in LABELS)
     if plain and not (classes and amounts):
-        is_class = _are_classes(plain, bool(names and not classes), blocks[0].layout, amounts)
-        classes, amounts = (classes or plain, amounts) if is_class else (classes, amounts or plain)
+        if _are_classes(plain, bool(names and not classes), blocks[0].layout, amounts):
+            classes = classes or plain
+        else:
+            amounts = amounts or plain
     if plain and plain is not classes and plain is not amounts:
         notes.append(f"{plain.name} is not read. To use it, give --column label={plain.name}.")
-    labels = Labels(*np.full((2, sum(counts)), np.nan))
-    if amounts:
-        if amounts.numbers is None:
-            word = next(t for t in amounts.texts if t not in MISSING and _number(t) is None)
-            raise amounts.fault(f"must be numbers, or NaN for unknown, not {word!r}")
-        labels = replace(labels, intensities=amounts.numbers)
+    unknown = np.full(len(splits), np.nan)
+    intensities = _intensities(amounts) if amounts else unknown
     if not classes:
-        return labels
+        return Labels(unknown, intensities)
     # `features` numbers the classes itself, and has only their names to order them by.
-    if is_ours := "made_with" in blocks[0].columns and classes is not plain:
-        classes = replace(classes, stored_as={"hot"})
-    spelt = names and not classes.stored_as & {*"biuf", "hot"} and {*classes.texts} - MISSING
-    if classes.numbers is None or (spelt and spelt <= set(names)):
-        numbers, found = _by_name(classes, names, classes is plain, notes)
-    else:
-        numbers, found = _by_number(classes, names, classes is plain, notes)
+    if is_ours := "made_with" in blocks[0].columns and classes.is_stated:
+        classes.stored_as = {"hot"}
+    numbers, found = (_by_name if _are_names(classes, names) else _by_number)(classes, names)
     if (count := max(len(found), int(np.nanmax(numbers, initial=0)) + 1)) > MOST_CLASSES:
         raise classes.fault(
             f"has {count:,} classes, past the limit of {MOST_CLASSES:,} classes. Number them "
             "from 0, or read them as amounts with --column intensity=NAME"
         )
-    is_sorted = (is_ours or not names) and list(found) == sorted(found)
     # MMSA's classes 0, 1 and 2 are the intensity's sign. Others borrow its layout.
-    is_mmsa = blocks[0].layout == "mmsa" and classes is not plain and not found and count == 3
-    if is_mmsa and not ((numbers - 1) * labels.intensities < 0).any():
-        return Labels(numbers, labels.intensities, ("negative", "neutral", "positive"))
-    return Labels(numbers, labels.intensities, found, is_sorted and None in map(_number, found))
+    is_mmsa = blocks[0].layout == "mmsa" and classes.is_stated and not found and count == 3
+    if is_mmsa and not ((numbers - 1) * intensities < 0).any():
+        return Labels(numbers, intensities, ("negative", "neutral", "positive"))
+    is_sorted = (is_ours or not names) and list(found) == sorted(found)
+    return Labels(numbers, intensities, found, is_sorted and None in map(_number, found))
 
 
 def _column(
-    blocks: Sequence[Block],
-    counts: Sequence[int],
-    splits: Sequence[str],
-    key: str,
-    names: Sequence[str],
-    notes: list[str],
+    blocks: Sequence[Block], splits: Sequence[str], key: str, names: Sequence[str], notes: list[str]
 ) -> _Column | None:
-    if not (own := [b for b in blocks if key in b.columns and b.columns[key].size]):
+    first = next((b for b in blocks if key in b.columns and b.columns[key].size), None)
+    if first is None:
         return None
-    column = _Column(own[0].place, own[0].sources.get(key, key), [], None, set())
-    for block, count in zip(blocks, counts, strict=True):
-        if key not in block.columns or not count:
-            column.texts.extend([""] * count)
+    column = _Column(first.place, first.sources.get(key, key), notes, key != "labels")
+    for block in blocks:
+        if key not in block.columns or not block.size:
+            column.texts += [""] * block.size
             continue
         rows = _rows(block.columns[key], column)
         size, kind = rows.shape[1], str(rows.dtype.kind)
@@ -155,21 +127,39 @@ def _column(
         elif size > 1:
             raise _several(column, size)
         column.stored_as.add(kind)
-        cells = rows[:, 0].tolist()
-        column.texts.extend(as_name(int(v) if isinstance(v, bool) else v) for v in cells)
-    if (values := _numbers(column)) is None:
-        return column
+        column.texts += [as_name(int(v) if isinstance(v, bool) else v) for v in rows[:, 0].tolist()]
+    if (values := _numbers(column)) is not None:
+        column.numbers = _without_marks(values, np.array(splits), notes)
+    return column
+
+
+def _without_marks(values: Floats, splits: Array, notes: list[str]) -> Floats:
+    """With NaN in place of the numbers that stand for an unknown label."""
     # Among values such as decibels, -100 is a value.
-    unknown = (values == _IGNORED) & ((values == _IGNORED) | ~(values < _IGNORED / 10)).all()
+    unknown = (values == _IGNORED) & ~(values[values != _IGNORED] < _IGNORED / 10).any()
     # -1 is unknown where it fills a split and is in no other, unless each split is one class.
     marked, known = values == -1, ~unknown & ~np.isnan(values)
-    fills = np.isin(splits, np.array(splits)[marked])
-    others = pd.Series(values[known & ~fills]).groupby(np.array(splits)[known & ~fills]).nunique()
-    unknown |= marked & (marked.sum() > 1 and marked[fills & known].all() and others.max() != 1)
+    beside = np.isin(splits, splits[marked])
+    classes_by_split = pd.Series(values[known & ~beside]).groupby(splits[known & ~beside]).nunique()
+    if marked.sum() > 1 and marked[beside & known].all() and classes_by_split.max() != 1:
+        unknown |= marked
     if unknown.any():
-        count_of = counted(int(unknown.sum()), "sample")
-        notes.append(f"The label {values[unknown][0]:.0f} was read as unknown, in {count_of}.")
-    return replace(column, numbers=np.where(unknown, np.nan, values))
+        count = counted(int(unknown.sum()), "sample")
+        notes.append(f"The label {values[unknown][0]:.0f} was read as unknown, in {count}.")
+    return np.where(unknown, np.nan, values)
+
+
+def _intensities(column: _Column) -> Floats:
+    if column.numbers is None:
+        word = next(text for text in column.texts if text not in MISSING and _number(text) is None)
+        raise column.fault(f"must be numbers, or NaN for unknown, not {word!r}")
+    return column.numbers
+
+
+def _are_names(column: _Column, names: Sequence[str]) -> bool:
+    """Digits are names too where they are text, and spelt as in `names`."""
+    texts, is_text = set(column.texts) - MISSING, not column.stored_as & {*"biuf", "hot"}
+    return column.numbers is None or (is_text and bool(texts) and texts <= set(names))
 
 
 def _rows(values: Array, column: _Column) -> Array:
@@ -229,7 +219,7 @@ def _numbers(column: _Column) -> Floats | None:
 
 
 def _are_classes(column: _Column, named: bool, layout: str, amounts: _Column | None) -> bool:
-    found = column.found
+    found = column.distinct
     if (found % 1).any():
         return named and not column.stored_as & {"f", "O"}
     if named or amounts or "f" not in column.stored_as or {*found} <= {0, 1} or {*found} == {-1, 1}:
@@ -242,20 +232,18 @@ def _are_classes(column: _Column, named: bool, layout: str, amounts: _Column | N
     )
 
 
-def _by_name(
-    column: _Column, names: tuple[str, ...], open_to_doubt: bool, notes: list[str]
-) -> tuple[Floats, tuple[str, ...]]:
+def _by_name(column: _Column, names: tuple[str, ...]) -> tuple[Floats, tuple[str, ...]]:
     counts = Counter(column.texts)
     used = sorted(set(counts) - (MISSING - set(names)), key=lambda text: (counts[text], text))
     # The activity between two labelled ones is often called null, and a region NA.
     if marks := sorted({*counts} - {*used, "", "nan", "NaN", "<NA>"}):
         count = counted(counts[marks[0]], "sample")
         remedy = "If it is a class, list the classes under class_names"
-        notes.append(f"The label {marks[0]!r} was read as unknown, in {count}. {remedy}.")
+        column.notes.append(f"The label {marks[0]!r} was read as unknown, in {count}. {remedy}.")
     if not names:
         words = [text for text in used if _number(text) is None]
         lone = len(words) == 1 < len(used) - 1 or any((_number(text) or 0) % 1 for text in used)
-        if column.stored_as & {*"biu"} or (open_to_doubt and lone):
+        if column.stored_as & {*"biu"} or (lone and not column.is_stated):
             raise column.fault(
                 f"mixes numbers with text such as {words[0]!r}. {_UNKNOWN_REMEDY}. If all are "
                 "names of classes, store them as text and give --column class=NAME"
@@ -263,7 +251,7 @@ def _by_name(
         # The commonest spelling stands for the class.
         names = tuple(sorted({_folded(text): text for text in used}.values()))
         if variants := sorted(map(repr, set(used) - set(names))):
-            notes.append(
+            column.notes.append(
                 f"Labels that differ in capitals or a full stop are one class ({some(variants)}). "
                 "To keep them apart, list the classes under class_names."
             )
@@ -280,11 +268,9 @@ def _folded(name: str) -> str:
     return name.casefold().removesuffix(".") if len(name) > 2 else name
 
 
-def _by_number(
-    column: _Column, names: tuple[str, ...], open_to_doubt: bool, notes: list[str]
-) -> tuple[Floats, tuple[str, ...]]:
+def _by_number(column: _Column, names: tuple[str, ...]) -> tuple[Floats, tuple[str, ...]]:
     """Numbers that do not start at 0 are names, which the predictor's classes must then fit."""
-    values, found = column.numbers, column.found
+    values, found = column.numbers, column.distinct
     assert values is not None
     if (found % 1).any() or np.isinf(values).any():
         raise column.fault("holds numbers that are not whole. Give --column intensity=NAME")
@@ -301,7 +287,7 @@ def _by_number(
         return np.array([positions.get(value, np.nan) for value in values]), names
     # A signed scale has about as much on each side of 0, and a mark for unknown stands alone.
     lone = (found < 0).sum() == 1 and ((low == -1 and high > 1) or (low <= -9 and 0 < high < -low))
-    far = open_to_doubt and high in _PLACEHOLDERS and (found[:-1] < high / 2).all() and high > low
+    far = not column.is_stated and high in _PLACEHOLDERS and low < high and found[-2] < high / 2
     if (lone or far) and not (names and high - low == len(names) - 1):
         raise column.fault(
             f"{span}, where {low if lone else high:.0f} could be a class or mean unknown. "
@@ -310,11 +296,11 @@ def _by_number(
         )
     if names and low > 0 and high == len(names):
         return values - 1, names
-    if low == 0 or (low > 0 and not (open_to_doubt and (names or len(found) > 1))):
+    if low == 0 or (low > 0 and (column.is_stated or (low == high and not names))):
         if high >= len(names) > 0:
             raise column.fault(f"{span}, past the end of class_names. Number the classes from 0")
         if low > 0 and not names and len(values) > 1:
-            notes.append("No sample has class 0, so class 1 is taken as the second logit.")
+            column.notes.append("No sample has class 0, so class 1 is taken as the second logit.")
         return values, names
     if names and len(names) != len(found):
         raise column.fault(
@@ -323,7 +309,7 @@ def _by_number(
         )
     own = tuple(f"{value:.0f}" for value in found)
     remedy = f"If they count from 0, give --column class={column.name}" if low > 0 else ""
-    notes.append(
+    column.notes.append(
         f"The labels {some(own)} were read as all the classes, in this order. "
         f"{remedy or _UNKNOWN_REMEDY}."
     )

@@ -24,6 +24,7 @@ from counterprobe.evidence.data.columns import (
     SUFFIXES,
     USUAL_MODALITIES,
     Block,
+    all_columns,
     column_at,
     is_features,
     our_key,
@@ -50,7 +51,7 @@ Arrays = dict[str, Array]
 
 
 def split_name(name: str) -> str:
-    plain = name.strip().lower()
+    plain = name.strip().lower().removesuffix(".")
     return _SPLITS.get(plain, plain)
 
 
@@ -77,17 +78,9 @@ def read_blocks(
         if len(found) == 1 and pickled:
             found = [_of_one_file(found[0], file.stem, in_folder=file != source)]
         blocks += found
-    keys = list(dict.fromkeys(key for block in blocks for key in block.columns))
     for field, name in chosen.items():
-        found_at = next(filter(None, (column_at(block.columns, name) for block in blocks)), None)
-        if not found_at and (field, name.lower()) != ("cluster", "none"):
-            raise InputError(f"{place} has no key {name!r} for --column. It has {some(keys)}.")
-        known = field in (*KEYS, *PER_SAMPLE, *SPELLINGS, "text", "file")
-        if found_at and not (known or field.endswith(SUFFIXES) or is_features(field, found_at[1])):
-            fields = (
-                "label, class, intensity, id, split, cluster, a key of the layout or a modality"
-            )
-            raise InputError(f"--column knows no field {field!r}. It takes {fields}.")
+        if (field, name.lower()) != ("cluster", "none"):
+            _require_column(place, blocks, field, name)
     spellings = {key: [n for n in names if n not in wanted] for key, names in SPELLINGS.items()}
     blocks = [settled(block, chosen, spellings) for block in blocks]
     is_mmsa = any(
@@ -98,9 +91,21 @@ def read_blocks(
     return [replace(block, layout=layout) for block in blocks]
 
 
+def _require_column(place: Path, blocks: Sequence[Block], field: str, name: str) -> None:
+    columns = all_columns(blocks)
+    if not (found := column_at(columns, name)):
+        raise InputError(f"{place} has no key {name!r} for --column. It has {some([*columns])}.")
+    is_ours = field in (*KEYS, *PER_SAMPLE, *SPELLINGS, "text", "file") or field.endswith(SUFFIXES)
+    if not is_ours and not is_features(field, found[1]):
+        raise InputError(
+            f"--column knows no field {field!r}. It takes label, class, intensity, id, split, "
+            "cluster, a key of the layout or a modality."
+        )
+
+
 def every_array(content: Mapping[Any, Any]) -> list[Any]:
     """All that could be read of data in memory, whichever keys are named."""
-    return list(_arrays(content, str(IN_MEMORY), None)[0].items())
+    return list(_arrays(content, str(IN_MEMORY), ())[0].items())
 
 
 def _of_one_file(block: Block, stem: str, in_folder: bool) -> Block:
@@ -133,10 +138,15 @@ def _blocks(content: Any, place: str, wanted: Sequence[str], chosen: Sequence[st
         )
     arrays, faults = _arrays(content, place, [*wanted, *chosen])
     for key, error in faults.items():
-        name = our_key((_split_in(key) or ("", key))[1])
+        name = _unsplit(key)
         needed = name in (*wanted, *chosen, *USUAL_MODALITIES, *PER_SAMPLE, "class_names")
         if needed or name.endswith(SUFFIXES) or not any(map(is_features, arrays, arrays.values())):
             raise error
+    for key, array in arrays.items():
+        outer = key.rpartition(".")[0]
+        # Nothing can match labels that are stored under their samples' names.
+        if not array.ndim and _unsplit(outer) in LABELS and not any("." in n for n in chosen):
+            raise InputError(f"{outer} is a dict. Give one entry for each sample, in their order.")
     notes = [f"{key} is not read, since it is no regular array of real numbers." for key in faults]
 
     def modalities(part: Arrays) -> set[str]:
@@ -186,6 +196,10 @@ def _split_in(key: str) -> tuple[str, str] | None:
     return (split_name(found[2]), found[1] + found[3]) if found else None
 
 
+def _unsplit(key: str) -> str:
+    return our_key((_split_in(key) or ("", key))[1])
+
+
 def _by_split(arrays: Arrays, place: str) -> tuple[dict[str, Arrays], Arrays]:
     """The arrays of each split, and the others. Of any name, a dict of whole samples is a split."""
     paths = {key: key.split(".") for key in arrays if key.count(".") == 1}
@@ -205,7 +219,7 @@ def _by_split(arrays: Arrays, place: str) -> tuple[dict[str, Arrays], Arrays]:
 
 
 def _arrays(
-    content: Mapping[Any, Any], place: str, named: Sequence[str] | None
+    content: Mapping[Any, Any], place: str, named: Sequence[str]
 ) -> tuple[Arrays, dict[str, InputError]]:
     """Each value as an array, and the errors of those that make none, which nothing may need."""
     arrays, faults = {}, {}
@@ -223,30 +237,18 @@ def _arrays(
     return arrays, faults
 
 
-def _leaves(content: Any, above: str, named: Sequence[str] | None) -> Iterator[tuple[str, Any]]:
+def _leaves(content: Any, above: str, named: Sequence[str]) -> Iterator[tuple[str, Any]]:
     for own, value in content.items():
-        key, name = f"{above}{own}", our_key((_split_in(str(own)) or ("", str(own)))[1])
+        key, name = f"{above}{own}", _unsplit(str(own))
         # Under a key of ours, such as the labels from pandas.get_dummies, a table is an array.
-        is_array = name in (*USUAL_MODALITIES, *PER_SAMPLE, *(named or ()))
+        is_array = name in (*USUAL_MODALITIES, *PER_SAMPLE, *named)
         inner = value if is_array and hasattr(value, "columns") else _as_mapping(value)
         if name == "class_names" and isinstance(inner, Mapping):
             yield key, _names_in_order(inner)
         elif not isinstance(inner, Mapping):
             yield key, value
-        elif name in LABELS and _is_by_sample(key, inner, named):
-            raise InputError(f"{key} is a dict. Give one entry for each sample, in their order.")
         elif key.count(".") < _DEEPEST:
             yield from _leaves(inner, f"{key}.", named)
-
-
-def _is_by_sample(key: str, labels: Mapping[Any, Any], named: Sequence[str] | None) -> bool:
-    """Whether labels are stored under their samples' names, by which nothing can match them."""
-    is_read = named is not None and "." not in (_split_in(key) or ("", key))[1]
-    return (
-        is_read
-        and not any("." in n for n in named or ())
-        and all(map(np.isscalar, labels.values()))
-    )
 
 
 def _as_mapping(value: Any) -> Any:

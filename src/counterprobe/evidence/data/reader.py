@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -11,19 +12,24 @@ import numpy as np
 
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.columns import (
+    MISSING,
     PER_SAMPLE,
     SUFFIXES,
     USUAL_MODALITIES,
     Block,
+    Entry,
+    all_columns,
+    as_name,
     is_features,
     unread_notes,
+    whole_number,
 )
 from counterprobe.evidence.data.formats import data_files
 from counterprobe.evidence.data.independence import CLIP_MARK, find_clusters
-from counterprobe.evidence.data.labels import MISSING, as_name, as_text, read_labels, whole_number
+from counterprobe.evidence.data.labels import read_labels
 from counterprobe.evidence.data.layouts import IN_MEMORY, every_array, read_blocks, some, split_name
-from counterprobe.evidence.data.samples import Dataset, Sample, Stream
-from counterprobe.evidence.data.streams import fault, numbers, padded_in_front, read_streams
+from counterprobe.evidence.data.samples import NO_ROWS, Dataset, Sample, Stream
+from counterprobe.evidence.data.streams import padded_in_front, read_streams
 from counterprobe.evidence.settings import MOST_DIMENSIONS, MOST_MODALITIES, Layout
 from counterprobe.inputs.digests import file_digest, object_digest
 from counterprobe.inputs.records import field_name
@@ -62,42 +68,35 @@ def dataset_of(
     path: Path, blocks: Sequence[Block], names: Sequence[str], split: str | None = None
 ) -> Dataset:
     """`names` are the modalities."""
-    counts = [_count_samples(block, names) for block in blocks]
-    _require_whole_samples(blocks, counts, names)
+    blocks = [_counted(block, names) for block in blocks]
+    _require_whole_samples(blocks, names)
     absent, notes = _absent_streams(blocks, names), [n for block in blocks for n in block.notes]
-    places = [(b, index) for b, size in zip(blocks, counts, strict=True) for index in range(size)]
-    lists = {
-        key: None
-        for block, size in zip(blocks, counts, strict=True)
-        for key, array in block.columns.items()
-        if array.shape in ((size,), (size, 1)) or key == "cluster"
-        if key not in (*_NO_FIELDS, *names) and not key.endswith(SUFFIXES)
-    }
-    fields = {field_name(key): _names(blocks, counts, key) for key in lists}
-    stated = zip(_names(blocks, counts, "split"), places, strict=True)
-    splits = [split_name(name) or block.split for name, (block, _) in stated]
+    entries = [Entry(block, index) for block in blocks for index in range(block.size)]
+    fields = {field_name(key): _names(blocks, key) for key in _other_columns(blocks, names)}
+    stated = zip(_names(blocks, "split"), entries, strict=True)
+    splits = [split_name(name) or entry.block.split for name, entry in stated]
     # MultiBench's id is a row of video, start and end.
-    ids = without_folders([_text(*place, "id", CLIP_MARK) for place in places])
-    parts = [own or block.file for own, (block, _) in zip(splits, places, strict=True)]
-    labels = read_labels(blocks, counts, parts, notes)
+    ids = without_folders([CLIP_MARK.join(entry.texts("id")) for entry in entries])
+    parts = [name or entry.block.file for name, entry in zip(splits, entries, strict=True)]
+    labels = read_labels(blocks, parts, notes)
     clusters, clustered_by = find_clusters(fields, ids, notes)
-    # In a file of one sample, an empty first row and a short length could be chance.
-    in_front = {id(b): [n for n in names if not b.name and padded_in_front(b, n)] for b in blocks}
-    samples, has_ids = [], any(ids)
-    for n, (block, index) in enumerate(places):
+    in_front = {block: [n for n in names if padded_in_front(block, n)] for block in blocks}
+    # Among stated ids a bare number could be another row's.
+    samples, unnamed = [], "row" if any(ids) else ""
+    for n, entry in enumerate(entries):
         if split is None or splits[n] == split_name(split):
-            label, intensity = labels.classes[n], labels.intensities[n]
-            # Among stated ids a bare number could be another row's.
-            prefix = block.file or block.split or "row" * has_ids
+            block, label, intensity = entry.block, labels.classes[n], labels.intensities[n]
+            position = f"{block.file or block.split or unnamed}-{entry.index}".removeprefix("-")
             sample = Sample(
-                block.name or ids[n] or f"{prefix}-{index}".removeprefix("-"),
-                absent | read_streams(block, index, names, in_front[id(block)]),
+                block.name or ids[n] or position,
+                absent | read_streams(entry, names, in_front[block]),
                 clusters[n],
                 splits[n],
                 int(label) if np.isfinite(label) else None,
                 float(intensity) if np.isfinite(intensity) else None,
-                fields={name: own[n] for name, own in fields.items()},
-                **_speech(block, index),
+                fault=block.faults.get(entry.index, NO_ROWS),
+                fields={name: values[n] for name, values in fields.items()},
+                **_speech(entry),
             )
             samples.append(sample)
     if not samples:
@@ -138,7 +137,7 @@ def _choose_modalities(
     arrays = {k: a for block in blocks for k, a in block.columns.items() if is_features(k, a)}
     shown = {key: f"{key} ({' × '.join(map(str, array.shape))})" for key, array in arrays.items()}
     if not arrays:
-        keys = list(dict.fromkeys(key for block in blocks for key in block.columns))
+        keys = list(all_columns(blocks))
         raise InputError(
             f"{path} has no array of features, only {some(keys or ['nothing'])}. Give each "
             "modality as N × T × D numbers, under its name. For texts or recordings, name a "
@@ -157,13 +156,14 @@ def _choose_modalities(
             f"{MOST_MODALITIES} can be used. Choose with --modalities from: {offered}. If these "
             "are samples or splits, save them as one array, or as a list with a dict for each."
         )
-    if left := [shown[k] for k in arrays if k in (*USUAL_MODALITIES, *deep) and k not in names]:
+    left = [shown[key] for key in arrays if key in (*USUAL_MODALITIES, *deep) and key not in names]
+    if left and not wanted:
         note = f"The default leaves out {some(left)}. To use more, name all with --modalities."
-        blocks[0].notes.extend([] if wanted else [note])
+        blocks[0].notes.append(note)
     return names
 
 
-def _count_samples(block: Block, names: Sequence[str]) -> int:
+def _counted(block: Block, names: Sequence[str]) -> Block:
     keys = [*names, *PER_SAMPLE, *(name + suffix for name in names for suffix in SUFFIXES)]
     counts = {
         key: len(column) if column.ndim else 0
@@ -178,22 +178,19 @@ def _count_samples(block: Block, names: Sequence[str]) -> int:
             "Give every array one entry per sample."
         )
     # An empty array is how a single sample's file says that it lacks a modality.
-    for name in names:
-        if name in block.columns and (block.columns[name].ndim < 2 or not block.columns[name].size):
-            del block.columns[name]
-    return counts.get(first, 0)
+    kept = {k: a for k, a in block.columns.items() if k not in names or (a.ndim > 1 and a.size)}
+    return replace(block, columns=kept, size=counts.get(first, 0))
 
 
-def _require_whole_samples(
-    blocks: Sequence[Block], counts: list[int], names: Sequence[str]
-) -> None:
+def _require_whole_samples(blocks: Sequence[Block], names: Sequence[str]) -> None:
     """A file for each modality would give every sample once for each of them."""
-    seen: dict[int, tuple[set[str], Block]] = {}
-    for block, size in zip(blocks, counts, strict=True):
-        title = {*re.findall("[a-z]+", f"{block.file} {block.split}".lower())} & {*USUAL_MODALITIES}
-        if own := set() if block.name else title or {*names} & {*block.columns}:
-            held, other = seen.setdefault(size, (own, block))
-            if held.isdisjoint(own):
+    by_size: dict[int, tuple[set[str], Block]] = {}
+    for block in blocks:
+        words = set(re.findall("[a-z]+", f"{block.file} {block.split}".lower()))
+        held = words & set(USUAL_MODALITIES) or set(names) & set(block.columns)
+        if held and not block.name:
+            held_before, other = by_size.setdefault(block.size, (held, block))
+            if held.isdisjoint(held_before):
                 raise InputError(
                     f"{block.place} seems to hold another modality of the samples in "
                     f"{other.place}. Put the modalities side by side in one dict."
@@ -217,32 +214,34 @@ def _absent_streams(blocks: Sequence[Block], names: Sequence[str]) -> dict[str, 
     }
 
 
-def _names(blocks: Sequence[Block], counts: Sequence[int], key: str) -> list[str]:
+def _other_columns(blocks: Sequence[Block], names: Sequence[str]) -> Iterator[str]:
+    """Those with a value for each sample that are none of our keys."""
+    for key in all_columns(blocks):
+        is_list = any(np.shape(b.columns.get(key, 0)) in ((b.size,), (b.size, 1)) for b in blocks)
+        is_ours = key in (*_NO_FIELDS, *names) or key.endswith(SUFFIXES)
+        if key == "cluster" or (is_list and not is_ours):
+            yield key
+
+
+def _names(blocks: Sequence[Block], key: str) -> list[str]:
     """Each sample's entry, or nothing where it is missing."""
     names = list[str]()
-    for block, size in zip(blocks, counts, strict=True):
-        own = block.columns.get(key, np.empty(0))
-        names += map(as_name, own.flat) if own.size == size else [""] * size
+    for block in blocks:
+        column = block.columns.get(key, np.empty(0))
+        names += map(as_name, column.flat) if column.size == block.size else [""] * block.size
     return without_folders(["" if name in MISSING else whole_number(name) for name in names])
 
 
-def _text(block: Block, index: int, key: str, joint: str = " ") -> str:
-    if (column := block.columns.get(key)) is None or not column.ndim or index >= len(column):
-        return ""
-    return joint.join(map(as_text, np.ravel(column[index])))
-
-
-def _speech(block: Block, index: int) -> Mapping[str, Any]:
-    speech: dict[str, Any] = {"transcript": _text(block, index, "raw_text")}
-    if "duration" in block.columns and (duration := numbers(block, index, "duration").max()) > 0:
-        speech["duration"] = float(duration)
-    if "text_bert" in block.columns and (tokens := numbers(block, index, "text_bert")).ndim == 2:
+def _speech(entry: Entry) -> Mapping[str, Any]:
+    speech: dict[str, Any] = {"transcript": " ".join(entry.texts("raw_text"))}
+    duration, tokens = entry.numbers("duration"), entry.numbers("text_bert")
+    if duration is not None and duration.max() > 0:
+        speech["duration"] = float(duration.max())
+    if tokens is not None and tokens.ndim == 2:
         speech["token_ids"] = np.nan_to_num(tokens[0] * (tokens[1] != 0)).astype(int)
-    if "words" in block.columns and "word_times" in block.columns:
-        words = [as_text(word) for word in np.ravel(block.columns["words"][index])]
-        times = numbers(block, index, "word_times")
+    if (words := entry.texts("words")) and (times := entry.numbers("word_times")) is not None:
         if times.shape != (len(words), 2):
-            raise fault(block, index, "word_times needs a start and an end for each of the words.")
+            raise entry.error("word_times needs a start and an end for each of the words.")
         spoken = [bool(word) for word in words]
         speech |= {"words": [word for word in words if word], "word_times": times[spoken]}
     return speech

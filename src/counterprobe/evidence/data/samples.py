@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,10 @@ import xxhash
 
 from counterprobe.arrays import Array, Bools, Floats, Integers
 from counterprobe.inputs.npz import paged_in
+
+Fault = tuple[str, str]
+"""Why a sample cannot be used: a short name to count by, and a sentence."""
+NO_ROWS = "empty", "No modality has an observed row."
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +74,10 @@ class Sample:
     words: Sequence[str] = ()
     word_times: Floats | None = None
     duration: float | None = None
-    fault: tuple[str, str] = ("empty", "No modality has an observed row.")
-    """If the sample is empty, why: a short name to count by, and a sentence."""
+    file: Path | None = None
+    """The recording, where the data are recordings."""
+    fault: Fault = NO_ROWS
+    """If the sample is empty, why."""
     fields: Mapping[str, str] = field(default_factory=dict)
     """Its entries in the file's other columns, as text."""
 
@@ -136,6 +142,22 @@ class Dataset:
         others = splits - {"train"} if splits & {"train", "test"} else set()
         others = others & labelled or others
         return ["test"] if "test" in others else sorted(others)
+
+    @property
+    def label_names(self) -> dict[int, str]:
+        """The classes that occur. One without a name goes by its number."""
+        used = sorted({sample.label for sample in self.samples if sample.label is not None})
+        return {
+            label: self.class_names[label] if self.class_names else str(label) for label in used
+        }
+
+    def relabelled(self, numbers: Mapping[int, int | None], names: Sequence[str]) -> "Dataset":
+        """In a predictor's classes, `names`. A label that `numbers` lacks becomes unknown."""
+        samples = [
+            sample if sample.label is None else replace(sample, label=numbers.get(sample.label))
+            for sample in self.samples
+        ]
+        return replace(self, samples=samples, class_names=names, classes_sorted=False)
 
     def irregularities(self) -> dict[str, Any]:
         """What the reader had to interpret: counts by modality, and any `notes`."""

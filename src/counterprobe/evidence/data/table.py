@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from counterprobe.errors import InputError
-from counterprobe.evidence.data.columns import KEYS, Block, settled
-from counterprobe.evidence.data.labels import whole_number
+from counterprobe.evidence.data.columns import KEYS, LABELS, Block, settled, whole_number
 from counterprobe.evidence.data.layouts import some
 from counterprobe.inputs.records import MissingColumns, field_name, read_records
 from counterprobe.report import listed
@@ -25,16 +24,13 @@ _SPELLINGS = {
 _KEYS_OF_ARRAYS = {"text_bert", "words", "word_times", "duration", "class_names", "made_with"}
 _FIELDS = ("id", "file", "text", *KEYS, "split", "cluster")
 
-Fault = tuple[str, str]
-"""Why a sample cannot be used: a short name to count by, and a sentence."""
-
 
 @dataclass(frozen=True)
 class _Layout:
     marks: Sequence[str] = ()
     """The columns by which it is recognised."""
     id: str = ""
-    """How a row's cells make its id, which is its recording's name."""
+    """How a row's cells under the first two of these make its id, which is its recording's name."""
     columns: Mapping[str, str] = field(default_factory=dict)
     labels: Sequence[str] = ()
     """Its sets of labels. The first is used, unless a classifier's classes fit another better."""
@@ -43,12 +39,12 @@ class _Layout:
 _LAYOUTS = {
     "mmsa-table": _Layout(
         ("video_id", "clip_id", "label", "mode"),
-        "{video_id}$_${clip_id}",
+        "{}$_${}",
         {"intensity": "label", "class": "annotation", "split": "mode"},
     ),
     "meld": _Layout(
         ("dialogue_id", "utterance_id", "emotion", "sentiment"),
-        "dia{dialogue_id}_utt{utterance_id}",
+        "dia{}_utt{}",
         labels=("emotion", "sentiment"),
     ),
     "table": _Layout(),
@@ -57,8 +53,8 @@ _LAYOUTS = {
 
 def read_table(
     path: Path, needed: str, chosen: Mapping[str, str], layout: str | None, classes: Sequence[str]
-) -> tuple[Block, list[Fault | None]]:
-    """The table under our keys, and its rows' faults. `needed` is `text` or `file`."""
+) -> Block:
+    """The table under our keys. `needed` is `text` or `file`."""
     if layout not in (None, *_LAYOUTS):
         raise InputError(f"{path} is read as a table. Its --layout is {listed(_LAYOUTS)}.")
     if unknown := [name for name in chosen if name not in _FIELDS]:
@@ -70,23 +66,24 @@ def read_table(
     except MissingColumns as error:
         raise _lacking(path, usual[0], error.found) from None
     present = list(dict.fromkeys(name for record in records for name in record.fields))
-    layout = layout or next(name for name, own in _LAYOUTS.items() if {*own.marks} <= {*present})
-    own = _LAYOUTS[layout]
-    for name in (*named, *own.marks[:2]):
+    layout = layout or next(name for name, form in _LAYOUTS.items() if {*form.marks} <= {*present})
+    form = _LAYOUTS[layout]
+    for name in (*named, *form.marks[:2]):
         if field_name(name) not in present:
             raise InputError(f"{path} has no values in a column {name!r}. It has {some(present)}.")
     columns = {n: np.fromiter((r.fields.get(n) for r in records), object) for n in present}
-    if own.id:
-        cells = ({m: whole_number(str(r.fields.get(m, ""))) for m in own.marks} for r in records)
-        ids = map(own.id.format_map, cells)
-        columns.setdefault("id", np.fromiter(ids, object))
-    stated = {key: name for key, name in own.columns.items() if name in present}
-    if offered := [name for name in own.labels if name in present]:
+    if form.id:
+        parts = [[record.fields.get(mark) for mark in form.marks[:2]] for record in records]
+        ids = [
+            None if None in own else form.id.format(*map(whole_number, map(str, own)))
+            for own in parts
+        ]
+        columns.setdefault("id", np.array(ids, object))
+    stated = {key: name for key, name in form.columns.items() if name in present}
+    if offered := [name for name in form.labels if name in present]:
         known = {name.casefold() for name in classes}
-        fit = {
-            name: len({str(cell).casefold() for cell in columns[name]} & known) for name in offered
-        }
-        stated["label"] = max(fit, key=fit.__getitem__)
+        labels = {name: {str(cell).casefold() for cell in columns[name]} for name in offered}
+        stated["label"] = max(offered, key=lambda name: len(labels[name] & known))
     if chosen.keys() & KEYS:
         stated = {key: name for key, name in stated.items() if key not in KEYS}
     for name in _KEYS_OF_ARRAYS - {*map(field_name, named)}:
@@ -96,12 +93,16 @@ def read_table(
         block.columns.setdefault("file", block.columns["id"])
     if needed not in block.columns:
         raise _lacking(path, usual[0], present)
-    faults: list[Fault | None] = []
-    for record, cell in zip(records, block.columns[needed], strict=True):
-        cause = record.fault or (f"its {needed} is empty" if cell is None else "")
-        faults.append(("bad_row", f"{path.name}, {record.place}: {cause}.") if cause else None)
+    faults = {}
+    for index, (record, cell) in enumerate(zip(records, block.columns[needed], strict=True)):
+        if cell is None:
+            cause = record.fault or f"its {needed} is empty"
+            faults[index] = "bad_row", f"{path.name}, {record.place}: {cause}."
+            # A row of totals or of units must not change how the others' labels are read.
+            for key in block.columns.keys() & LABELS:
+                block.columns[key][index] = None
     texts = block.columns.get("text", np.full(len(records), ""))
-    return replace(block, columns=block.columns | {"raw_text": texts}), faults
+    return replace(block, columns=block.columns | {"raw_text": texts}, faults=faults)
 
 
 def _scalar(name: str, value: object) -> object:

@@ -1,8 +1,7 @@
 """Words, sound and frames to rows of features."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice, pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -116,10 +115,10 @@ class FrameEncoder:
         self._processor = load_processor(source, "AutoImageProcessor")
 
     @torch.inference_mode()
-    def __call__(self, frames: Iterable[tuple[Image, float, float]]) -> tuple[Floats, Floats]:
+    def __call__(self, frames: Iterator[tuple[Image, float, float]]) -> tuple[Floats, Floats]:
         """Rows × features, and each row's start and end. Few frames are in memory at once."""
         rows, times = [], []
-        for batch in _batches(iter(frames)):
+        while batch := list(islice(frames, _FRAMES_AT_ONCE)):
             pixels = self._processor(images=[image for image, *_ in batch], return_tensors="pt")
             output = self.model(pixel_values=pixels["pixel_values"].to(self._device))
             pooled = output.get("pooler_output")
@@ -127,7 +126,3 @@ class FrameEncoder:
             rows.append(pooled.cpu().numpy())
             times += [span for _, *span in batch]
         return np.concatenate(rows or [np.empty((0, 0), np.float32)]), np.reshape(times, (-1, 2))
-
-
-def _batches(items: Iterator[Any]) -> Iterator[list[Any]]:
-    return iter(lambda: list(islice(items, _FRAMES_AT_ONCE)), [])

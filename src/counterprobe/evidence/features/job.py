@@ -18,9 +18,8 @@ from counterprobe.errors import InputError, RunError
 from counterprobe.evidence.data.columns import USUAL_MODALITIES, our_key
 from counterprobe.evidence.data.formats import read_arrays
 from counterprobe.evidence.data.layouts import some
-from counterprobe.evidence.data.recordings import read_recordings
-from counterprobe.evidence.data.samples import Dataset, Sample
-from counterprobe.evidence.data.table import Fault
+from counterprobe.evidence.data.raw import read_recordings
+from counterprobe.evidence.data.samples import Dataset, Fault, Sample
 from counterprobe.evidence.data.transcript import word_ranges
 from counterprobe.evidence.features.encoders import MEL_BANDS, MEL_HOP
 from counterprobe.evidence.features.settings import (
@@ -31,9 +30,9 @@ from counterprobe.evidence.features.settings import (
     Features,
 )
 from counterprobe.evidence.features.speech import language_code
-from counterprobe.evidence.features.worker import Recording, Worker, part_name
+from counterprobe.evidence.features.worker import Worker, part_name
 from counterprobe.evidence.settings import MOST_UNPACKED_BYTES
-from counterprobe.inputs.audio import Undecodable
+from counterprobe.inputs.audio import TooLong, Undecodable
 from counterprobe.inputs.digests import LEDGER, content_digest, object_digest
 from counterprobe.inputs.npz import paged_in
 from counterprobe.inputs.video import Video
@@ -50,6 +49,7 @@ FORMAT = 2
 
 _STAGE = "recordings"
 _PER_RECORDING = ("raw_text", "duration", "notes")
+_NO_ROW = "The table has no row for it."
 _KINDS = {
     "speech": "a Whisper model",
     "text": "a text encoder such as BERT",
@@ -112,35 +112,39 @@ def extract_features(
     files.require_writable(out)
     resolve_device(settings.device)
     settings = replace(settings, language=language_code(settings.language))
-    folder = Path(settings.recordings).expanduser()
+    folder = Path(settings.recordings).expanduser().absolute()
     labels = None if settings.labels is None else Path(settings.labels).expanduser()
-    chosen = named_columns(settings.columns)
-    data, paths, strays = read_recordings(folder, labels, chosen, settings.layout)
-    left_out = [Skip(len(paths), "no_row", name, "The table has no row for it.") for name in strays]
+    data, strays = read_recordings(folder, labels, named_columns(settings.columns), settings.layout)
     models = _locate(settings)
     made_with = {"format": FORMAT, "frame_rate": settings.frame_rate, "language": settings.language}
     made_with |= {name: public(str(getattr(settings, name))) for name in _KINDS}
     made_with |= {f"{name}_version": source.identity for name, source in models.items()}
-    rows = list(zip(data.samples, paths, strict=True))[: settings.limit]
-    recordings = _screen(rows, left_out, made_with, _bytes_per_second(settings, models))
+    samples = data.samples[: settings.limit]
+    faults = _screen(samples, _bytes_per_second(settings, models))
+    # A key is a digest of all that a recording's rows depend on.
+    keys = {
+        s: int(object_digest([content_digest(s.file), s.transcript, made_with])[:15], 16)
+        for s in samples
+        if s.file and s not in faults
+    }
 
     unfinished = out.with_name(f"{out.name}.unfinished")
     with executor_for(workers, scheduler) as executor, files.claimed(unfinished, "features"):
         parts = _earlier_parts(out)
-        wanted = {one.key: one for one in recordings.values() if one.key not in parts}
+        wanted = {key: sample for sample, key in keys.items() if key not in parts}
         files.require_writable(*(unfinished / part_name(key) for key in wanted))
         work = Work(unfinished, {"recorded": {}}, executor, show_progress=progress, keep_going=True)
         weights = [Path(source.name) for source in models.values() if source.local]
-        tasks = [Task([key], one, [one.path, *weights]) for key, one in wanted.items()]
+        tasks = [Task([key], (key, s), [s.file, *weights]) for key, s in wanted.items() if s.file]
         work.map(_STAGE, tasks, partial(Worker, settings, models), label="Encoding")
-        failed = {r.key: r.skips[0] for r in work.results(_STAGE) if r.skips}
+        failed = {r.key: (s.reason, s.detail) for r in work.results(_STAGE) for s in r.skips}
         parts |= {key: partial(_stored, unfinished / part_name(key)) for key in wanted}
-        for number, one in recordings.items():
-            if skip := failed.get(one.key):
-                left_out.append(Skip(number, skip.reason, data.samples[number].id, skip.detail))
-        kept = [
-            (data.samples[n], one.key) for n, one in recordings.items() if one.key not in failed
+        faults |= {sample: failed[key] for sample, key in keys.items() if key in failed}
+        left_out = [
+            Skip(n, faults[s][0], s.id, faults[s][1]) for n, s in enumerate(samples) if s in faults
         ]
+        left_out += [Skip(len(data.samples), "no_row", name, _NO_ROW) for name in strays]
+        kept = {sample: key for sample, key in keys.items() if sample not in faults}
         if kept:
             extracted = _write(out, data, kept, parts, left_out, made_with)
         discard_journals(unfinished)
@@ -186,43 +190,30 @@ def _bytes_per_second(settings: Features, models: Mapping[str, ModelSource]) -> 
     return 4 * sound * SOUND_RATE, 4 * sizes.get("vision", 0) * settings.frame_rate
 
 
-def _screen(
-    rows: Sequence[tuple[Sample, Path | Fault]],
-    left_out: list[Skip],
-    made_with: Mapping[str, Any],
-    rates: tuple[float, float],
-) -> dict[int, Recording]:
-    """By number, the rows whose file opens. The others are added to `left_out`."""
-    usable, sizes = {}, {}
-    for number, (sample, path) in enumerate(rows):
-        if not isinstance(path, Path):
-            left_out.append(Skip(number, path[0], sample.id, path[1]))
+def _screen(samples: Sequence[Sample], rates: tuple[float, float]) -> dict[Sample, Fault]:
+    """The samples whose recording cannot be used, as far as its header tells."""
+    faults, sizes = {}, {}
+    for sample in samples:
+        if sample.file is None:
+            faults[sample] = sample.fault
             continue
         try:
-            video = Video.at(path)
+            video = Video.at(sample.file)
+            lengths = video.sound_length or 0, video.picture_length or 0
+            if max(lengths) > LONGEST_RECORDING:
+                raise TooLong(
+                    f"It is past the limit of {LONGEST_RECORDING // 60} minutes. Cut it up."
+                )
+            sizes[sample.id] = np.dot(lengths, rates)
         except Undecodable as error:
-            left_out.append(Skip(number, "undecodable", sample.id, str(error)))
-            continue
-        if max(lengths := (video.sound_length or 0, video.picture_length or 0)) > LONGEST_RECORDING:
-            detail = f"It is past the limit of {LONGEST_RECORDING // 60} minutes. Cut it up."
-            left_out.append(Skip(number, "too_long", sample.id, detail))
-        else:
-            usable[number], sizes[sample.id] = (
-                (path.resolve(), sample.transcript),
-                np.dot(lengths, rates),
-            )
+            faults[sample] = error.reason, str(error)
     if (size := len(sizes) * max(sizes.values(), default=0)) > MOST_UNPACKED_BYTES:
         raise InputError(
             f"Padded to the longest ({max(sizes, key=sizes.__getitem__)}), these recordings would "
             f"take {size / 2**30:,.0f} GiB, past the limit of {MOST_UNPACKED_BYTES >> 30} GiB. Cut "
             "the long ones into clips, encode each split on its own, or use --audio log-mel."
         )
-    return {
-        n: Recording(
-            int(object_digest([content_digest(path), text, made_with])[:15], 16), path, text
-        )
-        for n, (path, text) in usable.items()
-    }
+    return faults
 
 
 def _stored(path: Path, name: str) -> Array | None:
@@ -248,7 +239,7 @@ def _earlier_parts(out: Path) -> dict[int, Part]:
 def _write(
     out: Path,
     data: Dataset,
-    kept: Sequence[tuple[Sample, int]],
+    kept: Mapping[Sample, int],
     parts: dict[int, Part],
     left_out: list[Skip],
     made_with: Mapping[str, Any],
@@ -256,12 +247,11 @@ def _write(
     """One recording is in memory at a time."""
 
     def each(name: str) -> Iterator[Array | None]:
-        return (parts[key](name) for _, key in kept)
+        return (parts[key](name) for key in kept.values())
 
-    ids, left_out = [row.id for row, _ in kept], sorted(left_out, key=lambda skip: skip.sample)
-    columns = _described(data, [row for row, _ in kept])
+    ids, columns = [sample.id for sample in kept], _described(data, list(kept))
     columns |= {name: [a.item() for a in each(name) if a is not None] for name in _PER_RECORDING}
-    columns |= {"keys": [key for _, key in kept], "made_with": json.dumps(made_with)}
+    columns |= {"keys": list(kept.values()), "made_with": json.dumps(made_with)}
     columns["left_out"] = np.array([(s.place, s.reason, s.detail) for s in left_out], str)
     shapes, lacking = {}, {}
     with files.replacing(out) as scratch, zipfile.ZipFile(scratch, "w") as archive:
@@ -272,10 +262,10 @@ def _write(
             size = next(rows for rows in each(name) if rows is not None).shape[1]
             shapes[name], columns[f"{name}_lengths"] = (len(ids), longest, size), lengths
             lacking[name] = [id for id, length in zip(ids, lengths, strict=True) if not length]
-            _write_rows(archive, name, each(name), shapes[name], 0)
-            for key in (f"{name}_times", *["word_times"] * (name == "text")):
-                _write_rows(archive, key, each(f"{name}_times"), (len(ids), longest, 2), np.nan)
+            _write_rows(archive, name, each(name), shapes[name])
+            _write_rows(archive, f"{name}_times", each(f"{name}_times"), (len(ids), longest, 2))
         if "text" in shapes:
+            _write_rows(archive, "word_times", each("text_times"), (*shapes["text"][:2], 2))
             words = [[text[a:b] for a, b in word_ranges(text)] for text in columns["raw_text"]]
             columns["words"] = [own + [""] * (shapes["text"][1] - len(own)) for own in words]
         for name, column in columns.items():
@@ -296,23 +286,19 @@ def _described(data: Dataset, samples: Sequence[Sample]) -> dict[str, Any]:
     columns["id"] = [sample.id for sample in samples]
     if any(splits := [sample.split for sample in samples]):
         columns["split"] = splits
-    if not np.isnan(classes := np.array([sample.label for sample in samples], float)).all():
-        columns["classification_labels"] = (
-            classes if np.isnan(classes).any() else classes.astype(int)
-        )
-        columns |= {"class_names": data.class_names} if data.class_names else {}
-    if not np.isnan(amounts := np.array([sample.intensity for sample in samples], float)).all():
-        columns["regression_labels"] = amounts
+    for key, name in (("classification_labels", "label"), ("regression_labels", "intensity")):
+        values = [getattr(sample, name) for sample in samples]
+        if any(value is not None for value in values):
+            columns[key] = [np.nan if value is None else value for value in values]
+    if data.class_names and "classification_labels" in columns:
+        columns["class_names"] = data.class_names
     return columns
 
 
 def _write_rows(
-    archive: zipfile.ZipFile,
-    name: str,
-    samples: Iterable[Array | None],
-    shape: tuple[int, ...],
-    padding: float,
+    archive: zipfile.ZipFile, name: str, samples: Iterable[Array | None], shape: tuple[int, ...]
 ) -> None:
+    padding = np.nan if name.endswith("_times") else 0
     with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
         npy.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
         for rows in samples:

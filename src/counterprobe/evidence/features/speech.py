@@ -7,7 +7,7 @@ recognised, is fed to the decoder, and each token gets the stretch that those he
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from difflib import SequenceMatcher
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from string import punctuation
 from typing import Any
 
@@ -19,6 +19,7 @@ from counterprobe.arrays import Floats, Integers
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.transcript import word_ranges
 from counterprobe.evidence.features.settings import SOUND_RATE
+from counterprobe.inputs.audio import Undecodable
 from counterprobe.models.hub import ModelSource
 from counterprobe.models.pretrained import load_model, load_processor, quietly
 
@@ -35,8 +36,10 @@ _PAUSE_ROWS = 10
 _QUIET, _STRAY = 25, 10
 
 
-class Unalignable(InputError):
+class Unalignable(Undecodable):
     """The transcript cannot be that of the recording."""
+
+    reason = "text_too_long"
 
 
 def language_code(language: str | None) -> str | None:
@@ -80,9 +83,9 @@ class Whisper:
     ) -> tuple[str, Floats]:
         """The transcript, and the start and end in seconds of each of its `word_ranges`."""
         loudness, seconds = _loudness(sound), len(sound) / SOUND_RATE
-        if len(text) > 10 * len(loudness) or (count := sum(map(len, self._words(text)))) > len(
-            loudness
-        ):
+        # Each token needs a row. The first test spares a huge text the tokenizer.
+        most = len(loudness)
+        if len(text) > 10 * most or (count := sum(map(len, self._words(text)))) > most:
             raise _too_many_words(text, seconds)
         if text and count <= self._room and len(sound) <= _WINDOW:
             windows, pieces = [_Window(self, sound, 0)], [text]
@@ -111,18 +114,18 @@ class Whisper:
         for first, last in pairwise(_cuts(start, end, loudness, max(longest, _SHORTEST_WINDOW))):
             window = _Window(self, sound[first:last], first)
             window.transcribe()
-            if (
-                not window.ended
-                and window.seconds * _TOKENS_PER_SECOND > self._room
-                and last - first > _SHORTEST_WINDOW
-            ):
+            is_full = not window.ended and window.seconds * _TOKENS_PER_SECOND > self._room
+            if is_full and last - first > _SHORTEST_WINDOW:
                 yield from self._heard(sound, loudness, first, last, (last - first) * 3 // 5)
             else:
                 yield window
 
     def _words(self, text: str) -> list[list[int]]:
         """Each word's tokens. Whisper writes a word with the space before it."""
-        spaced = [" " * (not a or text[a - 1].isspace()) + text[a:b] for a, b in word_ranges(text)]
+        text = f" {text}"
+        spaced = [
+            f" {text[a:b]}" if text[a - 1].isspace() else text[a:b] for a, b in word_ranges(text)
+        ]
         options = {"add_special_tokens": False, "split_special_tokens": True}
         return self._tokenizer(spaced, **options).input_ids if spaced else []
 
@@ -192,10 +195,8 @@ class _Window:
 
     def _spoken(self, word: Sequence[int]) -> int:
         """How many tokens come before a word's closing punctuation, which takes the pause."""
-        marks = self._tokenizer.convert_ids_to_tokens(list(word[1:]))
-        return len(word) - len(
-            list(takewhile(lambda mark: not mark.strip(punctuation), marks[::-1]))
-        )
+        tokens = self._tokenizer.convert_ids_to_tokens(list(word))
+        return max((n for n, token in enumerate(tokens, 1) if token.strip(punctuation)), default=1)
 
     def _given(self, tokens: Sequence[int]) -> dict[str, Any]:
         ids = torch.tensor([tokens], device=self._model.device)

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from counterprobe.arrays import Floats
 from counterprobe.evidence.data.columns import USUAL_MODALITIES
+from counterprobe.evidence.data.samples import Sample
 from counterprobe.evidence.data.transcript import word_ranges
 from counterprobe.evidence.features.encoders import FrameEncoder, SoundEncoder, TextEncoder, log_mel
 from counterprobe.evidence.features.settings import (
@@ -20,7 +20,7 @@ from counterprobe.evidence.features.settings import (
     SOUND_RATE,
     Features,
 )
-from counterprobe.evidence.features.speech import Unalignable, Whisper
+from counterprobe.evidence.features.speech import Whisper
 from counterprobe.inputs.audio import Undecodable
 from counterprobe.inputs.video import Video, falls_short
 from counterprobe.models.devices import resolve_device
@@ -29,14 +29,6 @@ from counterprobe.runs import Result, Skip
 
 # About one step of 16-bit sound. A track that never exceeds it is empty.
 _SILENCE = 1e-4
-
-
-@dataclass(frozen=True)
-class Recording:
-    key: int
-    """A digest of the file, its text, the models and the settings: all that its rows depend on."""
-    path: Path
-    text: str
 
 
 def part_name(key: int) -> str:
@@ -50,13 +42,13 @@ class Worker:
         self._settings, self._models = settings, models
         self._device = resolve_device(settings.device)
 
-    def __call__(self, recording: Recording) -> Iterator[Result]:
-        key = recording.key
+    def __call__(self, task: tuple[int, Sample]) -> Iterator[Result]:
+        key, sample = task
+        assert sample.file is not None
         try:
-            arrays = self.encode(recording.path, recording.text)
-        except (Undecodable, Unalignable) as error:
-            reason = "undecodable" if isinstance(error, Undecodable) else "text_too_long"
-            yield Result(key, skips=[Skip(key, reason, detail=str(error))])
+            arrays = self.encode(sample.file, sample.transcript)
+        except Undecodable as error:
+            yield Result(key, skips=[Skip(key, error.reason, detail=str(error))])
             return
         if arrays.keys().isdisjoint(USUAL_MODALITIES):
             detail = "It has no sound, picture or speech to encode."
@@ -93,7 +85,7 @@ class Worker:
                         f"the encoder, and was encoded in {pieces} pieces."
                     )
         for kind, stated in (("sound", video.sound_length), ("picture", video.picture_length)):
-            slack = (kind == "picture") / settings.frame_rate
+            slack = 1 / settings.frame_rate if kind == "picture" else 0
             if kind in ends and stated and falls_short(ends[kind] + slack, stated):
                 notes.append(
                     f"Its {kind} ends at {ends[kind]:.1f} s, but the file says {stated:.1f} s, so "

@@ -8,7 +8,7 @@ its text or recording.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import compress, pairwise
@@ -21,15 +21,16 @@ from torch import Tensor, nn
 
 from counterprobe.arrays import Bools, Floats
 from counterprobe.errors import InputError
+from counterprobe.evidence.data.classes import in_classes_of_model
 from counterprobe.evidence.data.layouts import some
-from counterprobe.evidence.data.raw import in_classes_of_model, read_raw
-from counterprobe.evidence.data.samples import Dataset, Sample, Stream
+from counterprobe.evidence.data.raw import read_raw
+from counterprobe.evidence.data.samples import Dataset, Fault, Sample, Stream
 from counterprobe.evidence.data.transcript import word_ranges
 from counterprobe.evidence.method.selection import in_split
 from counterprobe.evidence.model.checkpoint import DESCRIPTION
 from counterprobe.evidence.model.predictor import split_reference
 from counterprobe.evidence.settings import MOST_BINS, Evidence
-from counterprobe.inputs.audio import TooLong, read_sound
+from counterprobe.inputs.audio import Undecodable, read_sound
 from counterprobe.inputs.digests import content_digest, object_digest
 from counterprobe.models.devices import resolve_device
 from counterprobe.models.hub import ModelSource, locate_model
@@ -43,6 +44,7 @@ _LONGEST_SOUND = 120
 _MOST_CHARACTERS = 100 * MOST_BINS
 _TOKENS_AT_ONCE = 4096
 _SECONDS_AT_ONCE = 30
+_ABSENT = Stream(np.zeros((1, 1), np.float32), np.zeros(1, bool), 0, 0)
 
 
 @dataclass(frozen=True)
@@ -73,27 +75,28 @@ def classifier_source(predictor: object) -> ModelSource | None:
 
 
 def classification(study: Evidence, source: ModelSource) -> Classification:
-    kind = _kind_of(source)
+    kind, names = _kind_of(source), _class_names(source)
     _require_settings(study, source, kind)
-    names, reading = _class_names(source), (study.videos, study.columns, study.layout)
-    data, inputs = read_raw(study.data, kind.modality, *reading, names)
+    data = read_raw(study.data, kind.modality, study.videos, study.columns, study.layout, names)
     data = in_classes_of_model(data, names, source.name)
-    explained = {id(sample) for sample in in_split(data, study.split)[: study.limit]}
-    # Texts are cheap to read, and those of other splits show a leak.
-    given = {
-        n: content
-        for n, (sample, content) in enumerate(zip(data.samples, inputs, strict=True))
-        if content and (kind is TextClassifier or id(sample) in explained)
-    }
-    predictor = kind(source, study.device)
-    contents = predictor.take(given, study.bins)
-    rows = max((len(own.times) for own in contents.values() if not own.fault), default=1)
-    samples = [
-        _with_stream(sample, kind.modality, contents.get(n), rows)
-        for n, sample in enumerate(data.samples)
-    ]
-    chosen = [n for n, sample in enumerate(data.samples) if id(sample) in explained]
-    lost = [samples[n] for n in chosen if samples[n].is_empty]
+    explained = set(in_split(data, study.split)[: study.limit])
+    predictor, samples, contents, lost = kind(source, study.device), [], [], []
+    # Copies share a number, so that they are known as copies.
+    taken: dict[str, Stream | Fault] = {}
+    for sample in data.samples:
+        # Texts are cheap to read, and those of other splits show a leak.
+        content = sample.transcript if kind is TextClassifier else ""
+        if sample.file and sample in explained:
+            content = content_digest(sample.file)
+        if content:
+            contents.append(content)
+            taken[content] = taken.get(content) or predictor.take(sample, study.bins)
+        if isinstance(stream := taken.get(content, sample.fault), Stream):
+            samples.append(replace(sample, streams={kind.modality: stream}))
+            continue
+        samples.append(replace(sample, streams={kind.modality: _ABSENT}, fault=stream))
+        if sample in explained:
+            lost.append(samples[-1])
     if len(lost) == len(explained):
         raise InputError(f"{data.path}: no sample can be used. {lost[0].id}: {lost[0].fault[1]}")
     notes = [*data.notes, *_notes_on(lost)]
@@ -103,14 +106,13 @@ def classification(study: Evidence, source: ModelSource) -> Classification:
             "highest logit is explained. The confidences and probabilities are a softmax over the "
             "classes, and not the model's own."
         )
-    digests = [content.digest for content in contents.values()]
     # Not the file's bytes, since the recordings lie outside it.
     described = [(s.id, s.cluster, s.split, s.label, s.intensity, s.transcript) for s in samples]
     return Classification(
         replace(study, predictor=predictor, bins=None),
         replace(data, samples=samples, dimensions={kind.modality: 1}, notes=notes),
-        object_digest([described, digests]),
-        [inputs[n] if kind is SoundClassifier else None for n in chosen],
+        object_digest([described, contents]),
+        [sample.file for sample in data.samples if sample in explained],
     )
 
 
@@ -150,28 +152,6 @@ def _class_names(source: ModelSource) -> list[str]:
     return [str(stated.get(str(n), f"LABEL_{n}")) for n in range(count)] if count > 1 else []
 
 
-@dataclass(frozen=True)
-class _Content:
-    """One text or recording, as the classifier has taken it."""
-
-    digest: str = ""
-    number: int = 0
-    """From 1, and equal for copies."""
-    times: Any = ()
-    """One entry for each bin: in a recording its start and end."""
-    fault: tuple[str, str] | None = None
-
-
-def _with_stream(sample: Sample, name: str, content: _Content | None, rows: int) -> Sample:
-    content = content or _Content(fault=sample.fault)
-    count, times = len(content.times), None
-    if isinstance(content.times, np.ndarray):
-        times = np.pad(content.times, ((0, rows - count), (0, 0)), mode="edge")
-    values = np.broadcast_to(np.float32(content.number), (rows, 1))
-    stream = Stream(values, np.arange(rows) < count, 0, count, times)
-    return replace(sample, streams={name: stream}, fault=content.fault or sample.fault)
-
-
 def _notes_on(lost: Sequence[Sample]) -> Iterator[str]:
     by_reason = defaultdict(list)
     for sample in lost:
@@ -209,7 +189,13 @@ class _Classifier(nn.Module):
     def _outputs(self, inputs: Sequence[Any], masks: Bools) -> Tensor:
         raise NotImplementedError
 
-    def _by_length(self, lengths: Sequence[int], most: int, run: Any) -> Tensor:
+    def _stream_of(self, content: Any, bins: int, times: Floats | None = None) -> Stream:
+        """Keep a text or a recording, and return the rows that stand for it."""
+        self._inputs.append(content)
+        rows = np.full((bins, 1), len(self._inputs), np.float32)
+        return Stream(rows, np.ones(bins, bool), 0, bins, times)
+
+    def _by_length(self, lengths: Sequence[int], most: int, run: Callable[..., Any]) -> Tensor:
         """Inputs of one length go together, since padding is wasted and can change an output."""
         alike, outputs = defaultdict(list), dict[int, Tensor]()
         for index, length in enumerate(lengths):
@@ -232,16 +218,10 @@ class TextClassifier(_Classifier):
         # GPT-2's relatives refuse a batch without a padding token, although none is ever used.
         self._batch = _TOKENS_AT_ONCE if self.model.config.pad_token_id is not None else 1
 
-    def take(self, texts: Mapping[int, str], bins: int | None) -> dict[int, _Content]:
-        contents: dict[str, _Content] = {}
-        for text in dict.fromkeys(texts.values()):
-            if excess := self._excess(text):
-                detail = f"The text has {excess}. Shorten it, or split it into several."
-                contents[text] = _Content(text, fault=("too_long", detail))
-            else:
-                self._inputs.append(text)
-                contents[text] = _Content(text, len(self._inputs), range(len(word_ranges(text))))
-        return {index: contents[text] for index, text in texts.items()}
+    def take(self, sample: Sample, bins: int | None) -> Stream | Fault:
+        if excess := self._excess(sample.transcript):
+            return "too_long", f"The text has {excess}. Shorten it, or split it into several."
+        return self._stream_of(sample.transcript, len(word_ranges(sample.transcript)))
 
     def _excess(self, text: str) -> str:
         if len(text) > _MOST_CHARACTERS:
@@ -250,7 +230,7 @@ class TextClassifier(_Classifier):
             tokens, words = len(self._tokenizer(text).input_ids), len(word_ranges(text))
         if tokens > self._limit:
             return f"{tokens:,} tokens, past the model's limit of {self._limit:,}"
-        return f"{words:,} words, past the limit of {MOST_BINS:,}" * (words > MOST_BINS)
+        return f"{words:,} words, past the limit of {MOST_BINS:,}" if words > MOST_BINS else ""
 
     def _outputs(self, inputs: Sequence[Any], masks: Bools) -> Tensor:
         shown = [without_words(text, mask) for text, mask in zip(inputs, masks, strict=True)]
@@ -280,39 +260,31 @@ class SoundClassifier(_Classifier):
         self._extractor = extractor = load_processor(source, "AutoFeatureExtractor")
         self._rate = extractor.sampling_rate
         # Whisper's and the spectrogram transformer's extractors cut a longer sound in silence.
-        self._limit = getattr(extractor, "chunk_length", _LONGEST_SOUND)
+        limit = getattr(extractor, "chunk_length", _LONGEST_SOUND)
         if source.config.get("model_type") == "audio-spectrogram-transformer":
-            self._limit = extractor.max_length / 100 + 0.025
-        self._sound = lru_cache(16)(partial(read_sound, rate=self._rate, longest=self._limit))
+            limit = extractor.max_length / 100 + 0.025
+        self._sound = lru_cache(16)(partial(read_sound, rate=self._rate, longest=limit))
 
-    def take(self, paths: Mapping[int, Path], bins: int | None) -> dict[int, _Content]:
-        digests, contents = {index: content_digest(path) for index, path in paths.items()}, {}
-        for index, digest in digests.items():
-            if digest not in contents:
-                contents[digest] = replace(self._content(paths[index], bins), digest=digest)
-        return {index: contents[digest] for index, digest in digests.items()}
-
-    def _content(self, path: Path, bins: int | None) -> _Content:
+    def take(self, sample: Sample, bins: int | None) -> Stream | Fault:
+        assert sample.file is not None
         try:
-            seconds = len(self._sound(path)) / self._rate
-        except InputError as error:
-            reason = "too_long" if isinstance(error, TooLong) else "undecodable"
-            return _Content(fault=(reason, str(error)))
+            seconds = len(self._sound(sample.file)) / self._rate
+        except Undecodable as error:
+            return error.reason, str(error)
         if seconds < _SLICE_SECONDS:
-            return _Content(fault=("too_short", f"It lasts less than {_SLICE_SECONDS} s."))
+            return "too_short", f"It lasts less than {_SLICE_SECONDS} s."
         slices = bins or min(math.ceil(seconds / _SLICE_SECONDS - 0.5), _MOST_SLICES)
-        self._inputs.append((path.resolve(), slices))
-        edges = np.linspace(0, seconds, slices + 1)
-        return _Content("", len(self._inputs), np.stack([edges[:-1], edges[1:]], axis=1))
+        times = np.array(list(pairwise(np.linspace(0, seconds, slices + 1))))
+        return self._stream_of(sample.file.resolve(), slices, times)
 
     def _outputs(self, inputs: Sequence[Any], masks: Bools) -> Tensor:
         def silenced(index: int) -> Floats:
-            sound, slices = self._sound(inputs[index][0]), inputs[index][1]
+            sound, slices = self._sound(inputs[index]), masks.shape[1]
             return sound * masks[index][np.arange(len(sound)) * slices // len(sound)]
 
         def run(batch: Sequence[int]) -> Any:
             sounds = [silenced(index) for index in batch]
             return self._extractor(sounds, sampling_rate=self._rate, return_tensors="pt")
 
-        lengths = [len(self._sound(path)) for path, _ in inputs]
+        lengths = [len(self._sound(path)) for path in inputs]
         return self._by_length(lengths, _SECONDS_AT_ONCE * self._rate, run)

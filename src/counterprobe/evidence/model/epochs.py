@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, smooth_l1_loss
 
 from counterprobe.arrays import Bools, Integers
-from counterprobe.errors import InputError, RunError
+from counterprobe.errors import RunError
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.evidence.model.checkpoint import Checkpoint
 from counterprobe.evidence.model.networks import Network
@@ -30,33 +29,26 @@ _EVALUATED_AT_ONCE = 128
 
 PROGRESS = "progress.safetensors"
 
-_FORMAT = 1
+_FORMAT = 2
 _BATCH_SIZE = 32
 _WEIGHT_DECAY = 0.05
 # On an easy task the loss creeps towards 0 for ever.
 _SMALLEST_GAIN = 0.005
 
 
-@dataclass(frozen=True)
 class Examples:
-    features: dict[str, Tensor]
-    visible: Bools
-    """Samples × modalities × bins."""
-    labels: Tensor
-    """Samples × 2: the class and the intensity, NaN where unknown."""
+    """`visible` is samples × modalities × bins. `labels` has each one's class and intensity."""
 
-    @classmethod
-    def of(cls, samples: Sequence[Sample], checkpoint: Checkpoint) -> "Examples":
-        shape = len(samples), checkpoint.bins
-        features = {name: torch.empty(*shape, size) for name, size in checkpoint.dimensions.items()}
-        visible = np.empty((len(samples), len(features), checkpoint.bins), dtype=bool)
+    def __init__(self, samples: Sequence[Sample], checkpoint: Checkpoint) -> None:
+        count, bins, sizes = len(samples), checkpoint.bins, checkpoint.dimensions
+        self.features = {name: torch.empty(count, bins, size) for name, size in sizes.items()}
+        self.visible = np.empty((count, len(sizes), bins), dtype=bool)
         for index, sample in enumerate(samples):
             values, masks = checkpoint.inputs(sample)
-            visible[index] = list(masks.values())
+            self.visible[index] = list(masks.values())
             for name, rows in values.items():
-                features[name][index] = torch.from_numpy(rows)
-        labels = np.array([(sample.label, sample.intensity) for sample in samples], dtype=float)
-        return cls(features, visible, torch.from_numpy(labels))
+                self.features[name][index] = torch.from_numpy(rows)
+        self.labels = np.array([(sample.label, sample.intensity) for sample in samples], float)
 
     def __len__(self) -> int:
         return len(self.visible)
@@ -64,13 +56,12 @@ class Examples:
     def in_order(self) -> list[Integers]:
         return np.array_split(np.arange(len(self)), -(-len(self) // _EVALUATED_AT_ONCE))
 
-    def batch(
-        self, chosen: Integers, visible: Bools, device: torch.device
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """A predictor's arguments. The built-in ones ignore whatever is hidden."""
+    def through(self, network: Network, chosen: Integers, visible: Bools) -> dict[str, Tensor]:
+        """The network's outputs. It ignores whatever is hidden."""
+        device = network.intensity_scale.device
         masks = torch.from_numpy(visible).to(device).unbind(dim=1)
         features = {name: values[chosen].to(device) for name, values in self.features.items()}
-        return features, dict(zip(features, masks, strict=True))
+        return network(features, dict(zip(features, masks, strict=True)))
 
 
 def randomly_masked(visible: Bools, rng: np.random.Generator) -> Bools:
@@ -153,8 +144,8 @@ class Trainer:
 
     def _loss(self, examples: Examples, chosen: Integers, visible: Bools) -> Tensor:
         """Summed over the samples and over both heads."""
-        outputs = self._network(*examples.batch(chosen, visible, self._device))
-        label, intensity = examples.labels[chosen].float().to(self._device).T
+        outputs = examples.through(self._network, chosen, visible)
+        label, intensity = torch.from_numpy(examples.labels[chosen]).float().to(self._device).T
         loss = torch.zeros((), device=self._device)
         if "logits" in outputs:
             known = label.isfinite()
@@ -181,10 +172,7 @@ class Trainer:
         for key, tensor in load_file(self._folder / PROGRESS).items():
             group, name = key.split("/")
             groups.setdefault(group, {})[name] = tensor.clone()
-        weights, own = groups.pop("now"), self._network.state_dict()
-        if {k: v.shape for k, v in weights.items()} != {k: v.shape for k, v in own.items()}:
-            raise InputError(f"{self._folder} was trained on other labels. Choose another --out.")
-        self._network.load_state_dict(weights)
+        self._network.load_state_dict(groups.pop("now"))
         self._best, self.losses = groups.pop("best"), progress["losses"]
         moments = {int(index): members for index, members in groups.items()}
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})

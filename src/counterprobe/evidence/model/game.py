@@ -10,23 +10,19 @@ import torch
 from scipy.special import softmax
 from torch import Tensor
 
-from counterprobe.arrays import Array, Bools, Floats, Integers
+from counterprobe.arrays import Array, Bools, Floats, Integers, as_floats
 from counterprobe.errors import InputError
 from counterprobe.evidence.method.coalitions import all_coalitions
 from counterprobe.evidence.method.occlusion import Cells, Drops
 from counterprobe.evidence.model.networks import Network, SharedPasses
-from counterprobe.evidence.model.predictor import (
-    Caller,
-    Predictor,
-    Response,
-    read_response,
-    read_router,
-)
+from counterprobe.evidence.model.predictor import Caller, Predictor, Response
+from counterprobe.evidence.model.predictor import output_shapes as output_shapes
 from counterprobe.evidence.settings import Value
 from counterprobe.models.devices import is_out_of_memory
 from counterprobe.options import Engine
 
 Features = Mapping[str, Floats]
+Tensors = dict[str, Tensor]
 
 # Larger batches fall out of a processor's cache, and are slower.
 _BYTES_PER_BATCH = 1 << 23
@@ -34,7 +30,6 @@ _LARGEST_BATCH = 128
 _SHARED_AT_ONCE = 2048
 # Of an output's size: two units in the last place of float32.
 _ROUNDING = 2.4e-7
-_OTHER_OUTPUTS = "The predictor returned other outputs than for its first input."
 
 
 class Batches:
@@ -82,7 +77,7 @@ class Game:
         self._value, self._engine, self._class = value, engine, explained_class
         on_device = partial(torch.tensor, dtype=torch.float32, device=device)
         self._features = {name: on_device(rows) for name, rows in features.items()}
-        self._fills: list[dict[str, Tensor] | None] = [
+        self._fills: list[Tensors | None] = [
             {name: on_device(np.where(visible[name][:, None], fill[name], 0)) for name in features}
             for fill in (() if ignores_hidden_rows(self.caller.predictor) else fills)
         ]
@@ -94,7 +89,6 @@ class Game:
         self._known: dict[bytes, Floats] = {}
         self._waiting = self.cells.visible[None]
         self._full: Response | None = None
-        self._router: tuple[object, int] | None = None
         self._shared = None
         if engine == "fast" and isinstance(self.caller.predictor, Network):
             with torch.inference_mode():
@@ -145,12 +139,19 @@ class Game:
     @cached_property
     def router(self) -> Floats | None:
         """Bins × experts on the whole input, if the predictor has a router."""
-        if self._router is None:
-            self._call(self._features, None, self.cells.visible[None])
-        assert self._router is not None
-        weights, count = self._router
-        visible = {name: self.cells.visible[part] for name, part in self.cells.slices.items()}
-        return None if weights is None else read_router(weights, count, visible)
+        whole = self._masked(self._features, None, self.cells.visible[None])
+        if (returned := self.caller(*whole).get("router")) is None:
+            return None
+        weights = as_floats(returned, "The predictor's router").astype(float)
+        experts = 2 ** len(self._features) - 1
+        wanted = {(1, len(rows), experts) for rows in self._features.values()}
+        if wanted != {weights.shape} or not (np.isfinite(weights) & (weights >= 0)).all():
+            raise InputError(
+                f"The predictor returned router weights of shape {weights.shape} for a batch of "
+                f"1. Return B × T × {experts} weights of 0 or more, one for each subset of the "
+                "modalities, which must all have T bins (see --bins)."
+            )
+        return weights[0]
 
     def respond(self, masks: Bools) -> Response:
         return self._by_output(self._answers(masks)[1:].mean(axis=1))
@@ -179,14 +180,7 @@ class Game:
             else rows
             for name, rows in self._features.items()
         }
-        response = self._batches.run(partial(self._call, features, self._fills[0]), masks)
-        self._full = self._full or {key: values[:1] for key, values in response.items()}
-        return response
-
-    def take_logs(self) -> None:
-        """From now on the predictor's logits are read as probabilities. Only for a new game."""
-        self.caller.gives_probabilities = True
-        self._full = self.caller.as_logits(self.full)
+        return self._batches.run(partial(self._call, features, self._fills[0]), masks)
 
     @cached_property
     def _coalition_masks(self) -> Bools:
@@ -219,17 +213,12 @@ class Game:
         first, *others = self._fills
         response = self._batches.run(partial(self._run, first), masks)
         self._full = self._full or {key: values[:1] for key, values in response.items()}
-        answers = self._as_columns(response)[:, None].repeat(len(self._fills), axis=1)
+        answers = as_columns(response)[:, None].repeat(len(self._fills), axis=1)
         if others and (hiding := (masks != self.cells.visible).any(axis=1)).any():
             for index, fill in enumerate(others, 1):
                 response = self._batches.run(partial(self._run, fill), masks[hiding])
-                answers[hiding, index] = self._as_columns(response)
+                answers[hiding, index] = as_columns(response)
         return answers
-
-    def _as_columns(self, response: Response) -> Floats:
-        if output_shapes(response) != output_shapes(self.full):
-            raise InputError(_OTHER_OUTPUTS)
-        return np.column_stack(list(response.values()))
 
     def _by_output(self, answers: Floats) -> Response:
         response = {}
@@ -255,15 +244,18 @@ class Game:
     def _by_modality(self, masks: Bools) -> dict[str, Bools]:
         return {name: masks[:, part] for name, part in self.cells.slices.items()}
 
-    def _run(self, fill: Mapping[str, Tensor] | None, masks: Bools) -> Response:
+    def _run(self, fill: Tensors | None, masks: Bools) -> Response:
         if self._shared is None:
             return self._call(self._features, fill, masks)
         with torch.inference_mode():
-            return read_response(self._shared(self._by_modality(masks)), len(masks))
+            return self.caller.read(self._shared(self._by_modality(masks)), len(masks))
 
-    def _call(
-        self, features: Mapping[str, Tensor], fill: Mapping[str, Tensor] | None, masks: Bools
-    ) -> Response:
+    def _call(self, features: Tensors, fill: Tensors | None, masks: Bools) -> Response:
+        return self.caller.read(self.caller(*self._masked(features, fill, masks)), len(masks))
+
+    def _masked(
+        self, features: Tensors, fill: Tensors | None, masks: Bools
+    ) -> tuple[Tensors, Tensors]:
         shown, visible = {}, {}
         for name, mask in self._by_modality(masks).items():
             # Both are fresh tensors, since a predictor may write into its input.
@@ -273,13 +265,7 @@ class Game:
                 shown[name] = rows * visible[name][..., None].to(rows.dtype)
             else:
                 shown[name] = torch.where(visible[name][..., None], rows, fill[name])
-        # A user's predictor may keep tensors, which inference mode would spoil for training.
-        with torch.no_grad():
-            returned = self.caller(shown, visible)
-        response = self.caller.as_logits(read_response(returned, len(masks)))
-        # The first call of all starts with the whole input.
-        self._router = self._router or (returned.get("router"), len(masks))
-        return response
+        return shown, visible
 
 
 def ignores_hidden_rows(predictor: Predictor) -> bool:
@@ -312,8 +298,7 @@ def respond_to_mixtures(
             }
             for part in (0, 1)
         )
-        with torch.no_grad():
-            return caller.as_logits(read_response(caller(features, visible), len(rows)))
+        return caller.read(caller(features, visible), len(rows))
 
     # Samples from files of their own can differ in length, and a batch has one shape.
     lengths = np.array([[len(masks[name]) for name in names] for _, masks in samples])
@@ -324,11 +309,9 @@ def respond_to_mixtures(
     return {key: values[np.argsort(order)] for key, values in response.items()}
 
 
-def output_shapes(response: Response) -> dict[str, tuple[int, ...]]:
-    return {key: values.shape[1:] for key, values in response.items()}
+def as_columns(response: Response) -> Floats:
+    return np.column_stack(list(response.values()))
 
 
 def _joined(parts: Sequence[Response]) -> Response:
-    if any(output_shapes(part) != output_shapes(parts[0]) for part in parts):
-        raise InputError(_OTHER_OUTPUTS)
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}

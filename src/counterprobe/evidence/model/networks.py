@@ -16,14 +16,19 @@ _DROPOUT = 0.2
 
 
 class Network(nn.Module):
-    """A predictor. `fuse` may look at no other bin: `SharedPasses` relies on that."""
+    """early-concat: the modalities and their masks, side by side.
+
+    A subclass's `fuse` may look at no other bin: `SharedPasses` relies on that.
+    """
 
     intensity_scale: Tensor
+    side_by_side = True
 
     def __init__(
-        self, dimensions: Mapping[str, int], classes: int, intensity: bool, width: int, fused: int
+        self, dimensions: Mapping[str, int], classes: int, intensity: bool, width: int = WIDTH
     ) -> None:
         super().__init__()
+        fused = width * len(dimensions) if self.side_by_side else width
         self.modalities = tuple(dimensions)
         self.projections = nn.ModuleList(nn.Linear(size, width) for size in dimensions.values())
         self.dropout = nn.Dropout(_DROPOUT)
@@ -64,24 +69,16 @@ class Network(nn.Module):
         return outputs
 
 
-class EarlyConcat(Network):
-    """The modalities and their masks, side by side."""
-
-    def __init__(
-        self, dimensions: Mapping[str, int], classes: int, intensity: bool, width: int = WIDTH
-    ) -> None:
-        super().__init__(dimensions, classes, intensity, width, width * len(dimensions))
-
-
 class Mofe(Network):
     """A mixture of fusion experts, one for each non-empty subset of the modalities."""
 
     members: Tensor
+    side_by_side = False
 
     def __init__(
         self, dimensions: Mapping[str, int], classes: int, intensity: bool, width: int = WIDTH
     ) -> None:
-        super().__init__(dimensions, classes, intensity, width, width)
+        super().__init__(dimensions, classes, intensity, width)
         members = torch.from_numpy(expert_members(len(dimensions)))
         self.register_buffer("members", members, persistent=False)
         self._subsets = [row.nonzero()[:, 0].tolist() for row in members]
@@ -109,7 +106,7 @@ class Mofe(Network):
         return torch.cat([mixture, masks.to(joined.dtype)], dim=-1), {"router": weights}
 
 
-NETWORKS: dict[str, type[EarlyConcat | Mofe]] = {"early-concat": EarlyConcat, "mofe": Mofe}
+NETWORKS: dict[str, type[Network]] = {"early-concat": Network, "mofe": Mofe}
 
 
 class SharedPasses:

@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from counterprobe.arrays import Bools, Floats, as_floats
+from counterprobe.arrays import Floats, as_floats
 from counterprobe.errors import InputError
 from counterprobe.evidence.data.columns import USUAL_MODALITIES
 from counterprobe.evidence.settings import MOST_CLASSES
@@ -33,55 +32,63 @@ LOG_OF_ZERO = float(np.log(np.finfo(np.float32).tiny, dtype=float))
 
 
 class Caller:
-    """Calls a predictor in the way that its arguments ask for."""
+    """Calls a predictor in the way that its arguments ask for, and checks what it returns."""
 
     def __init__(
         self, predictor: Predictor, modalities: Sequence[str], dtype: torch.dtype | None = None
     ) -> None:
-        """`dtype` is tried if the predictor fails on float32; by default it is its weights'."""
+        """If the predictor fails on float32 it gets its weights' type, or else `dtype`."""
         self.predictor, self.gives_probabilities = predictor, False
         self._arguments = _arguments_of(predictor)
         self._names = _match_arguments(self._arguments, modalities)
+        self._shapes: dict[str, tuple[int, ...]] = {}
         weights = predictor.parameters() if isinstance(predictor, nn.Module) else ()
-        own = next((w.dtype for w in weights if w.is_floating_point()), dtype)
-        self._dtype, self._spare_dtype = torch.float32, None if own == torch.float32 else own
+        spare = next((w.dtype for w in weights if w.is_floating_point()), dtype)
+        self._dtypes = list(dict.fromkeys([torch.float32, spare or torch.float32]))
 
+    # A user's predictor may keep tensors, which inference mode would spoil for training.
+    @torch.no_grad()
     def __call__(self, features: dict[str, Tensor], visible: dict[str, Tensor]) -> Any:
         try:
-            return self._in_a_dtype_that_works(features, visible)
-        except InputError:
-            raise
+            if len(self._dtypes) > 1:
+                self._settle_dtype(features, visible)
+            return self._call(features, visible)
         except Exception as error:
-            if is_out_of_memory(error):
+            if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
             raise InputError(
                 f"The predictor raised {describe_failure(error)} {self._usage(features)}"
             ) from error
 
+    def read(self, returned: object, count: int) -> Response:
+        """The logits and the intensity for `count` inputs, as checked arrays."""
+        response = _read_response(returned, count)
+        self._shapes = self._shapes or output_shapes(response)
+        if output_shapes(response) != self._shapes:
+            raise InputError("The predictor returned other outputs than for its first input.")
+        return self.as_logits(response)
+
     def as_logits(self, response: Response) -> Response:
         """Probabilities become their log, which differs from the logits only by a shift."""
-        if not self.gives_probabilities or "logits" not in response:
+        if not self.gives_probabilities:
             return response
         if response["logits"].min() < -1e-2:
             raise InputError("The predictor returned probabilities, and now a negative number.")
         with np.errstate(divide="ignore"):
             return response | {"logits": np.log(response["logits"].clip(0)).clip(LOG_OF_ZERO)}
 
-    def _in_a_dtype_that_works(self, features: dict[str, Tensor], masks: dict[str, Tensor]) -> Any:
-        if (spare := self._spare_dtype) is not None:
-            try:
-                # Copies, since a predictor may write into its input before it fails.
-                returned = self._call(copy.deepcopy(features), copy.deepcopy(masks), self._dtype)
-            except (RuntimeError, ValueError) as error:
-                if is_out_of_memory(error) or isinstance(error, InputError):
-                    raise
-                returned, self._dtype = self._call(features, masks, spare), spare
-            self._spare_dtype = None
-            return returned
-        return self._call(features, masks, self._dtype)
+    def _settle_dtype(self, features: dict[str, Tensor], masks: dict[str, Tensor]) -> None:
+        try:
+            # Copies, since a predictor may write into its input.
+            self._call(copy.deepcopy(features), copy.deepcopy(masks))
+            self._dtypes.pop()
+        except (RuntimeError, ValueError) as error:
+            if is_out_of_memory(error) or isinstance(error, InputError):
+                raise
+            self._dtypes.pop(0)
 
-    def _call(self, features: dict[str, Tensor], masks: dict[str, Tensor], dtype: Any) -> Any:
-        features = {name: rows.to(dtype) for name, rows in features.items()}
+    def _call(self, features: dict[str, Tensor], masks: dict[str, Tensor]) -> Any:
+        features = {name: rows.to(self._dtypes[0]) for name, rows in features.items()}
         if self._names is None:
             return self.predictor(features, masks)
         given = features | {name + _MASK: mask for name, mask in masks.items()}
@@ -89,8 +96,11 @@ class Caller:
             returned = self.predictor(**{name: given[name] for name in self._names})
         else:
             returned = self.predictor(*features.values())
-        if isinstance(returned := _fields_of(returned), Mapping):
+        if isinstance(returned, Mapping):
             return returned
+        # A named tuple or a dataclass.
+        if keys := [key for key in ("logits", "intensity", "router") if hasattr(returned, key)]:
+            return {key: getattr(returned, key) for key in keys}
         if not isinstance(returned, Tensor | np.ndarray):
             raise InputError(
                 f"The predictor returned a {type(returned).__name__}. Return one tensor of logits "
@@ -112,12 +122,6 @@ class Caller:
                 f"modalities' names ({', '.join(features)})."
             )
         return usage
-
-
-def _fields_of(returned: Any) -> Any:
-    """A named tuple or a dataclass with `logits` or `intensity`, as a mapping."""
-    keys = [key for key in ("logits", "intensity", "router") if hasattr(returned, key)]
-    return {key: getattr(returned, key) for key in keys} if keys else returned
 
 
 def _arguments_of(predictor: Any) -> list[inspect.Parameter]:
@@ -174,46 +178,11 @@ def device_of(predictor: Predictor) -> torch.device:
     return next((parameter.device for parameter in parameters), torch.device("cpu"))
 
 
-@contextmanager
-def in_evaluation_mode(predictor: Predictor) -> Iterator[list[nn.Module]]:
-    """Refuse a layer in train mode before it runs, and list the modules that do run.
-
-    A function can hide its model, so every module that this thread calls is checked.
-    """
-    seen: list[nn.Module] = []
-    known: set[int] = set()
-    thread = threading.get_ident()
-
-    def check(module: nn.Module, _: object = None) -> None:
-        if threading.get_ident() == thread and id(module) not in known:
-            _refuse_train_mode(module.modules())
-            known.update(map(id, module.modules()))
-            seen.append(module)
-
-    if isinstance(predictor, nn.Module):
-        check(predictor)
-        yield seen
-    else:
-        with nn.modules.module.register_module_forward_pre_hook(check):
-            yield seen
+def output_shapes(response: Response) -> dict[str, tuple[int, ...]]:
+    return {key: values.shape[1:] for key, values in response.items()}
 
 
-def _refuse_train_mode(layers: Iterable[nn.Module]) -> None:
-    for layer in (layer for layer in layers if layer.training):
-        kind = getattr(layer, "original_name", type(layer).__name__)
-        if getattr(layer, "running_mean", None) is not None:
-            harm = "it would mix the masked inputs and overwrite its statistics"
-        elif "Dropout" in kind and getattr(layer, "p", 0) > 0:
-            harm = "it is not deterministic"
-        else:
-            continue
-        raise InputError(
-            f"The predictor's {kind} is in train mode, so {harm}. Call .eval() on the model."
-        )
-
-
-def read_response(returned: object, count: int) -> Response:
-    """The logits and the intensity for `count` inputs, as checked arrays."""
+def _read_response(returned: object, count: int) -> Response:
     if not isinstance(returned, Mapping) or all(
         returned.get(key) is None for key in ("logits", "intensity")
     ):
@@ -245,19 +214,6 @@ def read_response(returned: object, count: int) -> Response:
                 "the number of visible rows."
             )
     return response
-
-
-def read_router(returned: object, count: int, visible: Mapping[str, Bools]) -> Floats:
-    """Bins × experts, for the first of `count` inputs."""
-    weights = as_floats(returned, "The predictor's router").astype(float)
-    wanted = {(count, len(mask), 2 ** len(visible) - 1) for mask in visible.values()}
-    if wanted != {weights.shape} or not (np.isfinite(weights[0]) & (weights[0] >= 0)).all():
-        raise InputError(
-            f"The predictor returned router weights of shape {weights.shape} for a batch of "
-            f"{count}. Return B × T × {2 ** len(visible) - 1} weights of 0 or more, one for each "
-            "subset of the modalities, which must all have T bins (see --bins)."
-        )
-    return weights[0]
 
 
 def split_reference(reference: object) -> tuple[Path, str] | None:

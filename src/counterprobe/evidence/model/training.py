@@ -26,13 +26,8 @@ from counterprobe.evidence.model.checkpoint import (
     load_checkpoint,
     save_checkpoint,
 )
-from counterprobe.evidence.model.epochs import (
-    PROGRESS,
-    Examples,
-    Trainer,
-    stored_progress,
-)
-from counterprobe.evidence.model.networks import NETWORKS, Network
+from counterprobe.evidence.model.epochs import PROGRESS, Examples, Trainer, stored_progress
+from counterprobe.evidence.model.networks import NETWORKS
 from counterprobe.evidence.model.predictor import seeded_torch
 from counterprobe.evidence.settings import (
     MOST_TRAINED_MODALITIES,
@@ -114,15 +109,17 @@ def train(
             f"{MOST_UNPACKED_BYTES >> 30} GiB. Use fewer --bins."
         )
     parts, notes = split_for_training(dataset, train_split, seed)
-    for name in (name for name in parts if name != "train"):
-        notes += leak_notes(parts["train"], parts[name], f"the samples of {name}")
-    notes += irregularity_notes(dataset.irregularities())
+    learnt = parts.pop("train")
+    for name, samples in parts.items():
+        notes += leak_notes(learnt, samples, f"the samples of {name}")
+    classes, amounts = _targets(dataset, learnt)
     settings = {
         "model": model,
         "data": data_digest(data),
         "modalities": list(dataset.dimensions),
         "columns": named_columns(columns),
         "layout": layout,
+        "outputs": len(classes) + bool(amounts),
         **how,
     }
 
@@ -133,47 +130,44 @@ def train(
     with claimed(folder, "train"):
         if (folder / DESCRIPTION).exists():
             finished = load_checkpoint(folder)
-            _require_same(folder, finished.training["settings"], settings)
-            names, amounts = _targets(dataset, parts["train"])
-            has_intensity = finished.predictor.intensity_head is not None
-            if (len(finished.class_names), has_intensity) != (len(names), bool(amounts)):
-                raise InputError(f"{folder} was trained on other labels. Choose another --out.")
+            outputs = len(finished.class_names) + (finished.predictor.intensity_head is not None)
+            _require_same(folder, finished.training["settings"] | {"outputs": outputs}, settings)
             return finished
         require_ours(folder, [DESCRIPTION, WEIGHTS, PROGRESS])
         if interrupted := stored_progress(folder):
             _require_same(folder, interrupted["settings"], settings)
         shapes = ", ".join(f"{name} ({size})" for name, size in dataset.dimensions.items())
         tell(dataset.reading)
-        tell(f"Training {model} on {len(parts['train']):,} samples of {shapes}.")
-        checkpoint = _untrained(folder, dataset, parts["train"], settings)
-        network = checkpoint.predictor.to(target)
+        tell(f"Training {model} on {len(learnt):,} samples of {shapes}.")
+        with seeded_torch(seed, "initial weights"):
+            network = NETWORKS[model](dataset.dimensions, len(classes), bool(amounts))
+        if amounts:
+            network.intensity_scale.copy_(torch.tensor([np.median(amounts), np.std(amounts) or 1]))
+        scalers = {m: Scaler.fit([s.streams[m] for s in learnt]) for m in dataset.dimensions}
+        checkpoint = Checkpoint(
+            folder, model, network.to(target), dataset.dimensions, classes, bins, scalers, seed, {}
+        )
         trainer = Trainer(network, settings, folder)
-        valid = Examples.of(parts["valid"], checkpoint)
-        trainer.fit(Examples.of(parts["train"], checkpoint), valid, tell)
+        trainer.fit(Examples(learnt, checkpoint), Examples(parts["valid"], checkpoint), tell)
         record = {
             "settings": settings,
-            "samples": {name: len(samples) for name, samples in parts.items()},
+            "samples": {"train": len(learnt)} | {name: len(part) for name, part in parts.items()},
             "best_epoch": trainer.best_epoch,
             "losses": trainer.losses,
-            "metrics": {
-                name: _score(network, Examples.of(samples, checkpoint))
-                for name, samples in parts.items()
-                if name != "train"
-            },
-            "notes": notes,
+            "metrics": {name: _score(checkpoint, part) for name, part in parts.items()},
+            "notes": notes + irregularity_notes(dataset.irregularities()),
         }
         require_unchanged(*files)
-        learnt = frozenset(sample.fingerprint for sample in parts["train"])
-        save_checkpoint(replace(checkpoint, training=record, learnt=learnt))
+        fingerprints = frozenset(sample.fingerprint for sample in learnt)
+        save_checkpoint(replace(checkpoint, training=record, learnt=fingerprints))
         remove(folder / PROGRESS)
     return load_checkpoint(folder)
 
 
 def _require_same(folder: Path, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    plainly = {"data": "the data have changed", "outputs": "it has other labels"}
     differences = [
-        "the data have changed"
-        if name == "data"
-        else f"{name} was {before.get(name)!r}, now {value!r}"
+        plainly.get(name, f"{name} was {before.get(name)!r}, now {value!r}")
         for name, value in now.items()
         if (value or None) != (before.get(name) or None)
     ]
@@ -194,30 +188,15 @@ def _targets(data: Dataset, samples: Sequence[Sample]) -> tuple[tuple[str, ...],
     return names, [sample.intensity for sample in samples if sample.intensity is not None]
 
 
-def _untrained(
-    folder: Path, data: Dataset, samples: Sequence[Sample], settings: Mapping[str, Any]
-) -> Checkpoint:
-    model, seed = settings["model"], settings["seed"]
-    names, amounts = _targets(data, samples)
-    with seeded_torch(seed, "initial weights"):
-        network = NETWORKS[model](data.dimensions, len(names), bool(amounts))
-    if amounts:
-        network.intensity_scale.copy_(torch.tensor([np.median(amounts), np.std(amounts) or 1]))
-    scalers = {name: Scaler.fit([s.streams[name] for s in samples]) for name in data.dimensions}
-    return Checkpoint(
-        folder, model, network, data.dimensions, names, settings["bins"], scalers, seed, {}
-    )
-
-
 @torch.no_grad()
-def _score(network: Network, examples: Examples) -> dict[str, dict[str, float]]:
+def _score(checkpoint: Checkpoint, samples: Sequence[Sample]) -> dict[str, dict[str, float]]:
     """The metrics with each subset of the modalities visible."""
-    device, frames = network.intensity_scale.device, []
+    network, examples, frames = checkpoint.predictor, Examples(samples, checkpoint), []
     for chosen in examples.in_order():
-        label, truth = examples.labels[chosen].numpy().T
+        label, truth = examples.labels[chosen].T
         for coalition in all_coalitions(len(network.modalities))[1:]:
             visible = examples.visible[chosen] & coalition[:, None]
-            outputs = network(*examples.batch(chosen, visible, device))
+            outputs = examples.through(network, chosen, visible)
             arrays = {key: values.cpu().numpy() for key, values in outputs.items()}
             columns = {
                 "visible": coalition_name(network.modalities, coalition),
@@ -233,12 +212,12 @@ def split_for_training(
 ) -> tuple[dict[str, list[Sample]], list[str]]:
     """The usable samples as `train`, `valid` and any further splits, and notes on the choice."""
     notes, parts = [], dict[str, list[Sample]]()
-    unusable = {"have no label": list[str](), "have no observed row": list[str]()}
+    lacking: dict[str, list[str]] = {"label": [], "observed row": []}
     for sample in data.samples:
         if sample.label is None and sample.intensity is None:
-            unusable["have no label"].append(sample.id)
+            lacking["label"].append(sample.id)
         elif sample.is_empty:
-            unusable["have no observed row"].append(sample.id)
+            lacking["observed row"].append(sample.id)
         else:
             parts.setdefault(sample.split_for_training, []).append(sample)
     if not parts:
@@ -247,8 +226,8 @@ def split_for_training(
             "regression_labels or both."
         )
     notes += [
-        f"{len(ids):,} samples {fault} and were left out, such as {ids[0]!r}."
-        for fault, ids in unusable.items()
+        f"{len(ids):,} samples have no {what} and were left out, such as {ids[0]!r}."
+        for what, ids in lacking.items()
         if ids
     ]
     if (chosen := split_name(train_split)) not in parts:

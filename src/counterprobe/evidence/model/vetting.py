@@ -1,16 +1,19 @@
 """Distrusting a predictor: the faults that would give numbers that look right."""
 
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import nn
 
 from counterprobe.arrays import Bools, Floats
 from counterprobe.errors import InputError
-from counterprobe.evidence.model.game import Game
+from counterprobe.evidence.model.game import Game, as_columns
 from counterprobe.evidence.model.networks import Network
-from counterprobe.evidence.model.predictor import Response, in_evaluation_mode
+from counterprobe.evidence.model.predictor import Predictor, Response
 
 # Of how far masking moves an output. Repeats differ only where a GPU sums in another order, while
 # another batch size can change the kernel, which half precision makes visible.
@@ -32,28 +35,61 @@ class Vetted:
 def vet(game: Game) -> Vetted:
     """Refuse a predictor that cannot be explained."""
     masks = np.stack([game.cells.visible, _half(game), np.zeros_like(game.cells.visible)])
-    with in_evaluation_mode(game.caller.predictor) as modules:
-        response = game.run_afresh(masks)
-        _require_repeatable(game, masks, response)
-    outputs = _columns(response)
+    with _in_evaluation_mode(game.caller.predictor) as modules:
+        response = _repeatable(game, masks)
+    outputs = as_columns(response)
     if not np.ptp(outputs, axis=0).any():
-        noisy = _columns(game.run_afresh(masks, noise=1.0))
+        noisy = as_columns(game.run_afresh(masks, noise=1.0))
         if not np.ptp([*outputs, *noisy], axis=0).any():
             raise InputError(
                 "The predictor ignores its input: hiding everything and adding noise both leave "
                 "its output as it was. Compute the output from the features that it is given."
             )
-    outputs = _columns(_as_logits(game, response))
+    outputs = as_columns(_as_logits(game, response))
     return Vetted(outputs, [weight for module in modules for weight in module.parameters()])
 
 
 def vet_for_occlusion(game: Game) -> None:
     """Occlusion alone never hides everything, and a flat map is a true one."""
-    with in_evaluation_mode(game.caller.predictor):
+    with _in_evaluation_mode(game.caller.predictor):
         if not isinstance(game.caller.predictor, Network):
             masks = np.stack([game.cells.visible, _half(game)])
-            _require_repeatable(game, masks, response := game.run_afresh(masks))
-            _as_logits(game, response)
+            _as_logits(game, _repeatable(game, masks))
+
+
+@contextmanager
+def _in_evaluation_mode(predictor: Predictor) -> Iterator[list[nn.Module]]:
+    """Refuse a layer in train mode before it runs, and list the modules that do run.
+
+    A function can hide its model, so every module that this thread calls is checked.
+    """
+    seen, known, thread = list[nn.Module](), set[int](), threading.get_ident()
+
+    def check(module: nn.Module, _: object = None) -> None:
+        if threading.get_ident() == thread and id(module) not in known:
+            seen.append(module)
+            for layer in module.modules():
+                known.add(id(layer))
+                _refuse_train_mode(layer)
+
+    if isinstance(predictor, nn.Module):
+        check(predictor)
+        yield seen
+    else:
+        with nn.modules.module.register_module_forward_pre_hook(check):
+            yield seen
+
+
+def _refuse_train_mode(layer: nn.Module) -> None:
+    kind, harm = getattr(layer, "original_name", type(layer).__name__), ""
+    if getattr(layer, "running_mean", None) is not None:
+        harm = "it would mix the masked inputs and overwrite its statistics"
+    elif "Dropout" in kind and getattr(layer, "p", 0) > 0:
+        harm = "it is not deterministic"
+    if layer.training and harm:
+        raise InputError(
+            f"The predictor's {kind} is in train mode, so {harm}. Call .eval() on the model."
+        )
 
 
 def _as_logits(game: Game, response: Response) -> Response:
@@ -61,7 +97,7 @@ def _as_logits(game: Game, response: Response) -> Response:
     if "logits" not in response or (found := response["logits"]).min() < 0:
         return response
     if any(np.allclose(found.sum(axis=1), whole, rtol=1e-2) for whole in (1, 100)):
-        game.take_logs()
+        game.caller.gives_probabilities = True
     elif found.max() <= 1:
         whole = game.cells.visible[None]
         # Small logits can lie from 0 to 1 too, but do not keep just to that range on any input.
@@ -87,11 +123,11 @@ def _half(game: Game) -> Bools:
     return game.cells.visible & (np.cumsum(game.cells.visible) % 2 == 1)
 
 
-def _require_repeatable(game: Game, masks: Bools, response: Response) -> None:
+def _repeatable(game: Game, masks: Bools) -> Response:
     """One input is repeated, alone. Only if that differs are more calls spent on the cause."""
-    alone = game.run_afresh(masks[1:2])
+    response, alone = game.run_afresh(masks), game.run_afresh(masks[1:2])
     if not _gap({key: values[1:2] for key, values in response.items()}, alone, response):
-        return
+        return response
     if gap := _gap(response, game.run_afresh(masks), response):
         raise InputError(
             f"The predictor is not deterministic: the same input gave outputs {gap:.3g} apart. "
@@ -107,6 +143,7 @@ def _require_repeatable(game: Game, masks: Bools, response: Response) -> None:
                 "batch. Call .eval() on the model, and check that nothing is pooled over the "
                 "first axis."
             )
+    return response
 
 
 def _gap(first: Response, second: Response, seen: Response, *, other_batch: bool = False) -> float:
@@ -125,7 +162,3 @@ def _gap(first: Response, second: Response, seen: Response, *, other_batch: bool
         if (gap := float(np.abs(first[key] - second[key]).max())) > allowed:
             gaps.append(gap)
     return max(gaps)
-
-
-def _columns(response: Response) -> Floats:
-    return np.column_stack(list(response.values()))
