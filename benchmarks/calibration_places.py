@@ -1,4 +1,4 @@
-"""False positives and power of an object's verdict, when position matters by itself.
+"""False positives and power of an object's or a word's verdict, when position matters by itself.
 
     python -m benchmarks.calibration_places [--draws 200] [--images 24]
 
@@ -7,8 +7,8 @@ position's weight and some noise. The planted effect doubles the cost of the obj
 """
 
 import argparse
-from collections import Counter
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -58,25 +58,62 @@ def study(weights, placed, images, rng):
     return costs
 
 
+def verdicts(probe, costs, places, planted, seed):
+    """Whether there is a verdict against the controls alone, and with the places."""
+    series = series_of(probe, "answer", -costs, range(len(costs)))
+    rows = effects(replace(series, places={"score": -places}), seed, resamples=499)
+    found = rows["verdict"].isin(("above",) if planted else ("above", "below"))
+    alone = found | (rows["by_position"] & ((rows["effect"] > 0) | (not planted)))
+    return alone.any(), found.any()
+
+
+def of_boxes(case, images, rng):
+    for costs in study(*case, images, rng):
+        yield "regions", costs[:, :-MOST_PLACES], costs[:, -MOST_PLACES:]
+
+
+def of_windows(position, images, rng, windows=8):
+    """Position adds so many errors to the target and its one place, in every window."""
+    for planted in (0, 1):
+        costs = rng.normal(size=(images, 6, windows))
+        costs[:, [0, -1]] += position / images**0.5
+        costs[:, 0, : 2 * planted] += 1
+        yield "regions", costs[:, :-1], costs[:, -1:]
+
+
+def of_words(controls, images, rng):
+    """A word costs more the later it comes. The label comes last, and its place is one control."""
+    for planted in (0, 1):
+        words = rng.lognormal(0, 0.5, (images, 1 + controls))
+        words[:, 0] *= 1 + planted
+        weights = np.linspace(2, 1, 1 + controls)
+        costs = words * weights + rng.normal(0, 0.2, words.shape)
+        place = words[:, 1:2] * weights[0] + rng.normal(0, 0.2, (images, 1))
+        yield "words", costs[..., None], place[..., None]
+
+
+STUDIES = {f"objects lie {name}": partial(of_boxes, case) for name, case in CASES.items()}
+STUDIES |= {f"8 windows, position worth {n} errors": partial(of_windows, n) for n in (2, 3, 4, 8)}
+STUDIES |= {"the label comes last": partial(of_words, 4)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--images", type=int, default=24)
-    arguments, rng = parser.parse_args(), np.random.default_rng(0)
-    print(f"{'objects lie':<24}{'false, controls alone':>24}{'with places':>13}", end="")
-    print(f"{'power, controls alone':>24}{'with places':>13}")
-    for name, case in CASES.items():
-        tally = Counter()
-        for draw in range(arguments.draws):
-            for planted, costs in enumerate(study(*case, arguments.images, rng)):
-                series = series_of("regions", "answer", -costs[:, :-MOST_PLACES], range(len(costs)))
-                series = replace(series, places={"score": -costs[:, -MOST_PLACES:]})
-                row = effects(series, draw, resamples=499).iloc[0]
-                found = row["verdict"] in (("above",) if planted else ("above", "below"))
-                alone = found or (row["by_position"] and (row["effect"] > 0 or not planted))
-                tally.update({(planted, False): int(alone), (planted, True): int(found)})
-        shares = [tally[key] / arguments.draws for key in sorted(tally)]
-        print("{:<24}{:>24.1%}{:>13.1%}{:>24.1%}{:>13.1%}".format(name, *shares), flush=True)
+    parser.add_argument("--only", default="", help="the cases with this in their name")
+    options, rng = parser.parse_args(), np.random.default_rng(0)
+    print("case | false, controls alone | with places | power, controls alone | with places")
+    for name in (name for name in STUDIES if options.only in name):
+        found = [
+            [
+                verdicts(*each, planted, draw)
+                for planted, each in enumerate(STUDIES[name](options.images, rng))
+            ]
+            for draw in range(options.draws)
+        ]
+        shares = (f"{share:.1%}" for share in np.mean(found, axis=0).ravel())
+        print(name, *shares, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """False positives, coverage and power of the three tests, on generated data.
 
-python benchmarks/contrast_false_positives.py [--draws 400] [--only nulls skew margin more]
+python benchmarks/contrast_false_positives.py [--draws 400] [--only nulls skew ...]
 """
 
 import argparse
@@ -16,6 +16,7 @@ COLUMNS, CONTROLS, RESAMPLES = 32, 6, 399
 EFFECTS = {
     "normal": (lambda rng, shape: rng.normal(1.5, 1, shape), 1.5),
     "log-normal": (lambda rng, shape: rng.lognormal(size=shape), np.exp(0.5)),
+    "normal, mean 0": (lambda rng, shape: rng.normal(size=shape), 0),
     "log-normal, mean 0": (lambda rng, shape: rng.lognormal(size=shape) - np.exp(0.5), 0),
 }
 
@@ -31,6 +32,13 @@ def with_donors(gains, rng, noise=0.1, **options):
     shown = np.stack([own // 4 * 4 + (own + step) % 4 for step in range(4)], axis=1)
     scores = rng.normal(0, noise, shown.shape) + gains * [1, 0, 0, 0]
     return donor_contrast(scores, shown, resamples=RESAMPLES, **options)
+
+
+def right_with_donors(gains, rng, noise=0, **options):
+    """A cluster with a gain of 1 is right only with its own input, and with -1 only without."""
+    own = np.arange(len(gains))
+    shown = np.stack([own // 4 * 4 + (own + step) % 4 for step in range(4)], axis=1)
+    return donor_contrast(gains * [1, -1, -1, -1] > 0, shown, resamples=RESAMPLES, **options)
 
 
 def not_paired(gains, rng, noise=0.1, **options):
@@ -75,6 +83,18 @@ def skew(draws):
         print(line, flush=True)
 
 
+def cancelling(draws):
+    print("verdicts on right answers that cancel, at 8, 24 and 100 clusters")
+    for changed in (0.1, 0.5):
+        line, shares = f"{changed:.0%} changed:", [changed / 2, 1 - changed, changed / 2]
+        for clusters in (8, 24, 100):
+            rng = np.random.default_rng(clusters)
+            gains = rng.choice([-1, 0, 1], (draws, clusters, 1), p=shares)
+            found = [right_with_donors(own, rng, margin=0.05).p[0] <= 0.05 for own in gains]
+            line += f"  {np.mean(found):.1%}"
+        print(line, flush=True)
+
+
 def margin(draws):
     print("share that is negligible by a margin of 0.05, at 80, 200 and 600 clusters")
     kinds = {
@@ -94,19 +114,25 @@ def margin(draws):
 
 
 def more(draws):
-    print("share of unclear studies of 24 clusters that are settled with `more`")
-    for helps, harms in ((0.2, 0.1), (0.02, 0.02)):
-        rng, settled = np.random.default_rng(0), []
-        shares = [helps, 1 - helps - harms, harms]
-        for gains in rng.choice([1.0, 0, -1], (draws // 4, 6000, 1), p=shares):
-            if extra := paired(gains[:24], rng, 0, margin=0.05).more[0]:
-                found = paired(gains[: 24 + extra], rng, 0, margin=0.05)
-                settled.append(found.verdict != ("unclear",))
-        print(f"{helps:.0%} helped and {harms:.0%} harmed: {np.mean(settled):.1%}")
+    print("unclear studies of 8 and 24 clusters: the share that `more` settles, and its median")
+    for helps, harms in ((0.2, 0.1), (0.3, 0), (0.05, 0), (0.02, 0.02), (0.1, 0.1), (0, 0)):
+        line, shares = (
+            f"{helps:.0%} helped and {harms:.0%} harmed:",
+            [helps, 1 - helps - harms, harms],
+        )
+        for clusters in (8, 24):
+            rng, settled, asked = np.random.default_rng(clusters), [], []
+            for gains in rng.choice([1.0, 0, -1], (draws // 4, 6000, 1), p=shares):
+                if extra := paired(gains[:clusters], rng, 0, margin=0.05).more[0]:
+                    found = paired(gains[: clusters + extra], rng, 0, margin=0.05)
+                    settled.append(found.verdict != ("unclear",))
+                    asked.append(extra)
+            line += f"  {np.mean(settled):.0%} ({np.median(asked):.0f})"
+        print(line, flush=True)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (nulls, skew, margin, more)}
+    parts = {part.__name__: part for part in (nulls, skew, cancelling, margin, more)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=400)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

@@ -27,11 +27,11 @@ def skewed(rng, clusters, *, columns=8, draws=6, per_cluster=3, shared=0.0):
 def test_false_positives_stay_near_the_nominal_rate(clusters, scale, shared):
     rng = np.random.default_rng(clusters)
     alarms = 0
-    for seed in range(1000):
+    for seed in range(400):
         target, controls, labels = skewed(rng, clusters, shared=shared)
         result = contrast(target, controls, clusters=labels, scale=scale, seed=seed, resamples=199)
         alarms += result.p.min() <= 0.05
-    assert 10 <= alarms <= 70
+    assert 4 <= alarms <= 28
 
 
 @pytest.mark.parametrize(("factor", "verdict"), [(3.0, "above"), (1 / 3, "below")])

@@ -66,6 +66,15 @@ def test_a_planted_effect_is_found_and_covered_although_it_varies():
     assert donor_contrast(*study(rng, 6, -8)).verdict == ("below",)
 
 
+def test_right_answers_that_the_own_input_gains_and_loses_alike_get_no_verdict():
+    own = np.arange(24)
+    shown = np.stack([own // 4 * 4 + (own + step) % 4 for step in range(4)], axis=1)
+    helped, harmed = [1, 0, 0, 0], [0, 1, 1, 1]
+    found = donor_contrast([helped] * 16 + [harmed] * 8, shown, margin=0.05)
+    assert found.verdict == ("unclear",) and found.low[0] < 0
+    assert donor_contrast([helped] * 21 + [harmed] * 3, shown, margin=0.05).verdict == ("above",)
+
+
 def test_too_little_data_gives_no_test():
     rng = np.random.default_rng(2)
     assert "too few independent" in donor_contrast(*study(rng, 5, 9)).reason[0]

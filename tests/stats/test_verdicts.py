@@ -69,7 +69,7 @@ def test_the_margin_of_a_ratio():
     ("count", "words"),
     [
         (200, "at most 1.83 points either way"),
-        (24, "About 220 more families would probably settle it."),
+        (24, "About 160 more families would probably settle it."),
         (4, "untested: too few independent clusters: 4, where a test needs 6."),
     ],
 )
@@ -101,3 +101,34 @@ def test_intervals_cover_skewed_effects_in_all_windows_at_once():
 def test_tied_values_keep_their_verdict_and_their_bounds(test, hits, count):
     found = test(np.r_[np.ones(hits), np.zeros(count - hits)], margin=0.05)
     assert found.verdict == ("above",) and found.low[0] > 0 and found.high[0] < 1.1
+
+
+@each_test
+def test_constant_data_ask_for_one_total_however_many_there_are(test):
+    totals = {count + test(np.zeros(count), margin=0.05).more[0] for count in (8, 12, 24, 60)}
+    assert len(totals) == 1
+
+
+@pytest.mark.parametrize(("helped", "harmed"), [(0.02, 0.02), (0.2, 0.1)])
+def test_the_clusters_that_are_asked_for_mostly_settle_it(helped, harmed):
+    rng, settled = np.random.default_rng(0), []
+    for gains in rng.choice([1.0, 0, -1], (30, 4000), p=[helped, 1 - helped - harmed, harmed]):
+        if more := paired(gains[:24], margin=0.05).more[0]:
+            settled.append(paired(gains[: 24 + more], margin=0.05).verdict != ("unclear",))
+    assert np.mean(settled) > 0.6
+
+
+@each_test
+def test_skewed_effects_that_cancel_seldom_get_a_verdict(test):
+    rng = np.random.default_rng(0)
+    studies = [test(rng.lognormal(size=24) - np.exp(0.5)) for _ in range(100)]
+    assert np.mean([s.verdict != ("unclear",) for s in studies]) <= 0.09
+
+
+def test_a_clear_effect_in_correlated_layers_is_found_on_eight_clusters():
+    rng, found = np.random.default_rng(0), []
+    for _ in range(30):
+        gains = rng.normal(1.6, 0.9, (8, 1)) + rng.normal(0, 0.4, (8, 32))
+        result = contrast(gains, np.zeros((8, 1, 32)), scale="linear", resamples=199)
+        found.append("above" in result.verdict)
+    assert np.mean(found) > 0.75

@@ -10,13 +10,17 @@ from scipy import sparse
 from counterprobe.arrays import Bools, Floats, Integers, as_array, as_floats
 from counterprobe.errors import InputError
 from counterprobe.options import checked
-from counterprobe.stats.clusters import Clusters, levels, p_of
+from counterprobe.stats.clusters import Clusters
 from counterprobe.stats.seeds import random_stream
+from counterprobe.stats.student import skewed_student
 from counterprobe.stats.verdicts import (
     ALPHA,
     FEWEST_CLUSTERS,
     Contrast,
+    Test,
     judged,
+    strictest,
+    unanimous,
     why_untestable,
 )
 
@@ -63,7 +67,7 @@ def contrast(
     The largest t over columns is held against two references, and must beat both. Flipping the
     signs of whole clusters allows for effects that a cluster shares. Swapping the target with
     its own controls allows for skew, which otherwise makes one draw look unlike an average.
-    A bootstrap-t must agree too, since a few clusters may carry most of the effect itself.
+    Student's t must agree too, with room for a few clusters that carry most of the effect.
 
     Examples:
         >>> controls = np.random.default_rng(0).normal(size=(40, 5))
@@ -106,11 +110,8 @@ def contrast(
 
     constant = ~varies | ~sums.any(axis=0)
     reasons = [why_untestable(len(sizes), each and margin is None) for each in constant]
-    tested, data = ~constant & (len(sizes) >= FEWEST_CLUSTERS), Clusters(sums, sizes)
-    # Of constant data, only the signs can be tested.
-    doubt = 1 - (alpha / 2 / len(effect)) ** (1 / len(sizes))
-    below, above = np.tile(2 * doubt * np.abs(effect), (2, 1))
-    p = np.where(effect, min(2 * len(effect) * 0.5 ** len(sizes), 1), 1.0)
+    tested = ~constant & (len(sizes) >= FEWEST_CLUSTERS)
+    test = np.array(unanimous(effect, len(sizes), alpha))
     if tested.any():
         swaps = np.zeros((pool_of.max() + 1, draws.shape[1] + 1, len(effect)))
         for chunk in chunks:
@@ -118,16 +119,16 @@ def contrast(
             # Without its effect, the target may stand in for a control.
             values[:, 0] -= effect
             np.add.at(swaps, pool_of[cluster_of[chunk]], _swapped_differences(values))
-        below[tested], above[tested], p[tested] = _test(
-            sums[:, tested], sizes, swaps[..., tested], pool_of, resamples, alpha, rng
+        varied = Clusters(sums[:, tested], sizes)
+        test[:, tested] = strictest(
+            _resampled(varied, swaps[..., tested], pool_of, resamples, alpha, rng),
+            # On the side of a short tail, the resamples are enough.
+            skewed_student(varied, varied.error, alpha, largest if margin else 0, 1e-3),
         )
-        alphas, varied = levels(alpha), Clusters(sums[:, tested], sizes)
-        reaches = varied.skewed_reach(alphas, resamples, rng, largest if margin else 0)
-        below[tested], above[tested] = np.maximum([below[tested], above[tested]], reaches[:, 0])
-        p[tested] = np.maximum(p[tested], p_of(effect[tested], reaches, alphas))
 
     within = np.log1p(margin) if margin and scale == "log" else margin
-    found = judged(effect, below, above, p, reasons, data, within, largest, alpha)
+    below, above, p = test
+    found = judged(effect, below, above, p, reasons, Clusters(sums, sizes), within, largest, alpha)
     if scale == "log":
         with np.errstate(over="ignore"):
             effect, low, high = np.exp([found.effect, found.low, found.high])
@@ -137,42 +138,38 @@ def contrast(
     return replace(found, without_controls=len(targets) - len(kept), margin=margin)
 
 
-def _test(
-    sums: Floats,
-    sizes: Floats,
+def _resampled(
+    data: Clusters,
     swaps: Floats,
     pool_of: Integers,
     resamples: int,
     alpha: float,
     rng: np.random.Generator,
-) -> tuple[Floats, Floats, Floats]:
-    """How far the interval reaches below and above the effect, and the p-value."""
-    total = sums.sum(axis=0)
-    t = studentise(total, (sums**2).sum(axis=0), sizes @ sums, sizes)
-    residuals = sums - np.outer(sizes, total / sizes.sum())
-    error = np.sqrt((residuals**2).sum(axis=0) * len(sizes) / (len(sizes) - 1)) / sizes.sum()
-
+) -> Test:
+    """The largest t over columns, against flips of sign and against swaps."""
+    sums, sizes, error = data.sums, data.sizes, data.error
+    t = _studentise(sums.sum(axis=0), (sums**2).sum(axis=0), sizes @ sums, sizes)
     pooled_sizes = np.bincount(pool_of, weights=sizes).astype(float)
     pooled = np.zeros((len(pooled_sizes), sums.shape[1]))
     np.add.at(pooled, pool_of, sums)
-    signs = sign_choices(len(pooled), resamples, rng)
-    smallest, largest = extremes(np.stack([pooled, -pooled], axis=1), pooled_sizes, signs)
+    signs = _sign_choices(len(pooled), resamples, rng)
+    smallest, largest = _extremes(np.stack([pooled, -pooled], axis=1), pooled_sizes, signs)
     flipped = np.maximum(-smallest, largest)
     stand_ins = rng.integers(swaps.shape[1], size=(resamples, len(pooled)))
-    smallest, largest = extremes(swaps, pooled_sizes, stand_ins)
+    smallest, largest = _extremes(swaps, pooled_sizes, stand_ins)
 
-    one_tail = np.where(t > 0, tail_share(largest, t), tail_share(-smallest, -t))
-    p = np.minimum(np.maximum(tail_share(flipped, np.abs(t)), 2 * one_tail), 1)
-    either = critical_value(flipped, alpha)
+    one_tail = np.where(t > 0, _tail_share(largest, t), _tail_share(-smallest, -t))
+    p = np.minimum(np.maximum(_tail_share(flipped, np.abs(t)), 2 * one_tail), 1)
+    either = _critical_value(flipped, alpha)
     # With a few clusters of discrete values, too many resamples may be unanimous to bound t.
     below, above = (
         critical * error if critical < _LARGEST_T / 2 else np.full_like(error, np.inf)
-        for critical in (max(either, critical_value(r, alpha / 2)) for r in (largest, -smallest))
+        for critical in (max(either, _critical_value(r, alpha / 2)) for r in (largest, -smallest))
     )
-    return below, above, p
+    return Test(below, above, p)
 
 
-def studentise(total: Floats, squares: Floats, weighted: Floats, sizes: Floats) -> Floats:
+def _studentise(total: Floats, squares: Floats, weighted: Floats, sizes: Floats) -> Floats:
     """The t of a mean over samples, from its cluster sums S: ΣS, ΣS² and Σ(size · S)."""
     mean = total / sizes.sum()
     residual = squares - 2 * mean * weighted + mean**2 * (sizes @ sizes)
@@ -181,7 +178,7 @@ def studentise(total: Floats, squares: Floats, weighted: Floats, sizes: Floats) 
     return total / np.sqrt(np.maximum(variance, smallest))
 
 
-def extremes(options: Floats, sizes: Floats, choices: Integers) -> tuple[Floats, Floats]:
+def _extremes(options: Floats, sizes: Floats, choices: Integers) -> tuple[Floats, Floats]:
     """The smallest and the largest t over columns, for each row of `choices`.
 
     `options` is clusters × alternatives × columns of cluster sums, and each row of `choices`
@@ -198,16 +195,16 @@ def extremes(options: Floats, sizes: Floats, choices: Integers) -> tuple[Floats,
             (np.ones(picked.size), picked, row_starts), shape=(len(chunk), len(moments))
         )
         total, squares, weighted = np.split(picker @ moments, 3, axis=1)
-        t = studentise(total, squares, weighted, sizes)
+        t = _studentise(total, squares, weighted, sizes)
         smallest.append(t.min(axis=1))
         largest.append(t.max(axis=1))
     return np.concatenate(smallest), np.concatenate(largest)
 
 
-def sign_choices(clusters: int, resamples: int, rng: np.random.Generator) -> Integers:
+def _sign_choices(clusters: int, resamples: int, rng: np.random.Generator) -> Integers:
     """Every pattern of signs (0 keeps, 1 flips) but the observed one, or a draw from them.
 
-    The observed pattern is the one that `tail_share` adds, so enumeration gives exact p-values.
+    The observed pattern is the one that `_tail_share` adds, so enumeration gives exact p-values.
     """
     if 2 ** (clusters - 1) <= resamples + 1:
         # Flipping every sign changes nothing in a two-sided test, so the last sign stays fixed.
@@ -215,15 +212,15 @@ def sign_choices(clusters: int, resamples: int, rng: np.random.Generator) -> Int
     return rng.integers(2, size=(resamples, clusters))
 
 
-def tail_share(reference: Floats, observed: Floats) -> Floats:
+def _tail_share(reference: Floats, observed: Floats) -> Floats:
     """The plus-one share of `reference` that reaches each observed value."""
     # Equal statistics summed in another order differ in their last digits.
     below = np.searchsorted(np.sort(reference), observed - 1e-9 * np.abs(observed))
     return (len(reference) - below + 1) / (len(reference) + 1)
 
 
-def critical_value(reference: Floats, share: float) -> float:
-    """The value past which `tail_share` is at most `share`."""
+def _critical_value(reference: Floats, share: float) -> float:
+    """The value past which `_tail_share` is at most `share`."""
     allowed = int(share * (len(reference) + 1) + 1e-9)
     return float(np.sort(reference)[-allowed]) if allowed else np.inf
 

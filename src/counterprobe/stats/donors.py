@@ -6,7 +6,6 @@ them within a block is as likely as the true one. So permuting the pairs is an e
 """
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
@@ -14,13 +13,13 @@ from itertools import permutations
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
 
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
 from counterprobe.stats.clusters import Clusters
 from counterprobe.stats.seeds import random_stream
-from counterprobe.stats.verdicts import ALPHA, Contrast, judged, why_untestable
+from counterprobe.stats.student import skewed_student, student
+from counterprobe.stats.verdicts import ALPHA, Contrast, Test, judged, strictest, why_untestable
 
 
 def donor_blocks(groups: Mapping[str, Hashable], donors: int, seed: int) -> list[list[str]]:
@@ -59,48 +58,47 @@ def donor_contrast(
         resamples: the most permutations.
         alpha, margin, largest: as in `contrast`, on the linear scale.
 
-    The interval holds every constant effect that the test would not reject. It is widened where
-    the effect differs between clusters or is skewed, but never across zero, so it agrees with `p`.
+    The exact test says whether it matters whose input a sample gets. It may help some clusters and
+    harm others, so Student's t over the clusters must also show that the mean is not zero.
     """
     values, labels = np.asarray(scores, dtype=float), np.asarray(shown, dtype=str)
     gains = values[:, 0] - np.nanmean(values[:, 1:], axis=1)
-    effect, rng = float(gains.mean()), random_stream(seed, "donor test")
-    blocks = _blocks(values, labels)
+    effect, blocks = float(gains.mean()), _blocks(values, labels)
+    data = _own_effects(blocks, effect)
+    of_mean = skewed_student(data, data.error, alpha, largest if margin else 0)
     if np.isin(values[~np.isnan(values)], (0, 1)).all():
-        # Right and wrong answers keep their bounds.
+        # Right and wrong answers have no long tail, and keep their exact bounds.
+        of_mean = student(data.mean, data.error, len(data.sizes) - 1, 1, alpha)
         data = Clusters.of(gains[:, None], labels[:, 0])
-    else:
-        data = _own_effects(blocks, effect)
     # Where every sample of a block asks the same, no pairing differs but by rounding.
     constant = max(np.abs(block[0]).max() for block in blocks) <= 1e-5 * np.nanmax(np.abs(values))
     # A cluster that only lends its input is no evidence.
     owners = len(set(labels[:, 0]))
     reason = why_untestable(owners, constant and margin is None)
-    low, high, p = min(effect, 0), max(effect, 0), 1.0
+    test = Test(*np.array([[max(effect, 0)], [max(-effect, 0)], [1.0]]))
     if reason is None and not constant:
-        lost, unpaired = _permuted(blocks, resamples, rng)
-        moved = unpaired > 1e-9
-        # The effect at which each other pairing would do as well as the true one.
-        ties = np.sort(lost[moved] / unpaired[moved])
-        # Rounding must not break a tie.
-        ties[np.abs(ties) < 1e-9 * np.abs(ties).max(initial=0)] = 0
-        unmoved = len(moved) - len(ties)
-        spare = int(alpha / 2 * len(moved) + 1e-9) - unmoved
-        if spare < 0:
-            reason = "too few ways to permute the donors; use more of them, or more clusters"
+        rng = random_stream(seed, "donor test")
+        if exact := _exact(effect, *_permuted(blocks, resamples, rng), alpha=alpha):
+            test = strictest(exact, of_mean)
         else:
-            p = min(1.0, 2 * (unmoved + min((ties <= 0).sum(), (ties >= 0).sum())) / len(moved))
-            skewed = data.skewed_reach(np.array([alpha]), resamples, rng, largest if margin else 0)
-            below, above = np.maximum(skewed.ravel(), _reach(data, effect, alpha))
-            low = _widened(ties[spare], effect - below)
-            high = -_widened(-ties[-1 - spare], -effect - above)
-    effects, lows, highs, ps = (np.array([figure]) for figure in (effect, low, high, p))
-    reaches = effects - lows, highs - effects
-    found = judged(effects, *reaches, ps, (reason,), data, margin, largest, alpha)
-    # A bound just beside zero does not survive the subtraction.
-    low, high = _widened(low, found.low[0]), -_widened(-high, -found.high[0])
-    ends = np.array([low]), np.array([high])
-    return replace(found, low=ends[0], high=ends[1], samples=len(values), clusters=owners)
+            reason = "too few ways to permute the donors; use more of them, or more clusters"
+    found = judged(np.array([effect]), *test, (reason,), data, margin, largest, alpha)
+    return replace(found, samples=len(values), clusters=owners)
+
+
+def _exact(effect: float, lost: Floats, unpaired: Floats, *, alpha: float) -> Test | None:
+    """Its interval holds every constant effect that it would not reject."""
+    moved = unpaired > 1e-9
+    # The effect at which each other pairing would do as well as the true one.
+    ties = np.sort(lost[moved] / unpaired[moved])
+    # Rounding must not break a tie.
+    ties[np.abs(ties) < 1e-9 * np.abs(ties).max(initial=0)] = 0
+    unmoved = len(moved) - len(ties)
+    spare = int(alpha / 2 * len(moved) + 1e-9) - unmoved
+    if spare < 0:
+        return None
+    p = min(1.0, 2 * (unmoved + min((ties <= 0).sum(), (ties >= 0).sum())) / len(moved))
+    return Test(*np.array([[effect - ties[spare]], [ties[-1 - spare] - effect], [p]]))
 
 
 def _blocks(values: Floats, labels: ArrayLike) -> list[Floats]:
@@ -153,15 +151,3 @@ def _own_effects(blocks: list[Floats], effect: float) -> Clusters:
         sizes.append(np.diag(shifts))
     counts = np.concatenate(sizes)
     return Clusters((np.concatenate(residuals) + effect * counts)[:, None], counts)
-
-
-def _reach(data: Clusters, effect: float, alpha: float) -> float:
-    """Half of Student's interval, from how the clusters' own effects vary."""
-    count = len(data.sizes)
-    variance = ((data.sums[:, 0] - effect * data.sizes) ** 2).sum() * count / (count - 1)
-    return special.stdtrit(count - 1, 1 - alpha / 2) * math.sqrt(variance) / data.sizes.sum()
-
-
-def _widened(exact: float, student: float) -> float:
-    """The lower of two lower bounds, but above zero if the exact one is."""
-    return max(min(exact, student), sys.float_info.min if exact > 0 else -math.inf)

@@ -1,6 +1,5 @@
-"""Student's t across columns, for the comparisons that cannot be made by resampling."""
+"""Student's t, with room for skew, and the comparisons that cannot be made by resampling."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -8,13 +7,16 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from counterprobe.arrays import Floats
-from counterprobe.stats.clusters import Clusters, levels, p_of
+from counterprobe.stats.clusters import Clusters
 from counterprobe.stats.seeds import random_stream
 from counterprobe.stats.verdicts import (
     ALPHA,
     Contrast,
-    growth_to_show,
+    Test,
     judged,
+    more_needed,
+    strictest,
+    unanimous,
     verdicts_of,
     why_untestable,
 )
@@ -22,6 +24,77 @@ from counterprobe.stats.verdicts import (
 # A fit that ends in a local optimum now and then fools the t test when no control does the same.
 # At worst that is one time in 8 with three draws, and one in 15 with five.
 FEWEST_DRAWS = 5
+# These three are the least that cover a log-normal effect nine times in ten from 8 clusters on.
+_SKEW_WEIGHT = 0.95
+# A few clusters say little about one column's skew, so the other columns' has this share in it.
+_SHARED_SKEW = 0.75
+# A small study tends to lack its largest effects, so away from zero this / clusters is added.
+_UNSEEN_SKEW = 2
+_SIDES = np.array([[-1], [1]])
+
+
+def student(
+    effect: Floats, error: Floats, freedom: float, tests: float, alpha: float = ALPHA
+) -> Test:
+    """With Bonferroni's correction for `tests`. `error` may have a row for below and for above."""
+    below, above = np.broadcast_to(error, (2, len(effect)))
+    toward_zero = np.where(effect > 0, below, above)
+    t = np.divide(
+        np.abs(effect), toward_zero, out=np.full(len(effect), np.inf), where=toward_zero > 0
+    )
+    critical = critical_t(freedom, alpha / tests)
+    p = np.minimum(2 * tests * special.stdtr(freedom, -t), 1)
+    return Test(critical * below, critical * above, p)
+
+
+def critical_t(freedom: float, alpha: float = ALPHA) -> float:
+    return float(-special.stdtrit(freedom, alpha / 2))
+
+
+def skewed_student(
+    data: Clusters,
+    error: Floats,
+    alpha: float = ALPHA,
+    largest: float = 0,
+    least_widening: float = 1,
+) -> Test:
+    """Of the mean of `data`. Its reach is at least `least_widening` times Student's own."""
+    count, tests = len(data.sizes), _independent_columns(data.residuals)
+    critical = critical_t(count - 1, alpha / tests)
+    reach = critical * error * _widening(data.mean, data.residuals, count, critical)
+    reach = np.minimum(reach, data.farthest(largest, alpha / 2 / tests))
+    errors = np.maximum(reach / critical, least_widening * error)
+    return student(data.mean, errors, count - 1, tests, alpha)
+
+
+def _widening(effect: Floats, residuals: Floats, count: int, critical: float) -> Floats:
+    """How many times as far as Student's an interval must reach, below and above: 2 × columns.
+
+    A sample without its share of a long tail has both too low a mean and too small an error. The
+    factor has the form of Edgeworth's correction, and is larger since skew is underestimated too.
+    """
+    skew = (_normalised(residuals) ** 3).sum(axis=0)
+    skew = (1 - _SHARED_SKEW) * skew + _SHARED_SKEW * skew.mean()
+    # An effect within two errors of zero hardly has a direction.
+    directed = effect**2 / np.maximum(effect**2, 4 * (residuals**2).sum(axis=0) + 1e-300)
+    away_from_zero = np.maximum(_SIDES * skew, 0) + directed * _UNSEEN_SKEW / count
+    tail = _SKEW_WEIGHT * critical * np.where(_SIDES * effect > 0, away_from_zero, _SIDES * skew)
+    return np.where(tail > 0, 1 + tail + tail**2 / 2, 1 / (1 + np.abs(tail)))
+
+
+def _independent_columns(residuals: Floats) -> float:
+    """How many independent columns would have as large a largest t as these correlated ones."""
+    if (columns := residuals.shape[1]) == 1:
+        return 1
+    mixing = np.linalg.qr(_normalised(residuals), mode="r")
+    draws = random_stream(0, "columns").normal(size=(2000, len(mixing))) @ mixing
+    tail = 2 * special.ndtr(-np.quantile(np.abs(draws).max(axis=1), 1 - ALPHA))
+    return float(np.clip(ALPHA / tail, 1, columns))
+
+
+def _normalised(residuals: Floats) -> Floats:
+    lengths = np.linalg.norm(residuals, axis=0)
+    return residuals / np.where(lengths > 0, lengths, 1)
 
 
 def spread(controls: Floats) -> Floats:
@@ -35,24 +108,21 @@ def no_surer_than(found: Contrast, luck: Floats, draws: int, tests: int = 1) -> 
     `luck` is the `spread` of so many `draws`. The larger p and the wider interval stand.
     `found` may be one `among` so many `tests`.
     """
-    reach, p = _test(found.effect, luck * np.sqrt(1 + 1 / draws), draws - 1, tests)
+    error = luck * np.sqrt(1 + 1 / draws)
+    reach, _, p = student(found.effect, error, draws - 1, len(luck) * tests)
     if draws < FEWEST_DRAWS:
         reason = f"too few draws of the control: {draws}, where a test needs {FEWEST_DRAWS}"
         found = replace(found, reason=(reason,) * len(luck))
         reach, p = np.full(len(luck), np.inf), np.ones(len(luck))
     p = np.maximum(p, found.p)
-    low, high = (
-        np.minimum(found.low, found.effect - reach),
-        np.maximum(found.high, found.effect + reach),
-    )
+    low = np.minimum(found.low, found.effect - reach)
+    high = np.maximum(found.high, found.effect + reach)
     verdicts = verdicts_of(found.effect, low, high, p, found.margin)
     # Most of the luck is that of a mean over these clusters, so it shrinks as they grow.
-    needed = found.clusters * growth_to_show(found.effect, reach)
+    needed = more_needed(found.effect, reach, reach, found.clusters, found.margin, 0)
     more = tuple(
-        max(own or 1, math.ceil(total - found.clusters))
-        if verdict == "unclear" and draws >= FEWEST_DRAWS
-        else None
-        for own, total, verdict in zip(found.more, needed, verdicts, strict=True)
+        max(own or 1, int(extra)) if verdict == "unclear" and draws >= FEWEST_DRAWS else None
+        for own, extra, verdict in zip(found.more, needed, verdicts, strict=True)
     )
     return replace(found, low=low, high=high, p=p, verdict=verdicts, more=more)
 
@@ -69,51 +139,26 @@ def unpaired(
     """The mean of `values` less that of `others`, each samples × columns with its own clusters.
 
     Both tests of two means must agree, on cluster-robust errors. Welch's allows for a small side
-    that varies more, and takes that side's degrees of freedom, since Satterthwaite's are too bold
-    under skew. The pooled one allows for a small side that by chance varies little or not at all.
-    So must the two sides' bootstrap-t intervals, which allow for skew.
+    that varies more, and takes that side's degrees of freedom and room for skew. The pooled one
+    allows for a small side that by chance varies little or not at all.
     `margin` and `largest` are as in `contrast`, and `more` is for the smaller side.
     """
-    variance, count = variance_of_mean(values, clusters)
-    other_variance, other_count = variance_of_mean(others, their)
-    effect, total = values.mean(axis=0) - others.mean(axis=0), variance + other_variance
-    fewer = min(count, other_count)
-    reasons = [why_untestable(fewer, not value and margin is None) for value in total]
-    freedom = max(count + other_count - 2, 1)
-    squares = variance * count * (count - 1) + other_variance * other_count * (other_count - 1)
-    welch = _test(effect, np.sqrt(total), min(count, other_count) - 1)
-    pooled = _test(effect, np.sqrt(squares / freedom * (1 / count + 1 / other_count)), freedom)
-    reach, p = np.maximum(welch, pooled)
-    # Of constant data, only the signs can be tested.
-    signs = Clusters(np.tile(effect, (fewer, 1)), np.ones(fewer))
-    reach = np.where(total, reach, 2 * np.abs(effect) * signs.unseen_share(ALPHA / 2 / len(p)))
-    p = np.where(total, p, np.where(effect, min(2 * len(p) * 0.5**fewer, 1), 1))
-    alphas, rng = levels(ALPHA), random_stream(0, "unpaired")
-    ours, theirs = (
-        Clusters.of(*side).skewed_reach(alphas, 1999, rng)
-        for side in ((values, clusters), (others, their))
-    )
-    skewed = np.hypot(ours, theirs[::-1])
-    below, above = np.maximum(reach, skewed[:, 0])
-    p = np.maximum(p, p_of(effect, skewed, alphas))
-    found = judged(effect, below, above, p, reasons, signs, margin, largest)
-    return replace(found, samples=len(values) + len(others), clusters=count + other_count)
-
-
-def variance_of_mean(values: Floats, clusters: ArrayLike) -> tuple[Floats, int]:
-    """The variance of each column's mean, and the number of clusters."""
-    # Measured from the first sample, equal values give an exact zero instead of rounding noise.
-    centred = values - values[0]
-    data = Clusters.of(centred - centred.mean(axis=0), clusters)
-    sums, sizes = data.sums, data.sizes
-    # Leaving each cluster out in turn keeps a large one from hiding its own influence.
-    shifts = sums / np.maximum(len(values) - sizes, 1)[:, None]
-    return (shifts**2).sum(axis=0) * (len(sizes) - 1) / len(sizes), len(sizes)
-
-
-def _test(effect: Floats, error: Floats, freedom: float, tests: int = 1) -> tuple[Floats, Floats]:
-    """The interval's half-width and the two-sided p, with Bonferroni's correction."""
-    tails = 2 * len(effect) * tests
-    t = np.divide(np.abs(effect), error, out=np.full(len(effect), np.inf), where=error > 0)
-    reach = -special.stdtrit(freedom, ALPHA / tails) * error
-    return reach, np.minimum(tails * special.stdtr(freedom, -t), 1)
+    ours, theirs = Clusters.of(values, clusters), Clusters.of(others, their)
+    effect, counts = ours.mean - theirs.mean, np.array([len(ours.sizes), len(theirs.sizes)])
+    variances = np.array([ours.jackknife_error, theirs.jackknife_error]) ** 2
+    error, fewer = np.sqrt(variances.sum(axis=0)), int(counts.min())
+    residuals = np.vstack([ours.residuals, -theirs.residuals])
+    tests = _independent_columns(residuals)
+    critical, tail = critical_t(max(fewer - 1, 1), ALPHA / tests), ALPHA / 2 / tests
+    reach = critical * error * _widening(effect, residuals, fewer, critical)
+    farthest = np.hypot(ours.farthest(0, tail), theirs.farthest(0, tail)[::-1])
+    errors = np.maximum(np.minimum(reach, farthest) / critical, error)
+    welch = student(effect, errors, fewer - 1, tests)
+    freedom = max(counts.sum() - 2, 1)
+    pooled_variance = counts * (counts - 1) @ variances / freedom * (1 / counts).sum()
+    pooled = student(effect, np.sqrt(pooled_variance), freedom, tests)
+    below, above, p = np.where(error > 0, strictest(welch, pooled), unanimous(effect, fewer))
+    reasons = [why_untestable(fewer, not value and margin is None) for value in error]
+    alike = Clusters(np.tile(effect, (fewer, 1)), np.ones(fewer))
+    found = judged(effect, below, above, p, reasons, alike, margin, largest)
+    return replace(found, samples=len(values) + len(others), clusters=int(counts.sum()))

@@ -1,11 +1,11 @@
 """From an effect, its interval and its p to a verdict, and to the data that would settle it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from scipy import special
 
 from counterprobe.arrays import Floats
 from counterprobe.stats.clusters import Clusters
@@ -15,8 +15,8 @@ Verdict = Literal["above", "below", "negligible", "unclear"]
 ALPHA = 0.05
 # With five clusters, even unanimous signs have p = 1/16.
 FEWEST_CLUSTERS = 6
-# A study succeeds four times in five when the effect is this many times its interval's reach.
-_LIKELY = 2.8 / 1.96
+# Half a 95 % interval, in standard errors.
+_Z = 1.96
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,26 @@ class Contrast:
     """Where the verdict is `unclear`: how many more clusters would probably settle it."""
 
 
+class Test(NamedTuple):
+    """How far a test's interval reaches below and above each effect, and its p."""
+
+    below: Floats
+    above: Floats
+    p: Floats
+
+
+def strictest(*tests: Test) -> Test:
+    """All must agree: the widest interval and the largest p stand."""
+    return Test(*np.max(tests, axis=0))
+
+
+def unanimous(effect: Floats, count: int, alpha: float = ALPHA) -> Test:
+    """Where `count` clusters have the very same effect, only their signs can be tested."""
+    tails = 2 * len(effect)
+    reach = 2 * np.abs(effect) * (1 - (alpha / tails) ** (1 / count))
+    return Test(reach, reach, np.where(effect, min(tails * 0.5**count, 1), 1.0))
+
+
 def judged(
     effect: Floats,
     below: Floats,
@@ -61,38 +81,55 @@ def judged(
     """
     tested = np.array([reason is None for reason in reasons])
     below, above = np.where(tested, below, np.inf), np.where(tested, above, np.inf)
-    p, count, size = np.where(tested, p, 1.0), len(data.sizes), np.abs(effect)
-    growth = growth_to_show(effect, np.where(effect > 0, below, above))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if margin is not None:
-            # A kind of cluster is missing from all columns at once, so they share one tail.
-            tail = alpha / 2
-            down, up = (data.bounded_reach(side, largest, tail) for side in (-1, 1))
-            diluted = size * data.unseen_share(tail)
-            below = np.maximum(below, np.where((p <= alpha) & (effect > 0), diluted, down))
-            above = np.maximum(above, np.where((p <= alpha) & (effect < 0), diluted, up))
-            # What is unseen shrinks with the count, and the rest with its root.
-            unseen, room = -largest * np.log1p(-data.unseen_share(tail)), margin - size
-            # More data will probably vary at least as much as one such cluster would make these.
-            seen = _LIKELY * np.maximum(np.where(effect > 0, above, below) - unseen, unseen / 2)
-            root = (seen + np.sqrt(seen**2 + 4 * unseen * room)) / (2 * room)
-            growth = np.fmin(growth, np.where(room > 0, root**2, np.nan))
+    p, count = np.where(tested, p, 1.0), len(data.sizes)
+    # Resamples of a few values that are not zero have a small t, which more data will not keep.
+    usual = np.maximum([below, above], special.stdtrit(count - 1, 0.975) * data.error)
+    needed = more_needed(effect, usual[0], usual[1], count, margin, largest)
+    if margin is not None:
+        # A kind of cluster is missing from all columns at once, so they share one tail.
+        down, up = (data.bounded_reach(side, largest, alpha / 2) for side in (-1, 1))
+        diluted = np.abs(effect) * data.unseen_share(alpha / 2)
+        below = np.maximum(below, np.where((p <= alpha) & (effect > 0), diluted, down))
+        above = np.maximum(above, np.where((p <= alpha) & (effect < 0), diluted, up))
     low, high = effect - below, effect + above
     verdicts = verdicts_of(effect, low, high, p, margin, alpha)
-    needed = np.where(tested, growth * count, FEWEST_CLUSTERS)
+    needed = np.where(tested, needed, FEWEST_CLUSTERS - count)
     more = tuple(
-        max(math.ceil(total - count), 1) if verdict == "unclear" and can else None
-        for total, verdict, can in zip(needed, verdicts, tested | (needed > count), strict=True)
+        int(extra) if verdict == "unclear" and extra > 0 else None
+        for extra, verdict in zip(needed, verdicts, strict=True)
     )
     samples = int(data.sizes.sum())
     return Contrast(effect, low, high, p, verdicts, tuple(reasons), samples, count, 0, margin, more)
 
 
+def more_needed(
+    effect: Floats, below: Floats, above: Floats, count: int, margin: float | None, largest: float
+) -> Floats:
+    """How many more clusters would probably show each effect or, if fewer, settle it either way.
+
+    An interval that is no wider than the margin leaves out zero or lies within the margin.
+    """
+    total = count * growth_to_show(effect, np.where(effect > 0, below, above))
+    if margin is not None:
+        # At n clusters it reaches about hypot(seen / √n, unseen / n).
+        unseen = -np.log(ALPHA / 2) * largest
+        seen = np.minimum(below, above) * count**0.5 * _Z / special.stdtrit(count - 1, 0.975)
+        # However alike these clusters are, a few of the next will differ.
+        seen = np.maximum(
+            np.where(np.isinf(seen), largest, seen), _Z * (margin * largest / 5) ** 0.5
+        )
+        total = np.fmin(total, 2 * (seen**2 + np.hypot(seen**2, unseen * margin)) / margin**2)
+    # A handful more would leave it to chance.
+    return np.ceil(np.fmax(total - count, count / 4))
+
+
 def growth_to_show(effect: Floats, reach: Floats) -> Floats:
-    """How many times as many clusters would probably show each effect, if it is real."""
-    with np.errstate(divide="ignore", invalid="ignore"):
-        # An effect of all but zero would ask for endless data.
-        return (_LIKELY * np.fmin(reach / np.abs(effect), 10)) ** 2
+    """How many times as many clusters would show each effect four times in five.
+
+    The true effect may lie anywhere in the present interval, so also nearer to zero.
+    """
+    ratio = np.divide(np.abs(effect), reach, out=np.zeros(len(effect)), where=reach > 0)
+    return _Z**2 / special.chndtrix(0.2, 1, (_Z * np.minimum(ratio, 5)) ** 2)
 
 
 def verdicts_of(

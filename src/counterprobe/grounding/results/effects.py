@@ -28,6 +28,9 @@ LAYER_COLUMNS = [
     "samples",
     "by_position",
 ]
+# The test of position is corrected across the columns with at most this p. Choosing only those
+# with a verdict would choose lucky targets, which pass both tests.
+_SUGGESTIVE = 0.5
 _AT_FLOOR = "the target or the controls move the state no more than rounding can"
 
 
@@ -54,25 +57,32 @@ def effects(series: Series, seed: int, resamples: int = 9999) -> pd.DataFrame:
         doubted = ["verdict", "untested", "more"]
         table.loc[table["at_noise_floor"], doubted] = "unclear", _AT_FLOOR, None
     table["by_position"] = False
-    if series.places and series.finding:
-        _hold_against_places(table, series, _tests(series.at_places(), seed, resamples))
+    if series.places and series.finding and table["verdict"].isin(["above", "below"]).any():
+        _hold_against_places(table, series, seed, resamples)
     if series.finding is None:
         table["p"] = np.nan
         table.loc[:, ["verdict", "more"]] = None
     return table
 
 
-def _hold_against_places(table: pd.DataFrame, series: Series, tests: list[Contrast]) -> None:
+def _hold_against_places(table: pd.DataFrame, series: Series, seed: int, resamples: int) -> None:
     """A verdict stands only where the places give the same. The others are `by_position`."""
-    found = pd.concat(pd.DataFrame(columns_of(test)) for test in tests).set_axis(table.index)
-    agrees = (found["effect"] > series.is_ratio) == (table["effect"] > series.is_ratio)
-    table["p"] = np.maximum(table["p"], found["p"].where(agrees).fillna(1))
-    holds = found["verdict"].to_numpy(str) == table["verdict"].to_numpy(str)
+    tried = (table["p"] <= _SUGGESTIVE).to_numpy()
+    placed = series.at_places()
+    tests = _tests(replace(placed, scores=placed.scores[..., tried]), seed, resamples)
+    found = pd.concat(pd.DataFrame(columns_of(test)).assign(more=test.more) for test in tests)
+    found = found.set_axis(table.index[tried]).reindex(table.index)
+    none = int(series.is_ratio)
+    agrees = (found["effect"] - none) * (table["effect"] - none) > 0
+    # The controls have settled the direction, so this test has only one side.
+    p = (found["p"] / 2).where(agrees & (found["p"] < 1), 1)
+    table.loc[tried, "p"] = np.maximum(table["p"], p)
+    holds = (p <= ALPHA) & (found["verdict"] != "negligible")
     table["by_position"] = table["verdict"].isin(["above", "below"]) & ~holds
     table.loc[table["by_position"], "verdict"] = "unclear"
     if table["by_position"].any():
-        # More images of the same kind need not settle that.
-        table.loc[:, "more"] = None
+        # More images help only if the places point the same way.
+        table["more"] = found["more"].where(table["by_position"] & (p < 1)).astype("Int64")
 
 
 def margin_of(series: Series) -> float | None:
