@@ -128,7 +128,7 @@ def test_vgmed_rows_each_follow_their_own_convention(tmp_path):
 def test_image_names_as_they_are_written(tmp_path, name, stored):
     (tmp_path / stored).parent.mkdir(exist_ok=True)
     (tmp_path / stored).touch()
-    assert ImageFolder(tmp_path).find(name).samefile(tmp_path / stored)
+    assert ImageFolder(tmp_path).search(name).path.samefile(tmp_path / stored)
 
 
 def test_coco_gives_one_question_per_image_and_class_without_crowds(tmp_path):

@@ -348,7 +348,12 @@ RATED = [{"answer": answer, "confidence": None} for answer in ("red", "tan", "ta
         ({"answer": ["red", "tan", "tan"], "answer_id": [1, 2, 3]}, "tan"),
         ({"text": "tan"}, "tan"),
         ("[np.str_('red'), np.str_('tan'), np.str_('tan')]", "tan"),
+        ("[np.str_('tan (dark)')]", "tan (dark)"),
+        (str({"answer": np.array(["red", "tan", "tan"], object)}), "tan"),
+        (str({"answer": np.array(["a, dtype=b"])}), "a, dtype=b"),
         ("{1, 2}", "{1, 2}"),
+        ("[a, b]", "[a, b]"),
+        ("[1 - 2]", "[1 - 2]"),
         ("[]", ""),
         ("nan", ""),
         ("?", ""),
@@ -398,11 +403,12 @@ def test_letters_without_their_choices_are_a_warning(file):
 @pytest.mark.parametrize(
     ("text", "labels"), [("How many?", [2, 1]), ("What colour is it?", ["red", "tan"])]
 )
-def test_a_label_that_is_not_in_the_question_is_its_answer(file, text, labels):
+def test_a_label_that_is_not_in_the_question_must_be_settled(file, text, labels):
     path = file(*(ASKED | {"question": text, "label": label} for label in labels))
-    result = screened(path, "answer")
+    with pytest.raises(InputError, match="--column answer=label or --column label=label"):
+        read(path)
+    result = screened(path, "answer", columns={"answer": "label"})
     assert [(q.label, q.answer) for q, _ in usable(result)] == [("", str(a)) for a in labels]
-    assert "--column label=label" in result.warnings[0]
     assert read(path, columns={"label": "label"})[0].label == str(labels[0])
     boxed = ASKED | {"question": text, "label": labels[0], "bbox": [1, 2, 3, 4]}
     assert [(q.label, q.answer) for q in read(file(boxed))] == [(str(labels[0]), "")]

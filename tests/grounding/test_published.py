@@ -1,6 +1,7 @@
 """Named layouts: each input has one meaning, or a refusal that names the flag."""
 
 import json
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from counterprobe import InputError
 from counterprobe.grounding import Question
 from counterprobe.grounding.data.benchmark import read_benchmark
 from counterprobe.grounding.demo import QUESTIONS
+from tests.grounding.moving import write_clip
 from tests.grounding.reading import encoded, read, reasons, screened, usable
 from tests.grounding.scenes import picture, write_lines
 from tests.grounding.toy import Toy
@@ -34,6 +36,7 @@ def meanings(records, **options):
         (ASKED | {"index": 1, "image": PICTURES[0]}, "vlmevalkit"),
         (ASKED | {"query": "Hint: Which?", "decoded_image": PICTURES[0]}, "mathvista"),
         (ASKED | {"choices": COLOURS, "answer": 1, "skill": "k"}, "scienceqa"),
+        (ASKED | {"choices": COLOURS, "correct_choice_idx": 1}, "aokvqa"),
     ],
 )
 def test_the_layout_is_named(record, layout):
@@ -249,6 +252,28 @@ def test_a_mark_without_its_image_and_a_video():
         "a.mp4",
         ["image_missing"] * 2,
     )
+
+
+def test_a_clip_inside_parquet_is_the_clip_of_its_file(tmp_path):
+    clip = write_clip(tmp_path / "a.mp4", 0)
+    cells = [{"bytes": content, "path": "a.mp4"} for content in (clip.read_bytes(), b"cut")]
+    pd.DataFrame({"video": cells, "question": "Which?"}).to_parquet(tmp_path / "q.parquet")
+    result = screened(tmp_path / "q.parquet")
+    (from_file,) = screened([{"video": clip, "question": "Which?"}]).scenes
+    (embedded,) = pickle.loads(pickle.dumps(result.scenes))
+    assert (embedded.digest, reasons(result)) == (from_file.digest, ["video_unreadable"])
+    assert embedded.image().frames == from_file.image().frames
+
+
+def test_a_clip_given_as_its_frames_is_a_skip_with_the_way_out(tmp_path):
+    (tmp_path / "frames" / "walk").mkdir(parents=True)
+    PICTURES[0].save(tmp_path / "frames" / "walk" / "00001.jpg")
+    records = [{"video": video, "question": "Which?"} for video in ("walk", ["1.jpg", "2.jpg"])]
+    folder, listed = screened(records, images=tmp_path).skips
+    assert (folder.reason, listed.reason) == ("video_unreadable",) * 2
+    assert "ffmpeg" in folder.detail and "--column image=" in listed.detail
+    write_clip(tmp_path / "frames" / "walk.mp4", 0)
+    assert not screened(records[:1], images=tmp_path).skips
 
 
 def test_a_bare_folder_of_images(tmp_path):

@@ -390,6 +390,8 @@ def test_coco_relatives(folder):
         ({"bbox_x": 20, "bbox_y": 10, "bbox_width": 40, "bbox_height": 60}, None),
         ({"polygon": [CORNERS, [5, 5, 6, 6]]}, None),
         ({"polygon": str(list(np.array(CORNERS)))}, None),
+        ({"polygon": str(np.array(CORNERS, float).reshape(4, 2))}, None),
+        ({"polygon": str([np.array(CORNERS)])}, None),
     ],
 )
 def test_boxes_as_tables_and_models_print_them(folder, fields, convention):

@@ -23,7 +23,13 @@ _LINES_ABOVE_HEADER = 50
 _LONGEST_NAME = 1000
 _TITLE_LINES = re.compile(r'(?:[^\n{}\[\]"]*\n)*')
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\x1a\0]|(?:#|//|```).*)*")
-_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+# Where NumPy's print differs from Python's: the type around a value, and no comma after an item.
+_NUMPY_PRINT = re.compile(
+    r"""\b(?:np\.\w+|array|tensor)(?=\() | ,\s*dtype=[^)]*
+    | (?P<item> '(?:[^'\\]++|\\.)*+' | "(?:[^"\\]++|\\.)*+" | [\d.]+ | [\]}] )
+      (?P<gap> \s+(?=['"\[{]|-?\d) )?""",
+    re.VERBOSE,
+)
 
 Required = Mapping[str, Sequence[str]]
 """Every name under which each required field may appear."""
@@ -131,22 +137,14 @@ def parsed(value: Any) -> Any:
         return value
     with suppress(ValueError, RecursionError):
         return json.loads(value)
-    text = without_numpy(value)
+    text = _NUMPY_PRINT.sub(lambda m: f"{m['item']}," if m["gap"] else m["item"] or "", value)
     with (
         suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
         warnings.catch_warnings(action="ignore"),
     ):
-        if text[0] == "[" and not _QUOTED.sub("", text[1:-1]).strip(", \t\n"):
-            # One at a time, since NumPy prints no commas and Python would join its texts.
-            return [ast.literal_eval(item) for item in _QUOTED.findall(text)]
-        if isinstance(found := ast.literal_eval(text.replace("}\n {", "}, {")), list | dict):
-            return found
+        if isinstance(literal := ast.literal_eval(text), list | dict):
+            return literal
     return value
-
-
-def without_numpy(text: str) -> str:
-    """NumPy 2 prints the numbers in a list as `np.int64(3)`."""
-    return re.sub(r"\bnp\.\w+\(([^()]*)\)", r"\1", text)
 
 
 def without_title(text: str) -> str:

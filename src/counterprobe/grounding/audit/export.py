@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from itertools import count, groupby
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ import pyarrow.parquet as pq
 from counterprobe.errors import InputError, RunError
 from counterprobe.grounding.data.benchmark import Benchmark
 from counterprobe.grounding.data.expected import as_text
-from counterprobe.grounding.data.joins import answer_records
+from counterprobe.grounding.data.joins import answer_records, question_key
 from counterprobe.grounding.data.layouts import LAYOUTS
 from counterprobe.grounding.data.question import Question
 from counterprobe.inputs.digests import content_digest
@@ -39,7 +40,9 @@ class Export:
         self._questions = asked = read.questions
         records = [Record(q.place, q.fields, None, q.origin.file, q.origin.index) for q in asked]
         top = source if source.is_dir() else _top(records)
-        self._answers = answer_records(records[0].file or source)
+        self._key, self._answers = question_key({n for q in asked for n in q.fields}), []
+        with suppress(InputError):
+            self._answers = answer_records(records[0].file or source, self._key)
         self._files = {
             file: list({record.index: record for record in own}.values())
             for file, own in groupby([*records, *self._answers], lambda record: record.file)
@@ -69,10 +72,9 @@ class Export:
             if content_digest(file) != digest:
                 raise RunError(f"{file} has changed since it was read. Repeat the command.")
         gone = {(q.origin.file, q.origin.index) for q in dropped}
-        ids = {q.id for q in dropped} - {
-            q.id for q in self._questions if (q.origin.file, q.origin.index) not in gone
-        }
-        gone |= {(r.file, r.index) for r in self._answers if as_text(r.fields.get("id")) in ids}
+        kept = [q for q in self._questions if (q.origin.file, q.origin.index) not in gone]
+        keys = set(map(self._key_of, dropped)) - set(map(self._key_of, kept))
+        gone |= {(r.file, r.index) for r in self._answers if self._key_of(r) in keys}
         for file, records in self._files.items():
             without = {r.index for r in records if (file, r.index) in gone}
             with replacing(self.targets[file]) as scratch:
@@ -83,6 +85,9 @@ class Export:
                     _write_text(file, scratch, rows)
                 else:
                     _write_text(file, scratch, iter([_kept_document(file, records, without)]))
+
+    def _key_of(self, record: Question | Record) -> str:
+        return as_text(record.fields.get(self._key))
 
 
 def _top(records: Sequence[Record]) -> Path:

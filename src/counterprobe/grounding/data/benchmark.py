@@ -27,7 +27,7 @@ from counterprobe.grounding.data.yolo import yolo_description, yolo_images
 from counterprobe.inputs.records import MissingColumns, field_name
 from counterprobe.inputs.text import visible_files
 
-_WITHOUT_RECORDS = ("coco", "voc", "yolo", "masks", "images")
+_ANNOTATIONS = ("coco", "voc", "yolo", "masks")
 _TEXT_FILES = (".json", ".jsonl", ".csv", ".tsv", ".yaml")
 # Enough to tell how a file's answers are written, whatever the limit.
 _LEAST_READ = 1000
@@ -83,20 +83,12 @@ def read_benchmark(
     With `described`, they are requests to describe its images. A record with no question gets such
     a request then, and with `may_lack_questions`.
     """
-    path, mask_folder, class_file = map(as_path, (source, masks, classes))
-    layout = layout and field_name(layout)
-    known = (*LAYOUTS, *(_WITHOUT_RECORDS if path else ("questions",)))
-    if layout and layout not in known:
-        raise InputError(f"--layout has no layout {layout!r}. Choose from {', '.join(known)}.")
-    named = Masks(mask_folder, class_file)
+    path, mask_files = as_path(source), Masks(as_path(masks), as_path(classes))
     if isinstance(source, Iterator):
         source, ahead = itertools.tee(source)
         source = list(source) if isinstance(next(ahead, None), Question) else source
         del ahead
-    if isinstance(source, list | tuple) and any(isinstance(item, Question) for item in source):
-        layout = "questions"
-    elif path and not layout:
-        layout = _layout_without_records(path, mask_folder, class_file)
+    layout = _layout_of(source, layout and field_name(layout), mask_files)
     if columns and layout and layout not in LAYOUTS:
         raise InputError(f"{source_name(source)} ({layout}) has no columns. Leave out --column.")
     warnings: list[str] = []
@@ -104,39 +96,32 @@ def read_benchmark(
         questions = given_questions(source, boxes)
     elif path and layout == "images":
         questions = _to_describe(path)
-    elif path and layout in _WITHOUT_RECORDS:
-        annotated, convention = _annotations(layout, path, boxes, named)
+    elif path and layout in _ANNOTATIONS:
+        annotated, convention = _annotations(layout, path, boxes, mask_files)
         if described:
             questions = of_annotations(annotated)
         else:
             questions, warnings = annotated_questions(path, annotated, question_type, convention)
     else:
         unasked = DESCRIBE if described or may_lack_questions else ""
-        most = None if described else limit
-        table = _table(source, path, columns, as_path(images), most, unasked)
-        layout = apply_layout(table, layout, masked=bool(mask_folder))
+        table = _table(source, columns, as_path(images), None if described else limit, unasked)
+        layout = apply_layout(table, layout, masked=bool(masks))
         questions = table_questions(table, boxes or LAYOUTS[layout].boxes)
-        warnings = [LAYOUTS[layout].warning] if LAYOUTS[layout].warning else []
         if not boxes and could_be_corners(question.boxes for question in questions):
-            questions = [
-                replace(q, origin=replace(q.origin, box_doubts=(*q.origin.box_doubts, _CORNERS)))
-                for q in questions
-            ]
-        if class_file and not mask_folder and not any(q.boxes.shapes for q in questions):
+            questions = list(map(_with_doubt_of_corners, questions))
+        if classes and not masks and not any(q.boxes.shapes for q in questions):
             raise InputError("--classes names the values of masks. Add --masks, or a field 'mask'.")
-        if question_type != "attribute" and table.columns("absent_question"):
+        if question_type != "attribute":
             questions = list(_with_absent(table, questions))
-    if not shapes:
-        questions = list(map(_without_shapes, questions))
-    if described and (layout == "images" or layout not in _WITHOUT_RECORDS):
+    if described and layout not in _ANNOTATIONS:
         questions, warnings = of_records(questions)
-    elif layout not in _WITHOUT_RECORDS:
-        warnings += _doubts_of_answers(questions, question_type)
+    elif layout not in (*_ANNOTATIONS, "images"):
+        warnings = _doubts_of_answers(questions, question_type)
         questions = [_with_implied_yes(question, question_type) for question in questions]
-    if not described and layout != "masks" and (mask_folder or layout not in _WITHOUT_RECORDS):
-        questions = named.attach(questions[:limit], path.parent if path else Path())
-    numbered = [replace(q, sample=sample) for sample, q in enumerate(questions[:limit])]
-    return Benchmark(layout, numbered, warnings)
+    questions = questions[:limit] if shapes else list(map(_without_shapes, questions[:limit]))
+    if not described:
+        questions = mask_files.attach(questions, path.parent if path else Path())
+    return Benchmark(layout, [replace(q, sample=n) for n, q in enumerate(questions)], warnings)
 
 
 def as_path(source: Any) -> Path | None:
@@ -147,7 +132,16 @@ def source_name(source: Any) -> str:
     return str(as_path(source) or f"The {type(source).__name__} of questions")
 
 
-def _layout_without_records(path: Path, masks: Path | None, classes: Path | None) -> str | None:
+def _layout_of(source: Any, asked_for: str | None, masks: Masks) -> str | None:
+    """Nothing, where it takes the records to tell."""
+    path = as_path(source)
+    known = [*LAYOUTS, *_ANNOTATIONS, "images"] if path else [*LAYOUTS, "questions"]
+    if asked_for and asked_for not in known:
+        raise InputError(f"--layout has no layout {asked_for!r}. Choose from {', '.join(known)}.")
+    if isinstance(source, list | tuple) and any(isinstance(item, Question) for item in source):
+        return "questions"
+    if asked_for or not path:
+        return asked_for
     if not path.is_dir():
         if path.suffix.lower() in (".yaml", ".yml"):
             return "yolo"
@@ -156,8 +150,8 @@ def _layout_without_records(path: Path, masks: Path | None, classes: Path | None
         return "voc"
     if _metadata(path) or visible_files(path, (".parquet",)):
         return None
-    if masks or classes or yolo_description(path):
-        return "masks" if masks else "yolo"
+    if masks.folder or masks.classes or yolo_description(path):
+        return "masks" if masks.folder else "yolo"
     return None if visible_files(path, (*_TEXT_FILES, ".xml", ".arrow")) else "images"
 
 
@@ -194,12 +188,12 @@ def _metadata(folder: Path) -> Path | None:
 
 def _table(
     source: Any,
-    path: Path | None,
     columns: Mapping[str, str] | None,
     images: Path | None,
     limit: int | None,
     unasked: str,
 ) -> Table:
+    path = as_path(source)
     if path and path.is_dir():
         path = _metadata(path) or question_part(path) or path
     if path:
@@ -211,7 +205,7 @@ def _table(
         table = Table(path or source, name, columns or {}, most, unasked)
     except MissingColumns as error:
         if path and "question_id" in error.found and (asked := question_part(path)):
-            return _table(asked, asked, columns, images, limit, unasked)
+            return _table(asked, columns, images, limit, unasked)
         _require_questions(name, set(error.found))
         raise InputError(
             f"{error} If a column has another name, add --column FIELD=NAME, as in --column "
@@ -261,6 +255,10 @@ def _with_absent(table: Table, questions: Iterable[Question]) -> Iterator[Questi
             fields = {name: value for name, value in q.fields.items() if name != "label"}
             absent = Question(q.images, str(text), "no", id=q.id, fields=fields, absent=True)
             yield replace(absent, video=q.video, origin=origin)
+
+
+def _with_doubt_of_corners(q: Question) -> Question:
+    return replace(q, origin=replace(q.origin, box_doubts=(*q.origin.box_doubts, _CORNERS)))
 
 
 def _without_shapes(q: Question) -> Question:

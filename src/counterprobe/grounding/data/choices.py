@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import pairwise
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
@@ -33,8 +33,8 @@ _CHOICE_COLUMNS = (
     ),
 )
 
-Choices = dict[str, str]
-"""The text under each letter as the record has it, where letters may be missing."""
+Choices = tuple[str, ...]
+"""In the order of their letters. A letter that the record leaves out has an empty text."""
 
 
 class Parts(NamedTuple):
@@ -57,13 +57,12 @@ def choices_in(text: str) -> Parts:
     own_lines, run = max(runs, key=lambda r: (r[0], len(r[1]), r[1][0].start()), default=(0, []))
     head = text[: run[0].start()].rstrip() if run else ""
     if not head or not (own_lines or len(run) > 2 or head[-1] in "?:.？：。"):
-        return Parts(text, {})
+        return Parts(text, ())
     last, *closing = _CLOSING.split(text[run[-1].end() :].strip(), maxsplit=1)
     texts = [text[one.end() : other.start()] for one, other in pairwise(run)]
-    texts = [choice.strip().rstrip(",;|，； ") for choice in (*texts, last)]
-    choices = {LETTERS[n]: choice for n, choice in enumerate(texts) if not is_blank(choice)}
-    if len(choices) < 2:
-        return Parts(text, {})
+    choices = _as_choices([choice.strip().rstrip(",;|，； ") for choice in (*texts, last)])
+    if len(without_gaps(choices)) < 2:
+        return Parts(text, ())
     return Parts(_HEADING.sub("", head) or head, choices, "".join(closing).strip())
 
 
@@ -76,37 +75,49 @@ def _in_order(marks: Sequence[re.Match[str]]) -> list[re.Match[str]]:
     return run if start >= 0 and "".join(m[2].upper() for m in run) == LETTERS[:count] else []
 
 
-def read_choices(fields: Mapping[str, Any], listed: Any) -> Choices:
-    """From the `listed` choices, or else from one column for each."""
-    listed = None if is_blank(listed) else _listed_choices(listed)
-    if isinstance(listed, dict):
-        lettered = all(str(key).upper() in set(LETTERS) for key in listed)
-        keys = map(str.upper, listed) if lettered else LETTERS
-        choices = dict(zip(keys, listed.values(), strict=False))
-    elif listed is not None:
-        items = listed if isinstance(listed, list) else _split(str(listed))
-        if len(items) > len(LETTERS):
-            detail = f"There are {len(items)} choices, and only {len(LETTERS)} letters."
-            raise Unusable("choices_malformed", detail)
-        choices = dict(zip(LETTERS, items, strict=False))
-    else:
-        choices = _from_columns(fields)
-    if any(isinstance(c, dict | bytes) or hasattr(c, "getbands") for c in choices.values()):
+def read_choices(fields: Mapping[str, Any], cell: Any) -> Choices:
+    """From the `cell` that lists them, or else from one column for each."""
+    items = _from_columns(fields) if is_blank(cell) else _listed_choices(cell)
+    if isinstance(items, dict):
+        by_letter = {str(key).upper(): text for key, text in items.items()}
+        is_lettered = by_letter.keys() <= set(LETTERS)
+        items = list(map(by_letter.get, LETTERS) if is_lettered else items.values())
+    elif not isinstance(items, list):
+        items = _split(str(items))
+    if len(items) > len(LETTERS):
+        detail = f"There are {len(items)} choices, and only {len(LETTERS)} letters."
+        raise Unusable("choices_malformed", detail)
+    if any(isinstance(item, dict | bytes) or hasattr(item, "getbands") for item in items):
         raise Unusable("choices_malformed", "The choices are not texts. Give a list of texts.")
-    texts = {k: as_text(v) for k, v in sorted(choices.items()) if not is_blank(v)}
-    if len(texts) == 1:
-        raise Unusable("choices_malformed", f"There is only one choice: {texts}.")
-    parts = {letter: _LETTERED.fullmatch(text) for letter, text in texts.items()}
-    if all(part and part[2] and part[1].upper() == letter for letter, part in parts.items()):
-        return {letter: part[2] for letter, part in parts.items() if part}
-    return texts
+    choices = _as_choices(items)
+    if len(without_gaps(choices)) == 1:
+        raise Unusable("choices_malformed", f"There is only one choice: {choices[-1]!r}.")
+    unlettered = tuple(map(_after_its_letter, LETTERS, choices))
+    return unlettered if len(without_gaps(unlettered)) == len(without_gaps(choices)) else choices
 
 
-def _listed_choices(listed: Any) -> Any:
+def without_gaps(choices: Choices) -> Choices:
+    return tuple(filter(None, choices))
+
+
+def _as_choices(items: Sequence[Any]) -> Choices:
+    texts = ["" if is_blank(item) else as_text(item) for item in items]
+    while texts and not texts[-1]:
+        texts.pop()
+    return tuple(texts)
+
+
+def _after_its_letter(letter: str, choice: str) -> str:
+    """The `dog` of `(B) dog`, or nothing if it does not begin with that letter."""
+    parts = _LETTERED.fullmatch(choice)
+    return parts[2] or "" if parts and parts[1].upper() == letter else ""
+
+
+def _listed_choices(cell: Any) -> Any:
     """A list of texts, or a dict of them where the record gives each a key."""
-    items = as_list(listed)
+    items = as_list(cell)
     if not items or not all(text_of(item) is not None for item in items):
-        return parsed(listed) if items is None else items
+        return parsed(cell) if items is None else items
     keys = [str(item.get("label", item.get("key", item.get("id")))) for item in items]
     texts = list(map(text_of, items))
     return dict(zip(keys, texts, strict=True)) if len(set(keys)) == len(keys) else texts
@@ -137,9 +148,9 @@ def _from_columns(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {}
 
 
-def keyed_answer(answer: str, listed: Any) -> str:
+def keyed_answer(answer: str, cell: Any) -> str:
     """The letter for an answer that is a key of its choices, such as the 1 of `{"1": "cat"}`."""
-    keyed = _listed_choices(listed)
+    keyed = _listed_choices(cell)
     keys = list(map(str, keyed))[: len(LETTERS)] if isinstance(keyed, dict) else []
     if answer not in keys or answer.upper() in set(LETTERS):
         return answer
@@ -153,19 +164,20 @@ def keyed_answer(answer: str, listed: Any) -> str:
 class AnswerStyle(NamedTuple):
     """How a file names the right choice, for the answers that could be read in two ways."""
 
-    ways: frozenset[str] = frozenset({"letter"})
+    ways: Set[str] = frozenset({"letter"})
     first: int | None = None
     """The index of the first choice, if that is known."""
 
     @classmethod
     def of(cls, source: str, column: str, answered: Sequence[tuple[str, Choices]]) -> "AnswerStyle":
+        """The ways of those answers that have only one reading."""
         readings = [_readings(answer, choices, 0) for answer, choices in answered]
-        ways = frozenset(way for found in readings if len(found) == 1 for way in found)
+        ways = {way for reading in readings if len(reading) == 1 for way in reading}
         indices = [
             index
-            for (answer, choices), found in zip(answered, readings, strict=True)
+            for (answer, choices), reading in zip(answered, readings, strict=True)
             if (index := _index(answer)) is not None and index <= len(choices)
-            if "text" not in found or ways == {"index"}
+            if "text" not in reading or ways == {"index"}
         ]
         if 0 not in indices and len(indices) > len(answered) / 2:
             raise InputError(
@@ -173,23 +185,25 @@ class AnswerStyle(NamedTuple):
                 f"Add --column answer_from_1={column}, or --column answer_from_0={column} if the "
                 "first choice is 0."
             )
-        unsure = not ways and all("index" in found for found in readings)
+        unsure = not ways and all("index" in reading for reading in readings)
+        if column.endswith(("_idx", "_index")):
+            ways.add("index")
         return cls(ways, 0 if 0 in indices or unsure else None)
 
     def letter(self, answer: str, choices: Choices) -> str:
         """The right choice's letter, once the choices are lettered without gaps."""
-        found = _readings(answer, choices, self.first)
-        usual = {way: letter for way, letter in found.items() if way in self.ways}
-        letters = set((usual or found).values())
+        readings = _readings(answer, choices, self.first)
+        usual = {way: place for way, place in readings.items() if way in self.ways}
+        places = set((usual or readings).values())
         shown = f"The answer {answer[:80]!r}"
-        if not letters:
-            detail = f"{shown} is not a letter, an index or a text of {choices}."
+        if not places:
+            detail = f"{shown} is not a letter, an index or a text of {list(choices)}."
             raise Unusable("answer_not_in_choices", detail)
-        if len(letters) > 1:
-            meanings = " or ".join(f"{letter} (by {way})" for way, letter in found.items())
+        if len(places) > 1:
+            meanings = " or ".join(f"{LETTERS[at]} (by {way})" for way, at in readings.items())
             remedy = "Give the letter, or name a column of indices with --column answer_from_0=NAME"
             raise Unusable("answer_ambiguous", f"{shown} could mean {meanings}. {remedy}.")
-        return LETTERS[list(choices).index(letters.pop())]
+        return LETTERS[len(without_gaps(choices[: places.pop()]))]
 
 
 def names_a_choice(answer: str, choices: Choices) -> bool:
@@ -201,21 +215,21 @@ def _index(answer: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _readings(answer: str, choices: Choices, first: int | None) -> dict[str, str]:
-    """The letter that the answer means as a letter, as an index and as a choice's text."""
+def _readings(answer: str, choices: Choices, first: int | None) -> dict[str, int]:
+    """The place of the choice that the answer means as a letter, as an index and as a text."""
 
     def plain(text: str) -> str:
         return " ".join(text.casefold().split()).removesuffix(".0").rstrip(".")
 
-    found = {}
-    lettered = _LETTERED.fullmatch(answer)
-    if lettered and (letter := lettered[1].upper()) in choices:
+    texts = {place: text for place, text in enumerate(choices) if text}
+    readings = {}
+    lettered, index = _LETTERED.fullmatch(answer), _index(answer)
+    if lettered and (place := LETTERS.index(lettered[1].upper())) in texts:
         # "B. dog" is a letter, but "E. coli" is not.
-        if not lettered[2] or plain(lettered[2]) == plain(choices[letter]):
-            found["letter"] = letter
-    elif first is not None and (index := _index(answer)) is not None:
-        letter = dict(enumerate(LETTERS, first)).get(index, "")
-        found = {"index": letter} if letter in choices else {}
-    same = [letter for letter, choice in choices.items() if choice == answer]
-    same = same or [letter for letter, choice in choices.items() if plain(choice) == plain(answer)]
-    return found | {"text" + " again" * bool(n): letter for n, letter in enumerate(same[:2])}
+        if not lettered[2] or plain(lettered[2]) == plain(texts[place]):
+            readings["letter"] = place
+    elif first is not None and index is not None and index - first in texts:
+        readings["index"] = index - first
+    same = [place for place, text in texts.items() if text == answer]
+    same = same or [place for place, text in texts.items() if plain(text) == plain(answer)]
+    return readings | dict(zip(("text", "text again"), same, strict=False))

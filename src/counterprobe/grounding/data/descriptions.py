@@ -8,7 +8,6 @@ from dataclasses import replace
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.annotations import Annotated
 from counterprobe.grounding.data.boxes import Boxes
-from counterprobe.grounding.data.embedded import Embedded
 from counterprobe.grounding.data.object_names import one_spelling
 from counterprobe.grounding.data.question import Origin, Question
 from counterprobe.inputs.records import parsed
@@ -54,17 +53,17 @@ def of_records(records: Sequence[Question]) -> tuple[list[Question], list[str]]:
     for q in (q for q in records if not q.fault):
         names = _listed(q) if are_listed else {q.label} - {""}
         classes |= names
-        objects[_shown(q)] |= names if are_listed or q.answer != "no" else set()
+        objects[q.shown] |= names if are_listed or q.answer != "no" else set()
     class_of = one_spelling(classes)
     asked, known = dict[Hashable, Question](), tuple(sorted({*class_of.values()}))
-    with_own = {_shown(q) for q in records if _is_open(q) and not q.fault}
+    with_own = {q.shown for q in records if _is_open(q) and not q.fault}
     for number, q in enumerate(records):
-        if _is_open(q) or q.fault or _shown(q) not in with_own:
+        if _is_open(q) or q.fault or q.shown not in with_own:
             own = q if _is_open(q) else replace(q, text=DESCRIBE, hint="", closing="", choices=())
-            right = tuple(sorted({class_of[name] for name in objects[_shown(q)]}))
+            right = tuple(sorted({class_of[name] for name in objects[q.shown]}))
             origin = replace(q.origin, classes=known)
             asked.setdefault(
-                number if q.fault else (_shown(q), own.text, own.hint),
+                number if q.fault else (q.shown, own.text, own.hint),
                 replace(
                     own, kind="description", answers=right, origin=origin, label="", boxes=Boxes()
                 ),
@@ -80,10 +79,6 @@ def of_records(records: Sequence[Question]) -> tuple[list[Question], list[str]]:
 
 def _is_open(question: Question) -> bool:
     return question.kind in ("open", "description") and not _CLOSED.match(question.text)
-
-
-def _shown(question: Question) -> tuple[object, ...]:
-    return question.video, *(i.digest if isinstance(i, Embedded) else i for i in question.images)
 
 
 def _listed(question: Question) -> set[str]:

@@ -51,6 +51,10 @@ class Embedded:
         return _in_memory, (self.name, self.digest, self.read_bytes())
 
 
+def name_of(source: object) -> str:
+    return source.name if isinstance(source, Embedded) else str(source)
+
+
 def _in_memory(name: str, digest: str, content: bytes) -> Embedded:
     return Embedded(name, digest, lambda: content)
 

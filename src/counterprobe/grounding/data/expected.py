@@ -3,15 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from counterprobe.grounding.data.labels import fold
-from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import parsed
-
-if TYPE_CHECKING:
-    from counterprobe.grounding.data.question import Question
 
 PLAIN_ANSWERS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 # These also answer "how many?" and "present or absent?".
@@ -90,28 +85,20 @@ def yes_or_no(answer: str, known: dict[str, str] = CLOSED_ANSWERS) -> str | None
     return known.get(found[1] or found[2]) if found else None
 
 
-def with_kinds(questions: Sequence["Question"]) -> list["Question"]:
-    """A 0 or a 1 is a no or a yes only if the file has no other answers, but for a few strays."""
-    free = [q for q in questions if q.answers and not q.choices]
-    closed = [q for q in free if yes_or_no(q.answer)]
-    counting = sum(bool(_COUNTING.match(q.text)) for q in closed)
-    if len(closed) == len(free):
-        only_closed = counting <= len(free) / 2
+def yes_no_spellings(answered: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """What stands for yes and no in a file with these questions and answers.
+
+    A 0 or a 1 does only if the file has no other answers, but for a few strays.
+    """
+    closed = [question for question, answer in answered if yes_or_no(answer)]
+    counting = sum(bool(_COUNTING.match(question)) for question in closed)
+    if len(closed) == len(answered):
+        only_closed = counting <= len(answered) / 2
     else:
-        only_closed = len(closed) >= 0.9 * len(free) and not counting
-    known = CLOSED_ANSWERS if only_closed else PLAIN_ANSWERS
+        only_closed = len(closed) >= 0.9 * len(answered) and not counting
+    return CLOSED_ANSWERS if only_closed else PLAIN_ANSWERS
 
-    def settled(q: "Question") -> "Question":
-        if q.choices or not q.answers:
-            return q
-        if meaning := yes_or_no(q.answer, known):
-            return replace(q, kind="yes_no", answers=(meaning,))
-        if yes_or_no(q.answer) and _CLOSED.search(q.text) and not _OPEN.search(q.text):
-            detail = (
-                f"The answer {q.answer!r} may stand for a yes or a no, but the file has answers of "
-                "other kinds too. Write yes or no."
-            )
-            return replace(q, fault=q.fault or Unusable("answer_ambiguous", detail))
-        return replace(q, kind="open")
 
-    return list(map(settled, questions))
+def is_closed(question: str) -> bool:
+    """Whether its wording allows nothing but a yes or a no."""
+    return bool(_CLOSED.search(question)) and not _OPEN.search(question)

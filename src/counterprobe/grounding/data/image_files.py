@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path, PureWindowsPath
@@ -21,6 +21,9 @@ IMAGE_SUFFIXES = (
 _USUAL_FOLDERS = ("images", "JPEGImages", "imgs", "videos")
 _NOT_PICTURES = re.compile(r"\.|__macosx|preview|thumb|.*(mask|label|annot|segment)", re.IGNORECASE)
 _MOST_FILES = 1_000_000
+
+Name = tuple[str, str]
+"""What a record calls a file, and any other name that it has for it."""
 
 
 class Found(NamedTuple):
@@ -42,9 +45,24 @@ class ImageFolder:
         self.root, self._suffixes, self._of_masks = root, suffixes, of_masks
         self._listings: dict[Path, dict[str, list[Path]]] = {}
 
-    def find(self, *names: str) -> Path:
-        """The file for the first of `names` that has one."""
-        return self.search(*names).path
+    def search_all(self, names: Iterable[Name]) -> dict[Name, Found | Unusable]:
+        """Two names that only agree in their endings cannot both mean the one file."""
+        results: dict[Name, Found | Unusable] = {}
+        claims = defaultdict(set)
+        for name, alias in names:
+            try:
+                results[name, alias] = found = self.search(name, alias)
+                claims[found.path.resolve()].add(name)
+            except Unusable as fault:
+                results[name, alias] = Unusable(*fault.args)
+        for key, result in results.items():
+            if isinstance(result, Found) and result.shortened:
+                rivals = sorted(claims[result.path.resolve()])
+                if not all(_ends_with(max(rivals, key=len), name) for name in rivals):
+                    listed = " and ".join(map(repr, rivals[:2]))
+                    detail = f"{listed} both end in the name of {result.path}. Check --images."
+                    results[key] = Unusable("image_ambiguous", detail)
+        return results
 
     def search(self, name: str, alias: str = "") -> Found:
         paths, other = list(self._direct(name)), next(self._direct(alias), None)
@@ -52,14 +70,19 @@ class ImageFolder:
         if other in paths and not PureWindowsPath(name).name.lower().endswith(self._suffixes):
             return Found(other)
         if paths := paths + ([other] if other else []):
-            rivals = (path for path in paths[1:] if not filecmp.cmp(paths[0], path, shallow=False))
-            return Found(paths[0], rival=next(rivals, None))
+            return Found(paths[0], rival=_rival(paths))
         if paths := self._by_ending(name) or self._by_ending(alias):
-            if rival := next((p for p in paths[1:] if not filecmp.cmp(paths[0], p, False)), None):
+            if rival := _rival(paths):
                 detail = f"{name!r} could be {paths[0]} or {rival}. Give --images the right folder."
                 raise Unusable("image_ambiguous", detail)
             shortened = not _ends_with(str(paths[0].parent), str(PureWindowsPath(name).parent))
             return Found(paths[0], shortened, searched=True)
+        if self._suffixes != IMAGE_SUFFIXES and _folded(Path(name).name) in self._folder_names:
+            raise Unusable(
+                "video_unreadable",
+                f"{name!r} is a folder of frames, which does not say how fast they run. Join them "
+                "into a file of its name: ffmpeg -framerate 3 -i NAME/%05d.jpg NAME.mp4",
+            )
         advice = "Check --images"
         if re.match(r"(https?|s3|gs|azure-blob)://", name):
             advice = "Nothing is downloaded: fetch the images, and give --images their folder"
@@ -111,53 +134,46 @@ class ImageFolder:
         for spelling in (s for each in names for s in _spellings(each, self._suffixes)):
             wanted = tuple(part for part in _folded(spelling).split("/") if part not in ("", ".."))
             if longer := self._endings.get(wanted):
-                return longer
+                return [path for _, path in longer]
             for start in range(1, len(wanted)):
-                if shorter := self._whole_paths.get(wanted[start:]):
+                ending = self._endings.get(wanted[start:], [])
+                if shorter := [path for is_whole, path in ending if is_whole]:
                     return shorter
         return []
 
     @cached_property
-    def _files(self) -> list[tuple[tuple[str, ...], Path]]:
+    def _folder_names(self) -> set[str]:
+        return {ending[0] for ending in self._endings if len(ending) == 2}
+
+    @cached_property
+    def _endings(self) -> dict[tuple[str, ...], list[tuple[bool, Path]]]:
+        """The files whose paths end so, and whether that is all of the path but a usual folder."""
         # COCO keeps its annotations in a folder beside those of the images.
         top = self.root.resolve()
         top = top.parent if top.name.lower() == "annotations" else top
-
-        def walk() -> Iterator[Path]:
-            seen = set()
-            for folder, inner, names in os.walk(top, followlinks=True):
-                inner[:] = sorted(n for n in inner if self._of_masks or not _NOT_PICTURES.match(n))
-                if (real := os.path.realpath(folder)) in seen:
-                    inner.clear()
-                    continue
-                seen.add(real)
-                yield from (Path(folder, name) for name in sorted(names))
-
-        paths = islice(walk(), _MOST_FILES)
-        return [(tuple(map(_folded, path.parts[len(top.parts) :])), path) for path in paths]
-
-    @cached_property
-    def _endings(self) -> dict[tuple[str, ...], list[Path]]:
-        endings = defaultdict(list)
-        for parts, path in self._files:
+        endings, usual = defaultdict(list), set(map(_folded, _USUAL_FOLDERS))
+        for path in islice(self._walk(top), _MOST_FILES):
+            parts = tuple(map(_folded, path.parts[len(top.parts) :]))
             for start in range(len(parts)):
-                endings[parts[start:]].append(path)
+                is_whole = start == 0 or (start == 1 and parts[0] in usual)
+                endings[parts[start:]].append((is_whole, path))
         return endings
 
-    @cached_property
-    def _whole_paths(self) -> dict[tuple[str, ...], list[Path]]:
-        whole = defaultdict(list)
-        for parts, path in self._files:
-            whole[parts].append(path)
-            if parts[0] in map(_folded, _USUAL_FOLDERS):
-                whole[parts[1:]].append(path)
-        return whole
+    def _walk(self, top: Path) -> Iterator[Path]:
+        seen = set()
+        for folder, inner, names in os.walk(top, followlinks=True):
+            inner[:] = sorted(n for n in inner if self._of_masks or not _NOT_PICTURES.match(n))
+            if (real := os.path.realpath(folder)) in seen:
+                inner.clear()
+                continue
+            seen.add(real)
+            yield from (Path(folder, name) for name in sorted(names))
 
 
-def same_file_possible(names: Collection[str]) -> bool:
-    """Whether the names differ only in how many of its folders each gives."""
-    longest = max(names, key=len)
-    return all(_ends_with(longest, name) for name in names)
+def _rival(paths: Sequence[Path]) -> Path | None:
+    return next(
+        (path for path in paths[1:] if not filecmp.cmp(paths[0], path, shallow=False)), None
+    )
 
 
 def _ends_with(path: str, ending: str) -> bool:

@@ -1,6 +1,7 @@
 """Benchmarks in two parts, with the images in a second table or the answers in a second file."""
 
 import re
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.embedded import Embedded
 from counterprobe.grounding.data.expected import as_text
 from counterprobe.grounding.data.image_files import IMAGE_SUFFIXES
-from counterprobe.grounding.data.table import USUAL_COLUMNS, Table
+from counterprobe.grounding.data.table import Fields, Table, usual_names
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import MissingColumns, Record, field_name, read_records
 from counterprobe.inputs.tables import parquet_files, parquet_rows
@@ -32,55 +33,52 @@ def question_part(path: Path) -> Path | None:
     return paired[0] if len(paired) == 1 else None
 
 
+def question_key(columns: Container[str]) -> str:
+    """The column by which a second file would name each question, if there is one."""
+    return next((name for name in _QUESTION_KEYS if name in columns), "")
+
+
+def answer_records(path: Path, key: str) -> list[Record]:
+    """Those of the file of answers that lies beside these questions, if one does."""
+    if key and (partners := _partners(path, _ANSWERS)):
+        with suppress(MissingColumns):
+            required = {key: [key], "answer": usual_names("answer")}
+            return read_records(partners[0], required, _light, key)
+    return []
+
+
 def join_answers(table: Table, path: Path) -> None:
     """VQAv2 keeps its answers in a file of annotations, under each question's id."""
-    key = next((name for name in _QUESTION_KEYS if name in table.found), None)
-    names = USUAL_COLUMNS["answer"].replace("|", "").split()
-    if not key or not table.found.keys().isdisjoint([*names, "label"]):
+    key = question_key(table.found)
+    has_own = not table.found.keys().isdisjoint([*usual_names("answer"), "label"])
+    if has_own or not (records := answer_records(path, key)):
         return
-    for partner in _partners(path, _ANSWERS)[:1]:
-        try:
-            records = read_records(partner, {key: [key], "answer": names}, _light, key)
-        except MissingColumns:
-            return
-        answers = {as_text(record.fields.get(key)): record.fields for record in records}
-        joined = []
-        for record in table.records:
-            found = answers.get(as_text(record.fields.get(key)), {}) if record.fields else {}
-            images = {as_text(f["image_id"]) for f in (found, record.fields) if "image_id" in f}
-            if len(images) > 1 or len(answers) < len(records):
-                raise InputError(
-                    f"{partner} does not give each question of {path.name} its own answer by "
-                    f"{key}. Put the file that belongs to it beside it, or move this one away."
-                )
-            joined.append(replace(record, fields={**found, **record.fields}))
-        table.use(joined)
+    answers = {as_text(record.fields.get(key)): record.fields for record in records}
 
-
-def answer_records(path: Path) -> list[Record]:
-    """Those of the answers that lie beside these questions, each with its question's `id`."""
-    for partner in _partners(path, _ANSWERS)[:1]:
-        with suppress(InputError):
-            records = read_records(partner, {"id": _QUESTION_KEYS}, _light, "id")
-            keys = (
-                next((r.fields[k] for k in _QUESTION_KEYS if k in r.fields), "") for r in records
+    def with_answer(fields: Fields) -> Fields:
+        answer = answers.get(as_text(fields.get(key)), {})
+        images = {as_text(each["image_id"]) for each in (answer, fields) if "image_id" in each}
+        if len(images) > 1 or len(answers) < len(records):
+            raise InputError(
+                f"{records[0].file} does not give each question of {path.name} its own answer by "
+                f"{key}. Put the file that belongs to it beside it, or move this one away."
             )
-            return [
-                replace(r, fields={**r.fields, "id": k}) for r, k in zip(records, keys, strict=True)
-            ]
-    return []
+        return {**answer, **fields}
+
+    table.amend(with_answer)
 
 
 def join_images(table: Table, path: Path | None, images: Path | None) -> None:
     """GQA's questions give an id, and a second Parquet table has the image under it."""
     place = images or next(iter(_partners(path, "image") if path else ()), None)
-    if not place or not _is_table(place) or len(columns := table.columns("image")) != 1:
+    if not place or not _is_table(place) or len(table.columns("image")) != 1:
         return
-    cells = [fields.get(columns[0]) for fields in table.rows]
+    (column,) = table.columns("image")
+    cells = [fields.get(column) for fields in table.rows]
     if any(isinstance(cell, Embedded | list) for cell in cells):
         return
     wanted = set(map(as_text, cells))
-    found: dict[str, Any] = {}
+    by_key: dict[str, Any] = {}
     for _, pairs, _ in parquet_rows(parquet_files(place)):
         row = {field_name(name): value for name, value in dict(pairs).items()}  # type: ignore[arg-type]
         if "image" not in row or row.keys().isdisjoint(_IMAGE_KEYS):
@@ -88,25 +86,20 @@ def join_images(table: Table, path: Path | None, images: Path | None) -> None:
                 f"{place} is a Parquet table without the columns id and image, by which its "
                 "pictures would be joined to the questions. Check --images."
             )
-        for key in [as_text(row[n]) for n in (columns[0], *_IMAGE_KEYS) if n in row][:1]:
-            if key in wanted:
-                image = table.store.take(row["image"])
-                image = replace(image, name=key) if isinstance(image, Embedded) else image
-                if found.setdefault(key, image) != image:
-                    found[key] = Unusable("image_ambiguous", f"{place} has two images {key!r}.")
+        key = next(as_text(row[name]) for name in (column, *_IMAGE_KEYS) if name in row)
+        if key in wanted:
+            image = table.store.take(row["image"])
+            image = replace(image, name=key) if isinstance(image, Embedded) else image
+            if by_key.setdefault(key, image) != image:
+                by_key[key] = Unusable("image_ambiguous", f"{place} has two images {key!r}.")
 
-    def joined(cell: Any) -> Any:
-        detail = f"The Parquet table {place} has no image {as_text(cell)!r}. Check --images."
-        return found.get(as_text(cell)) or Unusable("image_missing", detail)
+    def with_image(fields: Fields) -> Fields:
+        key = as_text(fields.get(column))
+        detail = f"The Parquet table {place} has no image {key!r}. Check --images."
+        image = by_key.get(key) or Unusable("image_missing", detail)
+        return {"image": image} if column in fields else {}
 
-    table.use(
-        [
-            replace(r, fields={**r.fields, "image": joined(r.fields[columns[0]])})
-            if columns[0] in r.fields
-            else r
-            for r in table.records
-        ]
-    )
+    table.amend(with_image)
     table.chosen.pop("image", None)
     table.settle("gqa", {"image": "image"})
 

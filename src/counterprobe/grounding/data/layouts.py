@@ -1,20 +1,21 @@
 """The published layouts of records: how each is recognised, and how it differs from a plain one."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import PureWindowsPath
 from typing import Any
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.data.boxes import record_boxes
+from counterprobe.grounding.data.box_fields import record_boxes
 from counterprobe.grounding.data.choices import choices_in, names_a_choice, read_choices
-from counterprobe.grounding.data.embedded import LONGEST_REFERENCE, Embedded
-from counterprobe.grounding.data.expected import CLOSED_ANSWERS, as_list, as_text, is_open, single
+from counterprobe.grounding.data.embedded import LONGEST_REFERENCE, Embedded, name_of
+from counterprobe.grounding.data.expected import CLOSED_ANSWERS, as_list, as_text, single
 from counterprobe.grounding.data.labels import find_label
 from counterprobe.grounding.data.table import RECORD_KEY, Fields, Table, image_number
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.inputs.records import Record
 
 _LABEL_AS_ANSWER = {"answer": "label", "label": ""}
 _LETTER = re.compile(r"\(?[A-Za-z][).]?")
@@ -28,27 +29,25 @@ class Layout:
     """What else must hold of the file as a whole."""
     columns: Mapping[str, str] = field(default_factory=dict)
     """The column of each field that the usual names would not give, or `""` for none."""
-    rewrite: Callable[[Table], Iterable[Record]] | None = None
+    first_choice: int | None = None
+    """Where the answers are indices, that of the first choice."""
+    amend: Callable[[Fields], Fields] | None = None
+    """Gives the fields to add to a record, or to replace."""
+    rewrite: Callable[[Table], None] | None = None
+    """The same, where that takes more than the one record."""
     boxes: str = "xywh"
-    warning: str = ""
 
 
-def _each(change: Callable[[Fields], Fields]) -> Callable[[Table], Iterable[Record]]:
-    """A rewriting that adds some fields to each record."""
-    return lambda table: (
-        replace(r, fields={**r.fields, **change(r.fields)}) if r.fields else r
-        for r in table.records
-    )
-
-
-def _most(table: Table, holds: Callable[[str, str, Fields], object]) -> bool:
-    """Whether this holds for most records, given their label, their question and their fields."""
+def _most_labels(table: Table, holds: Callable[[str, Fields], object]) -> bool:
+    """Whether this holds for most records that have a label, given that and their fields."""
     rows = [fields for fields in table.rows if "label" in fields]
+    held = sum(bool(holds(as_text(single(fields["label"]))[:999], fields)) for fields in rows)
+    return held > len(rows) / 2
+
+
+def _asked(table: Table, fields: Fields) -> str:
     # A question past the limit is skipped later, and must not take long here.
-    asked = (
-        (as_text(single(f["label"]))[:999], str(table.get("question", f))[:9999], f) for f in rows
-    )
-    return sum(bool(holds(*each)) for each in asked) > len(rows) / 2
+    return table.text("question", fields)[:9999]
 
 
 def _has_boxes(table: Table) -> bool:
@@ -59,30 +58,28 @@ def _has_boxes(table: Table) -> bool:
 
 def _needs_an_answer(table: Table) -> bool:
     """Whether the column `label` is free to be the answer, and no other column is."""
-    return not table.columns(table.answer_field) and "label" not in table.chosen.values()
+    return not table.columns("answer") and "label" not in table.chosen.values()
 
 
 def _says_yes_or_no(table: Table) -> bool:
     # Beside boxes, a 0 or a 1 is the number of a class.
     known = ("yes", "no") if _has_boxes(table) else (*CLOSED_ANSWERS, "0.0", "1.0")
-    return _needs_an_answer(table) and _most(table, lambda label, *_: label.casefold() in known)
+    return _needs_an_answer(table) and _most_labels(table, lambda text, _: text.casefold() in known)
 
 
-def _answers_its_question(table: Table) -> bool:
-    def names_one(label: str, question: str, fields: Fields) -> bool:
+def _names_a_choice(table: Table) -> bool:
+    # Beside boxes, only a letter or an index does. A longer label is the object.
+    longest = 3 if _has_boxes(table) else math.inf
+
+    def names_one(label: str, fields: Fields) -> bool:
         try:
             choices = read_choices(fields, table.get("choices", fields))
         except Unusable:
             return False
-        return names_a_choice(label, choices or choices_in(question).choices)
+        choices = choices or choices_in(_asked(table, fields)).choices
+        return len(label) <= longest and names_a_choice(label, choices)
 
-    if not _needs_an_answer(table):
-        return False
-    if _has_boxes(table):
-        return _most(table, lambda label, *rest: len(label) < 4 and names_one(label, *rest))
-    return _most(table, names_one) or _most(
-        table, lambda label, question, _: is_open(question) and not find_label(question, label)
-    )
+    return _needs_an_answer(table) and _most_labels(table, names_one)
 
 
 def _is_dialogue(table: Table) -> bool:
@@ -90,30 +87,36 @@ def _is_dialogue(table: Table) -> bool:
     return any(listed and isinstance(listed[0], dict) for listed in turns)
 
 
-def _turns(table: Table) -> Iterator[Record]:
-    """Each human turn with the reply that follows it, as LLaVA, OpenAI or The Cauldron write."""
+def _split_turns(table: Table) -> None:
+    """A record for each human turn, with the reply that follows it."""
+    records = []
     for record in table.records:
-        said: list[tuple[str, str]] = []
         column = next((name for name in table.columns("question") if name in record.fields), "")
-        for turn in (t for t in as_list(record.fields.get(column)) or () if isinstance(t, dict)):
-            said += [(role, str(turn[role])) for role in ("user", "assistant") if role in turn]
-            content = turn.get("value", turn.get("content"))
-            if isinstance(content, list):
-                texts = (part.get("text") for part in content if isinstance(part, dict))
-                content = "\n".join(filter(None, texts))
-            if content is not None:
-                said.append((str(turn.get("from", turn.get("role"))).lower(), as_text(content)))
+        said = [*_speeches(as_list(record.fields.get(column)) or ()), ("", "")]
         pairs = [
             {column: text.strip()} | ({"answer": reply} if replier in ("gpt", "assistant") else {})
-            for (role, text), (replier, reply) in zip(said, [*said[1:], ("", "")], strict=False)
+            for (role, text), (replier, reply) in pairwise(said)
             if role in ("human", "user")
         ]
         for number, pair in enumerate(pairs or [{}], 1):
             place = f"{record.place}, turn {number}" if len(pairs) > 1 else record.place
-            yield replace(record, place=place, fields={**record.fields, **pair})
+            records.append(replace(record, place=place, fields={**record.fields, **pair}))
+    table.use(records)
 
 
-def _shared_images(table: Table) -> Iterable[Record]:
+def _speeches(turns: Iterable[Any]) -> Iterator[tuple[str, str]]:
+    """Who says what, as LLaVA, OpenAI or The Cauldron write it."""
+    for turn in (turn for turn in turns if isinstance(turn, dict)):
+        yield from ((role, str(turn[role])) for role in ("user", "assistant") if role in turn)
+        content = turn.get("value", turn.get("content"))
+        if isinstance(content, list):
+            texts = (part.get("text") for part in content if isinstance(part, dict))
+            content = "\n".join(filter(None, texts))
+        if content is not None:
+            yield str(turn.get("from", turn.get("role"))).lower(), as_text(content)
+
+
+def _share_images(table: Table) -> None:
     """VLMEvalKit stores an image once, and other rows give the `index` of that one."""
     cells: dict[str, Any] = {}
     for fields in table.rows:
@@ -122,18 +125,18 @@ def _shared_images(table: Table) -> Iterable[Record]:
             detail = f"Several rows have the index {key}. Give each its own."
             cells[key] = Unusable("image_ambiguous", detail)
 
-    def referred_to(cell: Any, seen: tuple[str, ...] = ()) -> Any:
+    def referred_to(cell: Any, steps: int = 100) -> Any:
         if not isinstance(cell, str | int | float):
             return cell
-        if (key := as_text(cell).removesuffix(".0")) in cells and key not in seen[:100]:
-            return referred_to(cells[key], (*seen, key)) if len(seen) < 100 else None
+        if (key := as_text(cell).removesuffix(".0")) in cells and steps:
+            return referred_to(cells[key], steps - 1)
         if re.fullmatch(r"\.[A-Za-z]\w{1,4}", PureWindowsPath(key).suffix):
             return cell
         reason = "image_unreadable" if len(key) > LONGEST_REFERENCE else "image_missing"
         detail = f"{key[:40]!r} is neither an image in base64 nor the index of a row that has one."
         return Unusable(reason, detail)
 
-    return _each(lambda fields: {"image": referred_to(single(fields.get("image")))})(table)
+    table.amend(lambda fields: {"image": referred_to(single(fields.get("image")))})
 
 
 def _own_folder(fields: Fields) -> Fields:
@@ -147,10 +150,10 @@ def _statement_about_a_pair(fields: Fields) -> Fields:
     pair = str(fields.get("identifier")).rpartition("-")[0]
     files = {f"image_{n + 1}": f"{pair}-img{n}.png" for n in (0, 1)}
     has_own = any(name in ("image", "images") or image_number(name) for name in fields)
-    right = fields.get("answer", fields.get("label"))
+    answer = fields.get("answer", fields.get("label"))
     return {
         "question": fields.get("question", asked),
-        "answer": right,
+        "answer": answer,
         **({} if has_own else files),
     }
 
@@ -165,60 +168,54 @@ def _without_solution(fields: Fields) -> Fields:
 def _stretch(fields: Fields) -> Fields:
     """Some of MVBench's tasks ask about only a part of their video."""
     video, start, end = (fields.get(name) for name in ("video", "start", "end"))
-    return {} if None in (video, start, end) else {"video": f"{video}#t={start},{end}"}
+    if None in (video, start, end) or not isinstance(video, str | Embedded):
+        return {}
+    name = f"{name_of(video)}#t={start},{end}"
+    return {"video": replace(video, name=name) if isinstance(video, Embedded) else name}
+
+
+def _is_vgmed(table: Table) -> bool:
+    name = PureWindowsPath(table.name).name.lower()
+    return bool(re.fullmatch(r"vgmed_(?!.*_questions).*\.jsonl", name))
 
 
 LAYOUTS = {
-    "llava": Layout(fits=_is_dialogue, rewrite=_turns),
+    "llava": Layout(fits=_is_dialogue, rewrite=_split_turns),
     "mathvista": Layout("decoded_image", columns={"image": "decoded_image"}),
-    "nlvr2": Layout(
-        "identifier sentence", columns={"label": ""}, rewrite=_each(_statement_about_a_pair)
-    ),
+    "nlvr2": Layout("identifier sentence", columns={"label": ""}, amend=_statement_about_a_pair),
     "blink": Layout(
         "sub_task prompt image_1",
         columns={"question": "prompt"},
-        rewrite=_each(lambda fields: {"answer": None} if fields.get("answer") == "hidden" else {}),
+        amend=lambda fields: {"answer": None} if fields.get("answer") == "hidden" else {},
     ),
-    "mmmu": Layout("id image_1 options", rewrite=_each(_without_solution)),
-    "mvbench": Layout(
-        "video candidates", columns={"choices": "candidates"}, rewrite=_each(_stretch)
-    ),
+    "mmmu": Layout("id image_1 options", amend=_without_solution),
+    "mvbench": Layout("video candidates", columns={"choices": "candidates"}, amend=_stretch),
     "nextqa": Layout(
         "video qid a0 a1",
-        columns={"answer_from_0": "answer"},
-        rewrite=_each(lambda fields: {"choices": [fields.get(f"a{n}") for n in range(5)]}),
+        first_choice=0,
+        amend=lambda fields: {"choices": [fields.get(f"a{n}") for n in range(5)]},
+    ),
+    "aokvqa": Layout(
+        "correct_choice_idx", columns={"answer": "correct_choice_idx"}, first_choice=0
     ),
     "scienceqa": Layout(
         "choices answer",
         lambda table: "skill" in table.found or any(map(_own_folder, table.rows)),
-        {"answer_from_0": "answer"},
-        _each(_own_folder),
+        first_choice=0,
+        amend=_own_folder,
     ),
     "hallusionbench": Layout("visual_input gt_answer", columns={"answer": "gt_answer"}),
     "gqa": Layout("imageid question answer"),
     "vqa": Layout("question_id image_id answers"),
     "chartqa": Layout("query label", _needs_an_answer, _LABEL_AS_ANSWER),
     "pope": Layout("label", _says_yes_or_no, _LABEL_AS_ANSWER),
-    "labelled": Layout(
-        "label",
-        _answers_its_question,
-        _LABEL_AS_ANSWER,
-        warning="The column 'label' was read as the answer. If it names an object, add --column "
-        "label=label.",
-    ),
+    "labelled": Layout("label", _names_a_choice, _LABEL_AS_ANSWER),
     "vlmevalkit": Layout(
         "index image",
         lambda table: any(isinstance(single(f.get("image")), Embedded) for f in table.rows),
-        rewrite=_shared_images,
+        rewrite=_share_images,
     ),
-    "vgmed": Layout(
-        fits=lambda table: bool(
-            re.fullmatch(
-                r"vgmed_(?!.*_questions).*\.jsonl", PureWindowsPath(table.name.lower()).name
-            )
-        ),
-        boxes="vgmed",
-    ),
+    "vgmed": Layout(fits=_is_vgmed, boxes="vgmed"),
     "plain": Layout(),
 }
 """In the order in which they are tried."""
@@ -238,23 +235,25 @@ def apply_layout(table: Table, asked_for: str | None, *, masked: bool) -> str:
     )
     layout = LAYOUTS[name]
     if layout.rewrite:
-        table.use(list(layout.rewrite(table)))
+        layout.rewrite(table)
+    if layout.amend:
+        table.amend(layout.amend)
+    if "answer" not in table.chosen:
+        table.first_choice = layout.first_choice
     table.settle(name, layout.columns)
-    if (
-        table.columns("label") != ["label"]
-        or "label" in table.chosen
-        or masked
-        or _has_boxes(table)
-    ):
-        return name
-    letters = _most(table, lambda label, *_: _LETTER.fullmatch(label))
-    if letters and not _needs_an_answer(table):
-        table.settle(name, {"label": ""})
-    elif _needs_an_answer(table) and (
-        letters or not _most(table, lambda label, question, _: find_label(question, label))
-    ):
+    is_unsettled = table.columns("label") == ["label"] and "label" not in table.chosen
+    if is_unsettled and not masked and not _has_boxes(table):
+        _require_object_label(table, name)
+    return name
+
+
+def _require_object_label(table: Table, layout: str) -> None:
+    """Without boxes, only the questions' mention of it shows that `label` is an object."""
+    is_letter = _most_labels(table, lambda label, _: _LETTER.fullmatch(label))
+    if not _needs_an_answer(table):
+        table.settle(layout, {"label": ""} if is_letter else {})
+    elif is_letter or not _most_labels(table, lambda text, f: find_label(_asked(table, f), text)):
         raise InputError(
             f"{table.name}: its column 'label' could be the answer or an object, which the "
             "questions do not name. Add --column answer=label or --column label=label."
         )
-    return name

@@ -154,7 +154,7 @@ def located(boxes: Boxes, folders: Sequence[ImageFolder]) -> Boxes:
     def with_file(mask: Mask) -> Mask:
         for folder in folders:
             try:
-                path = folder.find(mask.name).resolve()
+                path = folder.search(mask.name).path.resolve()
             except Unusable:
                 continue
             return replace(mask, file=path, digest=file_digest(path))

@@ -1,76 +1,72 @@
-"""Whether a file's boxes, taken together, land where they were drawn."""
+"""Whether a file's boxes, taken together, land where they were drawn.
+
+These checks stop a run or warn. Only the user's `--boxes` changes how the numbers are read.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.data.boxes import Boxes, edges, quadruples, scale_of
-from counterprobe.grounding.data.images import Header, Size
+from counterprobe.grounding.data.boxes import Boxes, Size, edges, quadruples, scale_of
+from counterprobe.grounding.data.images import Header
+from counterprobe.grounding.data.question import Question
 from counterprobe.grounding.data.shapes import Polygon
 from counterprobe.grounding.data.unusable import Unusable
 
-_MISFITS = ("box_outside", "box_empty")
+Placed = Sequence[tuple[Boxes, Size]]
+"""Each record's boxes, with the size of its image."""
+
 _SCALES = {100: "percent", 1000: "thousandths"}
+_GEMINI = {100: "", 1000: " (yxyx/1000 for Gemini's)"}
 
 
-class Drawn(NamedTuple):
-    """An annotation on an image that has an EXIF orientation."""
-
-    boxes: Boxes
-    header: Header
-    stated_size: Size | None
-
-
-def on_stored_pixels(annotations: Sequence[Drawn]) -> list[bool | None]:
-    """Whether each annotation was drawn without the EXIF rotation, or None where nothing tells.
+def on_stored_pixels(rotated: Sequence[tuple[Question, Header]]) -> list[bool | None]:
+    """Whether each was annotated without its image's EXIF rotation, or None where nothing tells.
 
     Only a quarter turn changes the size. One tool made the file, so the rest follow those.
     """
-    own = [_size_tells(annotation) for annotation in annotations]
-    told = {answer for answer in own if answer is not None}
+    by_size = [_size_tells(question, header) for question, header in rotated]
+    told = set(by_size) - {None}
     common = told.pop() if len(told) == 1 else None
-    return [common if answer is None else answer for answer in own]
+    return [common if answer is None else answer for answer in by_size]
 
 
-def _size_tells(annotation: Drawn) -> bool | None:
-    boxes, (size, orientation, *_), stated = annotation
+def _size_tells(question: Question, header: Header) -> bool | None:
+    boxes, size = question.boxes, header.size
     masks = (shape.drawn_size for shape in boxes.shapes if not isinstance(shape, Polygon))
-    drawn = boxes.declared_size or stated or next(masks, None)
-    if orientation < 5 or size == size[::-1] or drawn not in (size, size[::-1]):
+    drawn = boxes.declared_size or question.origin.stated_size or next(masks, None)
+    if header.orientation < 5 or size == size[::-1] or drawn not in (size, size[::-1]):
         return None
     # Some tools write the stored size and yet show the upright picture, where alone the boxes fit.
-    turned = replace(boxes, declared_size=None, orientation=orientation)
+    turned = replace(boxes, declared_size=None, orientation=header.orientation)
     if drawn != size and turned.fault(size) and not replace(turned, orientation=1).fault(size):
         return None
     return drawn != size
 
 
-def require_plausible_convention(source: object, placed: Sequence[tuple[Boxes, Size]]) -> None:
+def require_plausible_convention(source: object, placed: Placed) -> None:
     """Stop if the boxes as a whole look misread, since then those that fit are wrong too."""
-    judged = _judged(placed)
-    values = [v for boxes, _, _ in judged for box in quadruples(boxes.written) for v in box]
-    if not judged:
+    if not (placed := _bare_boxes(placed)):
         return
-    convention = judged[0][0].convention
+    convention = placed[0][0].convention
     # A fraction may overhang the image as a box in pixels does.
-    if not scale_of(convention) and max(values) <= 1.02:
+    if not scale_of(convention) and max(max(box) for box, _ in _distinct(placed)) <= 1.02:
         raise InputError(
             f"{source}: no box value is above 1, so they look like fractions of the image. Say "
             "which four they are: --boxes yolo (centre and size), xywh/1 (top left corner and "
             "size) or xyxy/1 (two corners)."
         )
-    _require_fit(source, judged)
+    _require_fit(source, placed)
     for scale, word in _SCALES.items():
-        evidence, at_the_edge = _confinement(judged, scale)
+        evidence, at_the_edge = _confinement(placed, scale)
         if evidence > math.log(1e6) and at_the_edge >= 2:
             order = _order(convention)
             raise InputError(
                 f"{source}: the boxes look like {word} of the image. They reach {scale} again and "
                 f"again and never pass it, on images that are larger. Add --boxes {order}/{scale}"
-                f"{_gemini(scale)}, or --boxes {order}/px if they are pixels after all."
+                f"{_GEMINI[scale]}, or --boxes {order}/px if they are pixels after all."
             )
 
 
@@ -84,18 +80,29 @@ def could_be_corners(every: Iterable[Boxes]) -> bool:
     return len(written) >= 10 and all(x < w and y < h for x, y, w, h in written)
 
 
-def placement_warnings(placed: Sequence[tuple[Boxes, Size]]) -> list[str]:
+def placement_warnings(placed: Placed) -> list[str]:
     """What looks odd about the boxes, or about polygons without boxes, but may be right."""
-    outlines = _judged(_outlines(placed))
-    if (outside := sum(misfit for *_, misfit in outlines)) >= max(3, len(outlines) / 5):
+    outlines = _bare_boxes(_outlines(placed))
+    if (outside := len(_misfits(outlines))) >= max(3, len(outlines) / 5):
         return [
             f"The polygons of {outside:,} records do not fit their images, so the others may be "
             "misplaced too. If they are thousandths of the image, add --boxes xyxy/1000."
         ]
-    return _odd_scale("boxes", _judged(placed)) or _odd_scale("polygons", outlines)
+    return _odd_scale("boxes", _bare_boxes(placed)) or _odd_scale("polygons", outlines)
 
 
-def _outlines(placed: Sequence[tuple[Boxes, Size]]) -> list[tuple[Boxes, Size]]:
+def _bare_boxes(placed: Placed) -> Placed:
+    """Those that are four numbers each, without their shapes, on the pixels they were drawn on."""
+    bare = []
+    for boxes, size in placed:
+        with suppress(Unusable):
+            bare.append(
+                (Boxes(quadruples(boxes.written), boxes.convention), boxes.stored_size(size))
+            )
+    return bare
+
+
+def _outlines(placed: Placed) -> Placed:
     """The boxes around the polygons that stand alone and were read as pixels."""
     outlines = []
     for boxes, size in placed:
@@ -107,25 +114,64 @@ def _outlines(placed: Sequence[tuple[Boxes, Size]]) -> list[tuple[Boxes, Size]]:
     return outlines
 
 
-def _odd_scale(what: str, judged: Sequence[tuple[Boxes, Size, bool]]) -> list[str]:
-    judged = [entry for entry in judged if "/" not in entry[0].convention]
-    if not judged or scale_of(convention := judged[0][0].convention):
+def _misfits(placed: Placed, convention: str = "") -> Placed:
+    """Those that do not fit their images under this convention, or else under their own."""
+    return [
+        (boxes, size)
+        for boxes, size in placed
+        if Boxes(boxes.written, convention or boxes.convention).fault(size)
+    ]
+
+
+def _distinct(placed: Placed) -> set[tuple[tuple[float, ...], Size]]:
+    return {(tuple(box), size) for boxes, size in placed for box in boxes.written}
+
+
+def _require_fit(source: object, placed: Placed) -> None:
+    if not (misfits := _misfits(placed)):
+        return
+    convention = misfits[0][0].convention
+    scale = "".join(convention.replace("yolo", "/1").partition("/")[1:])
+    other = ("xyxy" if convention.startswith("xywh") else "xywh") + scale
+    fit = len(misfits) - len(_misfits(misfits, other))
+    explained = fit >= 0.9 * len(misfits)
+    scaled = [name for name in ("xywh/1000", "xyxy/1000") if not (scale or _misfits(placed, name))]
+    mostly = len(misfits) > len(placed) / 2 and (len(placed) >= 5 or explained)
+    # Misread boxes often still fit, so a minority of misfits is enough if it has an explanation.
+    enough = max(3, len(placed) / (20 if explained else 5))
+    if not mostly and not ((explained or scaled) and len(misfits) >= enough):
+        return
+    if scaled and not explained:
+        remedy = f", but all fit as thousandths of the image. Try --boxes {' or '.join(scaled)}"
+        remedy += _GEMINI[1000]
+    else:
+        remedy = f"; read as {other}, {fit} of those do. Try --boxes {other}"
+        remedy += " (or vgmed, for rows of that benchmark)"
+    raise InputError(
+        f"{source}: read as {convention}, the boxes of {len(misfits)} of {len(placed)} records do "
+        f"not fit their images{remedy}, and check that the images have not been resized since the "
+        "boxes were drawn."
+    )
+
+
+def _odd_scale(what: str, placed: Placed) -> list[str]:
+    placed = [(boxes, size) for boxes, size in placed if "/" not in boxes.convention]
+    if not placed or scale_of(convention := placed[0][0].convention):
         return []
     for scale, word in _SCALES.items():
-        if _confinement(judged, scale)[0] > math.log(100):
+        if _confinement(placed, scale)[0] > math.log(100):
             return [
                 f"The {what} were read as pixels, but they look like {word} of the image: none "
                 f"passes {scale}, on images that are larger. If they are, add --boxes "
-                f"{_order(convention)}/{scale}{_gemini(scale)}."
+                f"{_order(convention)}/{scale}{_GEMINI[scale]}."
             ]
-    written = _distinct(judged)
+    written = _distinct(placed)
     if tiny := sum(max(box) <= 1 and any(value % 1 for value in box) for box, _ in written):
         return [
             f"The boxes were read as pixels, but {tiny:,} of them look like fractions of the "
             "image. Write all in one unit."
         ]
-    reaches = [(edges(box, convention, size), size) for box, size in written]
-    reach = max(max(box[2] / size[0], box[3] / size[1]) for box, size in reaches)
+    reach = max(end / side for end, side in _far_edges(placed, convention))
     if len(written) >= 8 and reach <= 0.52:
         return [
             f"No box reaches past {reach:.0%} of its image's width or height. If they were drawn "
@@ -134,87 +180,28 @@ def _odd_scale(what: str, judged: Sequence[tuple[Boxes, Size, bool]]) -> list[st
     return []
 
 
-def _judged(placed: Sequence[tuple[Boxes, Size]]) -> list[tuple[Boxes, Size, bool]]:
-    """The records that have four numbers a box, and whether those fail to fit."""
-    judged = []
-    for boxes, size in placed:
-        fault = replace(boxes, shapes=()).fault(size)
-        if fault is None or fault.reason in _MISFITS:
-            plain = Boxes(boxes.written, boxes.convention)
-            stored = size[::-1] if boxes.orientation >= 5 else size
-            judged.append((plain, stored, fault is not None))
-    return judged
-
-
-def _distinct(judged: Sequence[tuple[Boxes, Size, bool]]) -> set[tuple[tuple[float, ...], Size]]:
-    return {(tuple(box), size) for boxes, size, _ in judged for box in quadruples(boxes.written)}
-
-
-def _require_fit(source: object, judged: Sequence[tuple[Boxes, Size, bool]]) -> None:
-    misfits = [(boxes, size) for boxes, size, misfit in judged if misfit]
-    if not misfits:
-        return
-
-    def fitting(convention: str, placed: Sequence[tuple[Boxes, Size]]) -> int:
-        return sum(not replace(b, convention=convention).fault(size) for b, size in placed)
-
-    convention = misfits[0][0].convention
-    scale = "/1" if convention == "yolo" else "".join(convention.partition("/")[1:])
-    other = ("xyxy" if convention.startswith("xywh") else "xywh") + scale
-    fit = fitting(other, misfits)
-    explained = fit >= 0.9 * len(misfits)
-    everything = [(boxes, size) for boxes, size, _ in judged]
-    scaled = [
-        f"{order}/1000"
-        for order in ("xywh", "xyxy")
-        if not scale and fitting(f"{order}/1000", everything) == len(everything)
-    ]
-    mostly = len(misfits) > len(judged) / 2 and (len(judged) >= 5 or explained)
-    # Misread boxes often still fit, so a minority of misfits can be enough to tell.
-    enough = len(misfits) >= max(3, len(judged) / 20)
-    thousandths = bool(scaled) and len(misfits) >= max(3, len(judged) / 5)
-    if not (mostly or (explained and enough) or thousandths):
-        return
-    start = (
-        f"{source}: read as {convention}, the boxes of {len(misfits)} of {len(judged)} records do "
-        "not fit their images"
-    )
-    resized = "check that the images have not been resized since the boxes were drawn."
-    if scaled and not explained:
-        raise InputError(
-            f"{start}, but all fit as thousandths of the image. Try --boxes {' or '.join(scaled)}"
-            f"{_gemini(1000)}, and {resized}"
-        )
-    raise InputError(
-        f"{start}; read as {other}, {fit} of those do. Try --boxes {other} (or vgmed, for rows of "
-        f"that benchmark), and {resized}"
-    )
-
-
-def _confinement(judged: Sequence[tuple[Boxes, Size, bool]], scale: int) -> tuple[float, int]:
+def _confinement(placed: Placed, scale: int) -> tuple[float, int]:
     """The log odds against boxes in pixels all ending by `scale`, and how many end right there."""
-    convention = judged[0][0].convention
-    if "/" in convention or scale_of(convention):
+    convention, written = placed[0][0].convention, _distinct(placed)
+    if "/" in convention or scale_of(convention) or len(written) < 3:
         return 0, 0
-    written = _distinct(judged)
     # Corners that are read as sizes pass the scale, so look at the numbers themselves too.
     corners = all(right > left and bottom > top for (left, top, right, bottom), _ in written)
-    order = "xyxy" if corners else convention
-    ends = [
-        (end, side)
-        for box, size in written
-        for end, side in zip(edges(box, order, size)[2:], size, strict=True)
-    ]
-    if len(written) < 3 or not 0.8 * scale <= max(end for end, _ in ends) <= 1.002 * scale:
+    ends = _far_edges(placed, "xyxy" if corners else convention)
+    if not 0.8 * scale <= max(end for end, _ in ends) <= 1.002 * scale:
         return 0, 0
     # Objects are seldom at the very edge, so only an image well past the scale counts.
     evidence = sum(math.log(max(1, 0.8 * side / scale)) for _, side in ends)
     return evidence, sum(end >= 0.995 * scale and side > 1.25 * scale for end, side in ends)
 
 
+def _far_edges(placed: Placed, convention: str) -> list[tuple[float, int]]:
+    """Each box's right edge with its image's width, and its bottom edge with the height."""
+    pairs = (
+        zip(edges(box, convention, size)[2:], size, strict=True) for box, size in _distinct(placed)
+    )
+    return [pair for both in pairs for pair in both]
+
+
 def _order(convention: str) -> str:
     return "xywh" if convention == "xywh" else "xyxy"
-
-
-def _gemini(scale: int) -> str:
-    return " (yxyx/1000 for Gemini's)" if scale == 1000 else ""

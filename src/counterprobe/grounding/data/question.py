@@ -13,7 +13,7 @@ from PIL import Image
 from counterprobe.arrays import Array
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.boxes import Boxes, Size
-from counterprobe.grounding.data.embedded import Embedded
+from counterprobe.grounding.data.embedded import Embedded, name_of
 from counterprobe.grounding.data.expected import PLAIN_ANSWERS, as_text, yes_or_no
 from counterprobe.grounding.data.shapes import Mask
 from counterprobe.grounding.data.unusable import Unusable
@@ -83,7 +83,7 @@ class Question:
     boxes: Boxes
     box_image: int | None
     id: str
-    video: str | None
+    video: str | Embedded | None
     fields: Mapping[str, Any] = field(hash=False)
     absent: bool = field(repr=False)
     """Made to balance a question about a present object. Probes about objects pass it over."""
@@ -107,7 +107,7 @@ class Question:
         boxes: Boxes | Sequence[float] | Sequence[Sequence[float]] | None = None,
         box_image: int | None = None,
         id: str | int = "",
-        video: str | os.PathLike[str] | None = None,
+        video: str | os.PathLike[str] | Embedded | None = None,
         fields: Mapping[str, Any] | None = None,
         absent: bool = False,
         sample: int = 0,
@@ -130,7 +130,7 @@ class Question:
             boxes=boxes if isinstance(boxes, Boxes) else Boxes(boxes),
             box_image=box_image,
             id=str(id),
-            video=None if video is None else os.fspath(video),
+            video=video if isinstance(video, Embedded | None) else os.fspath(video),
             fields=fields or {},
             absent=absent,
             sample=sample,
@@ -141,11 +141,11 @@ class Question:
     @property
     def image(self) -> str:
         """The name of its clip, or those of its images."""
-        return self.video or " + ".join(self.names)
+        return name_of(self.video) if self.video else " + ".join(self.names)
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(own.name if isinstance(own, Embedded) else str(own) for own in self.images)
+        return tuple(map(name_of, self.images))
 
     @property
     def focus(self) -> int | None:
@@ -154,6 +154,12 @@ class Question:
             return None if self.video else 0
         number = self.box_image or 0
         return number - 1 if 1 <= number <= len(self.images) else None
+
+    @property
+    def shown(self) -> tuple[object, ...]:
+        """The same for all questions that name or embed the same images or clip."""
+        sources = (*self.images, self.video)
+        return tuple(each.digest if isinstance(each, Embedded) else each for each in sources)
 
     @property
     def answer(self) -> str:
@@ -174,11 +180,10 @@ def questions_digest(questions: Sequence[Question], *fields: str | None) -> str:
     digest = hashlib.sha256()
     for q in questions:
         asked = [q.text, q.kind, q.label, q.answers, q.choices, q.hint, q.closing, q.absent]
-        shown = [image.digest if isinstance(image, Embedded) else image for image in q.images]
+        annotated = [boxes_identity(q.boxes), q.box_image, q.origin.absent]
         chosen = [reach(q.fields, name) for name in names]
-        read = [asked, shown, q.video, boxes_identity(q.boxes), chosen, q.fault and q.fault.reason]
-        read += [q.origin.absent] * (q.origin.absent is not None)
-        digest.update(json.dumps(read + [q.box_image] * bool(q.box_image), default=str).encode())
+        read = [asked, q.shown, annotated, chosen, q.fault and q.fault.reason]
+        digest.update(json.dumps(read, default=str).encode())
     return digest.hexdigest()
 
 

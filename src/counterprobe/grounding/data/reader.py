@@ -6,30 +6,29 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.data.boxes import Boxes, box_doubts, record_boxes, scale_of, stated_size
+from counterprobe.grounding.data.box_fields import box_doubts, object_of, stated_size
 from counterprobe.grounding.data.choices import (
     AnswerStyle,
-    Choices,
     choices_in,
     keyed_answer,
     names_a_choice,
     read_choices,
+    without_gaps,
 )
 from counterprobe.grounding.data.embedded import Embedded, ImageStore
 from counterprobe.grounding.data.expected import (
     as_text,
-    is_blank,
+    is_closed,
     listed_answers,
     right_answers,
     single,
-    with_kinds,
+    yes_no_spellings,
     yes_or_no,
 )
 from counterprobe.grounding.data.question import Origin, Question
-from counterprobe.grounding.data.shapes import Mask, Shape, written_shape
 from counterprobe.grounding.data.table import Fields, Table, image_number
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import Record, field_name
@@ -41,36 +40,30 @@ _LONE_MARK = re.compile(r"^\s*<(image 1|video)>\s*|\s*<(image 1|video)>\s*$|\n<i
 _UNREAD_CHOICES = "The choices are not a list of 2 to 26 texts, so the model is shown none."
 
 
-class _Draft(NamedTuple):
-    """A question whose answer can only be settled once the whole file has been seen."""
-
-    question: Question
-    answers: Sequence[str] = ()
-    choices: Choices = {}  # noqa: RUF012
-
-
 def table_questions(table: Table, convention: str) -> list[Question]:
+    """Each record is read alone, and then the file as a whole settles what its answers mean."""
     for field in ("question", "video" if table.columns("video") else "image"):
         if not table.columns(field) and not (field == "question" and table.unasked):
             raise InputError(
                 f"{table.name} has no column {field!r}. It has {', '.join(table.found)[:300]}. Add "
                 f"--column {field}=NAME."
             )
-    drafts = [_draft(table, record, convention) for record in table.records]
-    answered = [(d.answers[0], d.choices) for d in drafts if d.choices and d.answers]
-    by_accident = table.columns("label") and not table.columns("choices")
-    if by_accident and answered and not any(names_a_choice(*each) for each in answered):
+    drafts = [_as_written(table, record, convention) for record in table.records]
+    are_votes = any(len(set(q.answers)) < len(q.answers) for q in drafts)
+    drafts = [replace(q, answers=right_answers(q.answers, are_votes=are_votes)) for q in drafts]
+    answered = [(q.answer, q.choices) for q in drafts if q.choices and q.answers]
+    may_be_accident = table.columns("label") and not table.columns("choices")
+    if may_be_accident and answered and not any(names_a_choice(*each) for each in answered):
         # Columns that only happen to be called a and b.
-        drafts, answered = [draft._replace(choices={}) for draft in drafts], []
-    column = next(iter(table.columns(table.answer_field)), "")
-    if table.answer_field == "answer":
-        style = AnswerStyle.of(table.name, column, answered)
-        if column.endswith(("_idx", "_index")) and "index" not in style.ways:
-            style = style._replace(ways=style.ways | {"index"})
+        drafts, answered = [replace(q, choices=()) for q in drafts], []
+    if table.first_choice is None:
+        style = AnswerStyle.of(table.name, next(iter(table.columns("answer")), ""), answered)
     else:
-        style = AnswerStyle(frozenset({"index"}), int(table.answer_field[-1]))
-    are_votes = any(len(set(draft.answers)) < len(draft.answers) for draft in drafts)
-    return with_kinds([_settled(draft, style, are_votes) for draft in drafts])
+        style = AnswerStyle({"index"}, table.first_choice)
+    spellings = yes_no_spellings(
+        [(q.text, q.answer) for q in drafts if q.answers and not q.choices]
+    )
+    return [_lettered(q, style) if q.choices else _yes_no_or_open(q, spellings) for q in drafts]
 
 
 def given_questions(given: Sequence[Question], convention: str | None) -> list[Question]:
@@ -91,9 +84,7 @@ def given_questions(given: Sequence[Question], convention: str | None) -> list[Q
             paths = (os.fspath(i) if isinstance(i, os.PathLike) else i for i in q.images)
             q = _shown(q, dict(enumerate(map(store.take, paths), 1)))
             if q.kind == "choice":
-                choices = read_choices({}, list(q.choices))
-                letters = [AnswerStyle().letter(answer, choices) for answer in q.answers]
-                q = replace(q, choices=tuple(choices.values()), answers=tuple(letters))
+                q = _lettered(replace(q, choices=read_choices({}, list(q.choices))), AnswerStyle())
             elif q.kind == "yes_no" and q.answers:
                 if not (meaning := yes_or_no(q.answer)):
                     raise InputError(
@@ -106,89 +97,100 @@ def given_questions(given: Sequence[Question], convention: str | None) -> list[Q
     return questions
 
 
-def _settled(draft: _Draft, style: AnswerStyle, are_votes: bool) -> Question:
-    question, listed, choices = draft
-    answers = right_answers(listed, are_votes=are_votes)
-    if not choices:
-        return replace(question, answers=answers, choices=())
+def _lettered(draft: Question, style: AnswerStyle) -> Question:
+    question = replace(draft, kind="choice", choices=without_gaps(draft.choices), answers=())
     try:
-        if len(answers) > 1:
-            detail = f"The answer {' and '.join(answers)[:80]!r} names several choices."
+        letters = {style.letter(answer, draft.choices) for answer in draft.answers}
+        if len(letters) > 1:
+            detail = f"The answer {' and '.join(draft.answers)[:80]!r} names several choices."
             raise Unusable("answer_not_in_choices", detail)
-        letters = tuple(style.letter(answer, choices) for answer in answers)
-        return replace(question, kind="choice", answers=letters)
+        return replace(question, answers=tuple(letters))
     except Unusable as fault:
-        return replace(question, kind="choice", fault=question.fault or Unusable(*fault.args))
+        return replace(question, fault=Unusable(*fault.args))
 
 
-def _draft(table: Table, record: Record, convention: str) -> _Draft:
-    fields = record.fields
-
-    def text(field: str) -> str:
-        value = single(table.get(field, fields))
-        return (
-            as_text(value) if isinstance(value, str | int | float) and not is_blank(value) else ""
+def _yes_no_or_open(question: Question, spellings: dict[str, str]) -> Question:
+    if meaning := yes_or_no(question.answer, spellings):
+        return replace(question, kind="yes_no", answers=(meaning,))
+    if yes_or_no(question.answer) and is_closed(question.text):
+        detail = (
+            f"The answer {question.answer!r} may stand for a yes or a no, but the file has answers "
+            "of other kinds too. Write yes or no."
         )
+        return replace(question, fault=Unusable("answer_ambiguous", detail))
+    return question
 
-    question = Question(
-        text=text("question").replace("\r\n", "\n") or table.unasked,
-        hint=text("hint"),
-        label=text("label"),
-        id=text("id"),
+
+def _as_written(table: Table, record: Record, convention: str) -> Question:
+    """With its answers and choices as the record has them, gaps and raters' votes included."""
+    fields = record.fields
+    blank = Question(
+        text=table.text("question", fields).replace("\r\n", "\n") or table.unasked,
+        hint=table.text("hint", fields),
+        label=table.text("label", fields),
+        id=table.text("id", fields),
         fields=fields,
         origin=Origin(record.place, record.file, record.index),
     )
     try:
         if record.fault:
             raise Unusable("broken_line", f"This is {record.fault}.")
-        listed = table.get("choices", fields)
-        written = listed_answers(table.get(table.answer_field, fields))
-        answers = [keyed_answer(answer, listed) for answer in written]
-        question, choices = _with_choices(table, question, listed, answers)
+        question = _with_answers(table, blank)
         images = dict(_images(table, fields))
-        video = None if images else text("video") or None
         # A Hugging Face folder of videos names them in `file_name`, as one of images does.
-        if len(images) == 1 and str(mimetypes.guess_type(text("image"))[0]).startswith("video/"):
-            video, images = text("image"), {}
-        question = _shown(replace(question, video=video), images)
+        name = table.text("image", fields)
+        if len(images) == 1 and str(mimetypes.guess_type(name)[0]).startswith("video/"):
+            question, images = replace(question, video=name), {}
+        elif not images:
+            question = replace(question, video=_video(table, fields))
+        question = _shown(question, images)
     except Unusable as fault:
-        return _Draft(replace(question, fault=Unusable(*fault.args)))
-    boxes = _boxes(table, fields, question.image, convention)
-    if boxes.is_given:
-        origin = replace(
-            question.origin, stated_size=stated_size(fields), box_doubts=box_doubts(fields)
-        )
-        # The image is given by its name, or by the number that its mark has.
-        known = dict(zip(question.names, itertools.count(1), strict=False))
-        known |= {str(number): place for place, number in enumerate(images, 1)}
-        on = known.get(text("box_image").removesuffix(".0"))
-        question = replace(question, boxes=boxes, box_image=on, origin=origin)
-    return _Draft(question, answers, choices)
+        return replace(blank, fault=Unusable(*fault.args))
+    if not (boxes := object_of(table, fields, question.image, convention)).is_given:
+        return question
+    origin = replace(
+        question.origin, stated_size=stated_size(fields), box_doubts=box_doubts(fields)
+    )
+    # The boxes' image is given by its name, or by the number that its mark has.
+    places = dict(zip(question.names, itertools.count(1), strict=False))
+    places |= {str(number): place for place, number in enumerate(images, 1)}
+    box_image = places.get(table.text("box_image", fields).removesuffix(".0"))
+    return replace(question, boxes=boxes, box_image=box_image, origin=origin)
 
 
-def _with_choices(
-    table: Table, question: Question, listed: Any, answers: Sequence[str]
-) -> tuple[Question, Choices]:
+def _with_answers(table: Table, question: Question) -> Question:
+    cell, written = table.get("choices", question.fields), table.get("answer", question.fields)
+    answers = tuple(keyed_answer(answer, cell) for answer in listed_answers(written))
     try:
-        choices = read_choices(question.fields, listed)
+        question = replace(question, answers=answers, choices=read_choices(question.fields, cell))
     except Unusable:
         # Beside an object's label, a column of that name may hold something else.
         if not table.columns("label") or "choices" in table.chosen:
             raise
-        return replace(question, origin=replace(question.origin, doubts=(_UNREAD_CHOICES,))), {}
+        origin = replace(question.origin, doubts=(_UNREAD_CHOICES,))
+        return replace(question, answers=answers, origin=origin)
     text, inside, closing = choices_in(question.text)
-    if choices:
+    if question.choices:
         # They must not be shown twice.
-        is_list = [c.rstrip(".") for c in inside.values()] == [
-            c.rstrip(".") for c in choices.values()
-        ]
+        is_list = [c.rstrip(".") for c in inside] == [c.rstrip(".") for c in question.choices]
     else:
-        named = (names_a_choice(a, inside) and not a.isdecimal() for a in answers)
-        is_list = all(named) and bool(inside)
-        choices = inside if is_list else {}
-    if is_list:
-        question = replace(question, text=text, closing=closing)
-    return replace(question, choices=tuple(choices.values())), choices
+        is_list = all(names_a_choice(a, inside) and not a.isdecimal() for a in answers)
+    if inside and is_list:
+        return replace(question, text=text, closing=closing, choices=question.choices or inside)
+    return question
+
+
+def _video(table: Table, fields: Fields) -> str | Embedded | None:
+    cell = single(table.get("video", fields))
+    if isinstance(cell, Embedded):
+        return cell
+    if cell is not None and not isinstance(cell, str | int | float):
+        raise Unusable(
+            "video_unreadable",
+            "The record's video is neither a file's name nor its bytes. If it lists frames, show "
+            "them as images with --column image=NAME, or join them into a video file.",
+        )
+    return table.text("video", fields) or None
 
 
 def _images(table: Table, fields: Fields) -> Iterator[tuple[int, Any]]:
@@ -229,33 +231,5 @@ def _shown(question: Question, images: dict[int, Any]) -> Question:
     text, hint, closing, *choices = (_MARK.sub(canonical, str(text)) for text in texts)
     if not (text := (_LONE_MARK.sub("", text) if len(images) < 2 else text).strip()):
         raise Unusable("missing_field", "The record has no text in 'question'.")
-    changes: dict[str, Any] = {"hint": hint, "closing": closing, "choices": choices}
-    return replace(question, images=tuple(images.values()), text=text, **changes)
-
-
-def _boxes(table: Table, fields: Fields, image: str, convention: str) -> Boxes:
-    located = fields
-    if column := table.chosen.get("bbox"):
-        located = {**fields, "bbox": fields.get(column), "original_bboxes": None}
-        # A column such as bbox_xyxy names its own order.
-        if order := re.search("xyxy|xywh|yxyx|cxcywh", column):
-            located = {"bbox_format": order[0], **located}
-    boxes, scale = record_boxes(located, image, convention), scale_of(convention)
-    outline, mask = (table.get(field, fields) for field in ("polygon", "mask"))
-    shapes: list[Shape] = []
-    if isinstance(outline, str) and re.search(r"\.[A-Za-z]{3,4}$", outline):
-        outline, mask = None, outline
-    if outline not in (None, [], "[]"):
-        several = isinstance(outline, list) and "counts" in str(outline[0])[:100]
-        shapes = [written_shape(each, scale) for each in (outline if several else [outline])]
-    for each in [] if shapes or mask is None else mask if isinstance(mask, list) else [mask]:
-        values = tuple(map(int, re.findall(r"\d{1,9}", as_text(table.get("mask_value", fields)))))
-        if isinstance(each, Unusable):
-            shapes.append(Mask("in the record that can be read"))
-        elif isinstance(each, Embedded):
-            shapes.append(Mask(each.name, values, each, each.digest))
-        elif isinstance(each, dict) or str(each).startswith("{"):
-            shapes.append(written_shape(each, scale))
-        elif isinstance(each, str):
-            shapes.append(Mask(each, values))
-    return replace(boxes, shapes=tuple(shapes)) if shapes else boxes
+    question = replace(question, text=text, hint=hint, closing=closing, choices=tuple(choices))
+    return replace(question, images=tuple(images.values()))

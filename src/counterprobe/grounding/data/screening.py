@@ -1,24 +1,21 @@
 """Checking every question and image before a model is loaded."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.benchmark import as_path, source_name
-from counterprobe.grounding.data.boxes import Boxes
+from counterprobe.grounding.data.boxes import Boxes, scale_of
 from counterprobe.grounding.data.image_files import ImageFolder
-from counterprobe.grounding.data.images import (
-    ImageFile,
-    Size,
-    load_image,
-)
+from counterprobe.grounding.data.images import ImageFile, Size, load_image
 from counterprobe.grounding.data.labels import find_label
 from counterprobe.grounding.data.masks import located
 from counterprobe.grounding.data.placement import (
-    Drawn,
     on_stored_pixels,
     placement_warnings,
     require_plausible_convention,
@@ -51,6 +48,10 @@ _REMEDIES = {
     "--masks, or use --probe image, which needs none",
     "answer": "expected answers. Add --column answer=NAME, or use a split that has its answers",
 }
+_TURNED = (
+    "The annotations give the images' sizes before their EXIF rotation, so the boxes were turned "
+    "with the pictures."
+)
 _UNSURE_OF_ROTATION = (
     "Boxes were placed on the upright picture, but the image has an EXIF rotation, and nothing "
     "says whether the labelling tool applied it. Look at the previews. If it did not, remove the "
@@ -132,58 +133,51 @@ def screen(
     """
     name = source_name(source)
     doubts = Doubts(_require_columns(name, questions, needs))
-    _values(name, questions, by, "--by")
-    donor_groups = [v and v.casefold() for v in _values(name, questions, donors_by, "--donors-by")]
-    ruled_out = {q.sample: fault for q in questions if (fault := _unaskable(q))}
-    shelf = Shelf(_image_folder(as_path(source), images), questions, ruled_out, doubts, frames)
+    _require_field(name, questions, by, "--by")
+    _require_field(name, questions, donors_by, "--donors-by")
+    questions = [replace(q, fault=fault) if (fault := _unaskable(q)) else q for q in questions]
+    shelf = Shelf(_image_folder(as_path(source), images), questions, doubts, frames)
+    questions = list(map(shelf.look_at, questions))
     uses_boxes = any("boxes" in needed for needed in needs.values())
     if uses_boxes:
         questions = _placed(name, questions, shelf, doubts)
-    scenes = _scenes(shelf)
-    skips, kept, digest = [], [0, 0], hashlib.sha256()
+    clusters = shelf.clusters()
+    scenes: dict[str, Scene] = {}
+    readable: dict[str, Scene] = {}
+    skips, digest, previewed = [], hashlib.sha256(), Counter[bool]()
     asked, annotated = set(), set()
-    of_kind = [{p: n for p, n in needs.items() if ("descriptions" in n) == long} for long in (0, 1)]
-    readable = {scene.digest: replace(scene, samples=[], objects=[]) for scene in scenes.values()}
-    about_no_object = {p: n for p, n in of_kind[0].items() if not n & {"label", "boxes"}}
-    for question, donor_group in zip(questions, donor_groups, strict=True):
-        if fault := shelf.fault(question):
-            skips.append(skip(question, fault))
+    for question in questions:
+        if question.fault:
+            skips.append(skip(question, question.fault))
             continue
-        scene = scenes[question.sample]
+        empty = _scene(question, shelf, clusters)
+        scene = scenes.setdefault(empty.digest, empty)
         where = scene.digest, question.label, boxes_identity(question.boxes)
-        if question.kind != "description":
+        is_long = question.kind == "description"
+        if not is_long:
             digest.update(repr((question.sample, where, scene.cluster)).encode())
-        long = question.kind == "description"
-        faults = _faults(
-            question, scene.size, about_no_object if question.absent else of_kind[long]
-        )
-        if all(faults.values()) and {f.reason for f in faults.values() if f} == {"missing_field"}:
-            faults = {"": next(iter(faults.values()))}
-        skips += [skip(question, fault, probe) for probe, fault in faults.items() if fault]
         if uses_boxes and where not in annotated and not question.boxes.fault(scene.size):
             annotated.add(where)
             scene.objects.append((question.label, question.boxes))
+        faults = _faults(question, scene.size, needs)
+        skips += [skip(question, fault, probe) for probe, fault in faults.items() if fault]
         usable = tuple(probe for probe, fault in faults.items() if not fault)
-        light = replace(question, images=question.names, fields={})
-        readable[scene.digest].samples.append(Assignment(light, (), False, donor_group))
-        if usable or question.absent:
-            scene.samples.append(
-                Assignment(light, usable, bool(usable) and kept[long] < previews, donor_group)
-            )
-            kept[long] += bool(usable)
-            doubts.add(
-                question,
-                *question.origin.doubts,
-                *(question.origin.box_doubts if uses_boxes else ()),
-            )
-            if (
-                key := (where, question.text, question.choices, question.hint)
-            ) in asked and not question.absent:
-                doubts.add(question, "Records are repeated. They add no independent evidence.")
-            asked.add(key)
-    used = [
-        scene for scene in {own.digest: own for own in scenes.values()}.values() if scene.samples
-    ]
+        unassigned = _unassigned(question, donors_by)
+        readable.setdefault(scene.digest, replace(scene, samples=[], objects=[]))
+        readable[scene.digest].samples.append(unassigned)
+        if not usable and not question.absent:
+            continue
+        preview = bool(usable) and previewed[is_long] < previews
+        previewed[is_long] += preview
+        scene.samples.append(replace(unassigned, probes=usable, preview=preview))
+        doubts.add(question, *question.origin.doubts)
+        if uses_boxes:
+            doubts.add(question, *question.origin.box_doubts)
+        key = where, question.text, question.choices, question.hint
+        if key in asked and not question.absent:
+            doubts.add(question, "Records are repeated. They add no independent evidence.")
+        asked.add(key)
+    used = [scene for scene in scenes.values() if scene.samples]
     return Screened(used, skips, digest.hexdigest(), doubts.warnings(), [*readable.values()])
 
 
@@ -191,18 +185,23 @@ def skip(question: Question, fault: Unusable, probe: str = "") -> Skip:
     return Skip(question.sample, fault.reason, question.place, fault.detail[:500], probe)
 
 
-def _scenes(shelf: Shelf) -> dict[int, Scene]:
-    """By sample."""
-    clusters, scenes, by_sample = shelf.clusters(), dict[str, Scene](), {}
-    for sample, (question, reads) in shelf.reads.items():
-        digest = reads[0].digest
-        if len(reads) > 1:
-            parts = [read.digest for read in reads], question.focus
-            digest = hashlib.sha256(repr(parts).encode()).hexdigest()
-        sources, size = tuple(r.source for r in reads), shelf.image(question).header.size
-        scene = Scene(sources, size, digest, clusters[reads[0].digest][:16])
-        by_sample[sample] = scenes.setdefault(digest, scene)
-    return by_sample
+def _scene(question: Question, shelf: Shelf, clusters: Mapping[str, str]) -> Scene:
+    sources, digests, _ = zip(*shelf.reads[question.sample], strict=True)
+    digest = digests[0]
+    if len(digests) > 1:
+        digest = hashlib.sha256(repr((list(digests), question.focus)).encode()).hexdigest()
+    return Scene(sources, shelf.header(question).size, digest, clusters[digests[0]][:16])
+
+
+def _unassigned(question: Question, donors_by: str | None) -> Assignment:
+    """Without the images and fields, which need not travel to a worker."""
+    light = replace(
+        question, images=question.names, video=question.video and question.image, fields={}
+    )
+    if donors_by is None:
+        return Assignment(light, (), False)
+    group = reach(question.fields, donors_by)
+    return Assignment(light, (), False, "(none)" if group is None else str(group).casefold())
 
 
 def _unaskable(question: Question) -> Unusable | None:
@@ -217,7 +216,7 @@ def _unaskable(question: Question) -> Unusable | None:
             detail = f"The text of the {what} is past the limit of {LONGEST_QUESTION:,} characters."
             return Unusable("answer_too_long" if what == "answer" else "question_too_long", detail)
     if question.fault or question.images or question.video:
-        return question.fault
+        return None
     return Unusable("no_image", "The question has no picture.")
 
 
@@ -237,49 +236,40 @@ def _placed(
     source: str, questions: Sequence[Question], shelf: Shelf, doubts: Doubts
 ) -> list[Question]:
     """The questions with their masks found, and their boxes turned with their images."""
-    beside_images = [ImageFolder(shelf.root, of_masks=True)]
-    placed = {q.sample: replace(q, boxes=located(q.boxes, beside_images)) for q in questions}
-    for question in (q for q in questions if q.focus is None and q.boxes.is_given):
-        nowhere = Boxes(refusal=NO_FOCUS[bool(question.video)])
-        placed[question.sample] = replace(question, boxes=nowhere)
-    annotated = [q for q in placed.values() if q.boxes.is_given and not shelf.fault(q)]
-    turned = [q for q in annotated if shelf.image(q).header.orientation != 1]
-    drawn = [Drawn(q.boxes, shelf.image(q).header, q.origin.stated_size) for q in turned]
-    for question, (boxes, header, _), stored in zip(
-        turned, drawn, on_stored_pixels(drawn), strict=True
-    ):
-        if stored:
-            boxes = replace(boxes, orientation=header.orientation)
-            placed[question.sample] = replace(question, boxes=boxes)
-            sentence = (
-                "The annotations give the images' sizes before their EXIF rotation, so the boxes "
-                "were turned with the pictures."
-            )
-            doubts.add(question, sentence)
-        elif stored is None:
-            doubts.add(question, _UNSURE_OF_ROTATION)
-    for question in annotated:
-        size, stated = shelf.image(question).header.size, question.origin.stated_size
-        in_pixels = "/1" not in question.boxes.convention.replace("yolo", "/1")
+    among_images, placed = [ImageFolder(shelf.root, of_masks=True)], {}
+    for q in (q for q in questions if q.boxes.is_given and not q.fault):
+        nowhere = Boxes(refusal=NO_FOCUS[bool(q.video)])
+        placed[q.sample] = replace(
+            q, boxes=nowhere if q.focus is None else located(q.boxes, among_images)
+        )
+    rotated = [(q, shelf.header(q)) for q in placed.values() if shelf.header(q).orientation != 1]
+    for (q, header), is_stored in zip(rotated, on_stored_pixels(rotated), strict=True):
+        if is_stored:
+            placed[q.sample] = replace(q, boxes=replace(q.boxes, orientation=header.orientation))
+            doubts.add(q, _TURNED)
+        elif is_stored is None:
+            doubts.add(q, _UNSURE_OF_ROTATION)
+    for q in placed.values():
+        size, stated = shelf.header(q).size, q.origin.stated_size
         if (
-            in_pixels
+            not scale_of(q.boxes.convention)
+            and q.boxes.orientation == 1
             and stated not in (None, size)
-            and not placed[question.sample].boxes.orientation > 1
         ):
             sentence = "A record gives another size than its image has, so its boxes may be off."
-            doubts.add(question, sentence, example=f"{stated}, not {size}")
-    boxes_and_sizes = [(placed[q.sample].boxes, shelf.image(q).header.size) for q in annotated]
+            doubts.add(q, sentence, example=f"{stated}, not {size}")
+    boxes_and_sizes = [(q.boxes, shelf.header(q).size) for q in placed.values()]
     try:
         require_plausible_convention(source, boxes_and_sizes)
     except InputError as error:
-        if not turned:
+        if not rotated:
             raise
         raise InputError(
             f"{error} Some images also have an EXIF rotation: if the boxes were drawn without it, "
             "remove it from the images."
         ) from None
     doubts.general += placement_warnings(boxes_and_sizes)
-    return list(placed.values())
+    return [placed.get(q.sample, q) for q in questions]
 
 
 def _has(question: Question, need: str) -> bool:
@@ -318,6 +308,9 @@ def _require_columns(
 def _faults(
     question: Question, size: Size, needs: Mapping[str, Set[str]]
 ) -> dict[str, Unusable | None]:
+    """For each probe that such a question is meant for, why it cannot take this one."""
+
+    @cache
     def check(need: str) -> Unusable | None:
         if need == "boxes":
             return question.boxes.fault(size)
@@ -327,21 +320,19 @@ def _faults(
             return Unusable("label_not_found", f"{question.label!r} is not in {question.text!r}.")
         return None
 
-    wanted = {need for needed in needs.values() for need in needed}
-    found = {need: check(need) for need in ("boxes", "label", "answer") if need in wanted}
-    return {
-        probe: next((fault for need, fault in found.items() if fault and need in needed), None)
-        for probe, needed in needs.items()
-    }
+    faults = {}
+    for probe, needed in needs.items():
+        is_of_its_kind = ("descriptions" in needed) == (question.kind == "description")
+        if is_of_its_kind and not (question.absent and needed & {"label", "boxes"}):
+            checked = (check(need) for need in ("boxes", "label", "answer") if need in needed)
+            faults[probe] = next(filter(None, checked), None)
+    # A record that lacks what every probe needs is one skip.
+    if {fault and fault.reason for fault in faults.values()} == {"missing_field"}:
+        return {"": next(iter(faults.values()))}
+    return faults
 
 
-def _values(
-    source: str, questions: Sequence[Question], name: str | None, flag: str
-) -> Sequence[str | None]:
-    if name is None:
-        return [None] * len(questions)
-    values = [reach(question.fields, name) for question in questions]
-    if all(value is None for value in values):
+def _require_field(source: str, questions: Sequence[Question], name: str | None, flag: str) -> None:
+    if name is not None and all(reach(question.fields, name) is None for question in questions):
         known = ", ".join(sorted({name for question in questions for name in question.fields}))
         raise InputError(f"{source} has no field {name!r} for {flag}. It has {known}.")
-    return ["(none)" if value is None else str(value) for value in values]

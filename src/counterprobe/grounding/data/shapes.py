@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,7 +14,7 @@ from PIL import Image
 from counterprobe.arrays import Array
 from counterprobe.grounding.data.images import ImageFile, Size, opened, read_header, upright
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.inputs.records import without_numpy
+from counterprobe.inputs.records import parsed
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom edges, in the pixels of the upright original."""
@@ -99,9 +98,7 @@ def rotated_box(box: Box, degrees: float, about: tuple[float, float] | None = No
 
 def _point_lists(written: Any) -> list[NDArray[np.float64]]:
     if isinstance(written, str):
-        listed = re.fullmatch(r"[\[(].*[\])]", written, re.DOTALL)
-        text = without_numpy(written).replace("(", "[").replace(")", "]")
-        written = json.loads(text) if listed else re.split(r"[\s,;]+", written)
+        written = parsed(f"[{written.replace(';', ',')}]")
     first = written[0]
     if isinstance(first, Mapping):
         return [np.array([[point["x"], point["y"]] for point in written], float)]
@@ -308,9 +305,5 @@ Shape = Polygon | RunLengths | Mask
 
 def written_shape(written: Any, scale: float | None) -> Shape:
     """COCO's `segmentation`, which is either."""
-    if isinstance(written, str) and written.startswith("{"):
-        try:
-            written = json.loads(written)
-        except (ValueError, RecursionError):
-            written = {}
+    written = parsed(written)
     return RunLengths(written) if isinstance(written, Mapping) else Polygon(written, scale)

@@ -1,7 +1,7 @@
 """Finding and decoding each record's images once, and which of them belong together."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from counterprobe.grounding.data.copies import Thumbnail, find_copies
 from counterprobe.grounding.data.embedded import Embedded, ImageStore
-from counterprobe.grounding.data.image_files import Found, ImageFolder, same_file_possible
+from counterprobe.grounding.data.image_files import Found, ImageFolder
 from counterprobe.grounding.data.images import (
     Header,
     ImageFile,
@@ -42,10 +42,11 @@ class Doubts:
             self._first.setdefault(sentence, f"{question.place}{example and ': '}{example}")
 
     def warnings(self) -> list[str]:
-        return self.general + [
-            f"{sentence} This concerns {f'{n:,} records, first ' * (n > 1)}{self._first[sentence]}."
-            for sentence, n in self._counts.items()
-        ]
+        warnings = list(self.general)
+        for sentence, count in self._counts.items():
+            many = f"{count:,} records, first " if count > 1 else ""
+            warnings.append(f"{sentence} This concerns {many}{self._first[sentence]}.")
+        return warnings
 
 
 class Read(NamedTuple):
@@ -55,62 +56,48 @@ class Read(NamedTuple):
     digest: str
     thumbnail: Thumbnail
 
-    @property
-    def header(self) -> Header:
-        return self.thumbnail.header
-
 
 class Shelf:
     """Finds and decodes each image or clip once. Identical files are one."""
 
     def __init__(
-        self,
-        root: Path,
-        questions: Sequence[Question],
-        ruled_out: Mapping[int, Unusable],
-        doubts: Doubts,
-        frames: int,
+        self, root: Path, questions: Sequence[Question], doubts: Doubts, frames: int
     ) -> None:
         self.root, self._doubts, self._frames = root, doubts, frames
         self._sheets = ImageStore()
         self._by_digest: dict[str, Read] = {}
         self._by_file: dict[ImageFile | ClipFile, Read | Unusable] = {}
-        self._faults = dict(ruled_out)
-        self.reads: dict[int, tuple[Question, list[Read]]] = {}
-        askable = [question for question in questions if not self.fault(question)]
-        named = {(i, q.origin.alias) for q in askable for i in q.images if isinstance(i, str)}
-        found = self._search(ImageFolder(root), named)
-        self._some_in_place = any(isinstance(f, Found) and not f.searched for f in found.values())
-        if videos := {(file_and_stretch(q.video)[0], "") for q in askable if q.video}:
+        self.reads: dict[int, list[Read]] = {}
+        """By sample."""
+        askable = [question for question in questions if not question.fault]
+        names = {(i, q.origin.alias) for q in askable for i in q.images if isinstance(i, str)}
+        self._found = ImageFolder(root).search_all(names)
+        self._some_in_place = any(
+            isinstance(found, Found) and not found.searched for found in self._found.values()
+        )
+        if videos := {file_and_stretch(q.video)[0] for q in askable if isinstance(q.video, str)}:
             from counterprobe.inputs.video import VIDEO_SUFFIXES
 
-            clips = self._search(ImageFolder(root, VIDEO_SUFFIXES), videos)
-        for question in askable:
-            if question.video:
-                reads = [self._read_found(question, clips[file_and_stretch(question.video)[0], ""])]
-            else:
-                reads = [
-                    self._read(image)
-                    if isinstance(image, Embedded)
-                    else self._read_found(question, found[str(image), question.origin.alias])
-                    for image in question.images
-                ]
-            if fault := next((read for read in reads if isinstance(read, Unusable)), None):
-                self._faults[question.sample] = fault
-                continue
-            whole = [read for read in reads if isinstance(read, Read)]
-            self.reads[question.sample] = question, whole
-            if any(read.header.animated for read in whole):
-                doubts.add(question, "The image is an animation, and its first frame was used.")
-            if any(0 < max(read.thumbnail.pixels) <= 16 for read in whole):
-                doubts.add(question, _NEARLY_BLACK)
+            self._clips = ImageFolder(root, VIDEO_SUFFIXES).search_all({(v, "") for v in videos})
 
-    def image(self, question: Question) -> Read:
-        """The one that its boxes are on."""
-        return self.reads[question.sample][1][question.focus or 0]
+    def look_at(self, question: Question) -> Question:
+        """The question, with a fault if what it shows cannot be found or decoded."""
+        if question.fault:
+            return question
+        try:
+            reads = [self._read(source) for source in self._sources(question)]
+        except Unusable as fault:
+            return replace(question, fault=Unusable(*fault.args))
+        self.reads[question.sample] = reads
+        if any(read.thumbnail.header.animated for read in reads):
+            self._doubts.add(question, "The image is an animation, and its first frame was used.")
+        if any(0 < max(read.thumbnail.pixels) <= 16 for read in reads):
+            self._doubts.add(question, _NEARLY_BLACK)
+        return question
 
-    def fault(self, question: Question) -> Unusable | None:
-        return self._faults.get(question.sample)
+    def header(self, question: Question) -> Header:
+        """Of the image that its boxes are on."""
+        return self.reads[question.sample][question.focus or 0].thumbnail.header
 
     def clusters(self) -> dict[str, str]:
         """For each image's digest, the least of those that copies or shared records link it to."""
@@ -121,81 +108,77 @@ class Shelf:
         first, linked = dict[int, str](), DisjointSet(small)
         for digest, group in zip(small, find_copies(list(small.values())), strict=True):
             linked.merge(first.setdefault(group, digest), digest)
-        if copies := next((sorted(own) for own in linked.subsets() if len(own) > 1), None):
+        if copies := next((sorted(group) for group in linked.subsets() if len(group) > 1), None):
             self._doubts.general.append(
                 f"Some images are copies of others, such as {small[copies[0]].file.name} and "
                 f"{small[copies[1]].file.name}. Copies count as one image, so these {len(small):,} "
                 f"count as {len(first):,}."
             )
-        sets = {frozenset(linked[r.digest] for r in reads) for _, reads in self.reads.values()}
+        sets = {frozenset(linked[read.digest] for read in reads) for reads in self.reads.values()}
         # The stretches of one video belong together.
-        stretches = (tuple(own) for _, own in groupby(small, lambda digest: digest.split()[0]))
+        stretches = (tuple(parts) for _, parts in groupby(small, lambda digest: digest.split()[0]))
         for one, *others in (*sets, *stretches):
             for other in others:
                 linked.merge(one, other)
-        if len(sets) > (count := len({linked[min(own)] for own in sets})):
+        if len(sets) > (count := len({linked[min(shown)] for shown in sets})):
             self._doubts.general.append(
                 f"Records that share an image or a video are not independent, so the {len(sets):,} "
                 f"different things that they show count as {count:,}."
             )
-        return {digest: least for own in linked.subsets() for least in [min(own)] for digest in own}
-
-    def _search(
-        self, folder: ImageFolder, names: Set[tuple[str, str]]
-    ) -> dict[tuple[str, str], Found | Unusable]:
-        results: dict[tuple[str, str], Found | Unusable] = {}
-        claims = defaultdict(set)
-        for name, alias in names:
-            try:
-                results[name, alias] = found = folder.search(name, alias)
-                claims[found.path.resolve()].add(name)
-            except Unusable as fault:
-                results[name, alias] = Unusable(*fault.args)
-        for key, result in results.items():
-            if isinstance(result, Found) and result.shortened:
-                rivals = claims[result.path.resolve()]
-                if not same_file_possible(rivals):
-                    listed = " and ".join(map(repr, sorted(rivals)[:2]))
-                    detail = f"{listed} both end in the name of {result.path}. Check --images."
-                    results[key] = Unusable("image_ambiguous", detail)
-        return results
-
-    def _read_found(self, question: Question, found: Found | Unusable) -> Read | Unusable:
-        if isinstance(found, Unusable):
-            return found
-        path = found.path.resolve()
-        shapes = question.boxes.shapes
-        masks = {
-            s.file.resolve() for s in shapes if isinstance(s, Mask) and isinstance(s.file, Path)
+        return {
+            digest: least
+            for group in linked.subsets()
+            for least in [min(group)]
+            for digest in group
         }
-        if path in masks:
+
+    def _sources(self, question: Question) -> Sequence[ImageFile | ClipFile]:
+        if not (video := question.video):
+            return [
+                image
+                if isinstance(image, Embedded)
+                else self._path(question, self._found[str(image), question.origin.alias])
+                for image in question.images
+            ]
+        name, stretch = file_and_stretch(question.image)
+        file = video if isinstance(video, Embedded) else self._path(question, self._clips[name, ""])
+        return [ClipFile(file, self._frames, stretch)]
+
+    def _path(self, question: Question, found: Found | Unusable) -> Path:
+        if isinstance(found, Unusable):
+            raise Unusable(*found.args)
+        files = (shape.file for shape in question.boxes.shapes if isinstance(shape, Mask))
+        masks = {file.resolve() for file in files if isinstance(file, Path)}
+        if (path := found.path.resolve()) in masks:
             detail = f"{path} is the mask, not the image. Give --images the folder of images."
-            return Unusable("image_missing", detail)
+            raise Unusable("image_missing", detail)
         if found.rival and found.rival.resolve() not in masks:
             both = f"{found.path.name} was used, not {found.rival}"
             self._doubts.add(question, "An image's name could mean two files.", example=both)
         if found.shortened or (found.searched and self._some_in_place):
             sentence = "An image is not where its record says, and was found by its file name."
             self._doubts.add(question, sentence, example=f"{question.image} as {found.path}")
-        if question.video:
-            return self._read(ClipFile(path, self._frames, file_and_stretch(question.video)[1]))
-        return self._read(path)
+        return path
 
-    def _read(self, file: ImageFile | ClipFile) -> Read | Unusable:
+    def _read(self, file: ImageFile | ClipFile) -> Read:
         if file not in self._by_file:
             try:
-                if isinstance(file, ClipFile):
-                    # Its copies are found by its frames, laid side by side.
-                    picture = self._sheets.take(in_one_picture(file.read()))
-                    picture = replace(picture, name=file.path.name)
-                    digest = f"{image_digest(file.path)} {file.stretch}"
-                    header = read_header(picture)._replace(kind="video")
-                else:
-                    picture, header, digest = file, read_header(file), image_digest(file)
-                if digest not in self._by_digest:
-                    thumbnail = Thumbnail.of(picture, header, load_image(picture))
-                    self._by_digest[digest] = Read(file, digest, thumbnail)
-                self._by_file[file] = self._by_digest[digest]
+                self._by_file[file] = self._decoded(file)
             except Unusable as fault:
                 self._by_file[file] = Unusable(*fault.args)
-        return self._by_file[file]
+        if isinstance(read := self._by_file[file], Unusable):
+            raise Unusable(*read.args)
+        return read
+
+    def _decoded(self, file: ImageFile | ClipFile) -> Read:
+        if isinstance(file, ClipFile):
+            # Its copies are found by its frames, laid side by side.
+            picture = replace(self._sheets.take(in_one_picture(file.read())), name=file.path.name)
+            digest = f"{image_digest(file.path)} {file.stretch}"
+            header = read_header(picture)._replace(kind="video")
+        else:
+            picture, header, digest = file, read_header(file), image_digest(file)
+        if digest not in self._by_digest:
+            thumbnail = Thumbnail.of(picture, header, load_image(picture))
+            self._by_digest[digest] = Read(file, digest, thumbnail)
+        return self._by_digest[digest]

@@ -5,10 +5,12 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
+from counterprobe.grounding.data.embedded import Embedded
 from counterprobe.grounding.data.unusable import Unusable
 
 _SHEET_COLUMNS, _SHEET_WIDTH, _GAP = 4, 720, 4
@@ -27,7 +29,7 @@ Shown = Image.Image | Sequence[Image.Image] | Clip | None
 
 
 class ClipFile(NamedTuple):
-    path: Path
+    path: Path | Embedded
     frames: int
     stretch: tuple[float, float] = (0, math.inf)
     """The seconds between which it is shown."""
@@ -37,6 +39,10 @@ class ClipFile(NamedTuple):
         from counterprobe.inputs.audio import Undecodable
         from counterprobe.inputs.video import Video, spaced_frames
 
+        if isinstance(self.path, Embedded):
+            with TemporaryDirectory() as folder:
+                (copy := Path(folder, "in the record")).write_bytes(self.path.read_bytes())
+                return self._replace(path=copy).read()
         try:
             frames = spaced_frames(self.path, self.frames, *self.stretch)
             length = Video.at(self.path).picture_length or self.stretch[0] + self.frames

@@ -1,13 +1,14 @@
 """A benchmark's records, and which of their columns holds which field of a question."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import PureWindowsPath
 from typing import Any
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.embedded import Embedded, ImageStore
-from counterprobe.grounding.data.expected import as_list, as_text
+from counterprobe.grounding.data.expected import as_list, as_text, is_blank, single
 from counterprobe.grounding.data.image_files import IMAGE_SUFFIXES
 from counterprobe.inputs.records import Record, field_name, parsed, read_records
 from counterprobe.inputs.tables import plain
@@ -24,8 +25,6 @@ USUAL_COLUMNS = {
     "question": "question | text query prompt | conversations messages texts",
     "answer": "answer gt_answer correct_answer ground_truth gt_ans | answer_index answer_idx "
     "answer_label | answers | multiple_choice_answer",
-    "answer_from_0": "correct_choice_idx",
-    "answer_from_1": "",
     "choices": "choices options answer_choices",
     "hint": "hint",
     "label": "label",
@@ -37,17 +36,20 @@ USUAL_COLUMNS = {
     "absent_question": "absent_question",
     "id": f"question_id | questionid | qid | id | pid | idx | identifier | index | {RECORD_KEY}",
 }
+_COUNTED_ANSWERS = ("answer_from_0", "answer_from_1")
 _ONE_OF_SEVERAL = re.compile(
     r"(?:image|img)(?:_path|_file|_name)?_?(\d{1,2}|[a-d]|left|right)(?:_path|_file|_name)?"
     r"|(left|right|first|second)_(?:image|img)(?:_path|_file|_name)?"
 )
 _ORDER = {"a": 1, "b": 2, "c": 3, "d": 4, "left": 1, "right": 2, "first": 1, "second": 2}
-_NOT_SHOWN = re.compile("mask|seg|url|link|thumb|orig|source|decoded|label|annot")
-_ONLY_IN_LAYOUTS = {
-    "image": "image_0 image_1 image1 img_1 img1 image_a left_image image_left first_image "
-    "image_1_path image1_path image_path_1 decoded_image identifier",
-    "question": "sentence",
-}
+_FURTHER_IMAGE = re.compile(
+    "(?!.*(mask|seg|url|link|thumb|orig|source|decoded|label|annot))(.*_)?(image|img)(_|$)"
+)
+# A header is known by these too.
+_IMAGES_OF_LAYOUTS = (
+    "image_0 image_1 image1 img_1 img1 image_a left_image image_left first_image image_1_path "
+    "image1_path image_path_1 decoded_image identifier"
+)
 
 
 class Table:
@@ -64,23 +66,30 @@ class Table:
         """With `unasked`, that is the question of each record that has none."""
         self.name, self.store, self.unasked = name, ImageStore(), unasked
         self.chosen = {field_name(field): field_name(column) for field, column in chosen.items()}
+        self.first_choice: int | None = None
+        """Where the answers are indices, that of the first choice."""
+        for first, field in enumerate(_COUNTED_ANSWERS):
+            if field in self.chosen:
+                self.chosen["answer"], self.first_choice = self.chosen.pop(field), first
         if unknown := [field for field in self.chosen if field not in USUAL_COLUMNS]:
             raise InputError(
                 f"--column FIELD=NAME has no field {unknown[0]!r}. The fields are "
-                f"{', '.join(USUAL_COLUMNS)}; NAME is the column in your file."
+                f"{', '.join([*USUAL_COLUMNS, *_COUNTED_ANSWERS])}; NAME is your file's column."
             )
         self._settled = {
             field: [part.strip("_") for part in column.split(",")] if field == "image" else [column]
             for field, column in self.chosen.items()
         }
-        self._of_pictures = {*self._candidates("image"), *self._candidates("mask"), "decoded_image"}
+        pictures = (c for field in ("image", "video", "mask") for c in self._candidates(field))
+        self._of_pictures = {*pictures, "decoded_image"}
         required = {field: self._candidates(field) for field in ("image", "question")}
-        for field in required.keys() - self.chosen.keys():
-            required[field] += _ONLY_IN_LAYOUTS[field].split()
-        required["image"] += self._candidates("video") * ("image" not in self.chosen)
-        if unasked and "question" not in self.chosen:
-            del required["question"]
-        named = [column for columns in self._settled.values() for column in columns]
+        if "image" not in self.chosen:
+            required["image"] += _IMAGES_OF_LAYOUTS.split() + self._candidates("video")
+        if "question" not in self.chosen:
+            required["question"].append("sentence")
+            if unasked:
+                del required["question"]
+        named = self._taken()
         self.use(read_records(source, required, self._keep, RECORD_KEY, nested=named, most=most))
         for field, columns in self._settled.items():
             self._require(columns, f"--column names for {field}")
@@ -91,24 +100,24 @@ class Table:
         self.found = dict.fromkeys(name for fields in self.rows for name in fields)
         self._usual: dict[str, list[str]] = {}
 
+    def amend(self, change: Callable[[Fields], Fields]) -> None:
+        """Add or replace some fields in each record that could be read."""
+        self.use(
+            [
+                replace(record, fields={**record.fields, **change(record.fields)})
+                if record.fields
+                else record
+                for record in self.records
+            ]
+        )
+
     def settle(self, layout: str, columns: Mapping[str, str]) -> None:
         """Take these columns for the fields that the user left open. `""` stands for none."""
         for field, column in columns.items():
-            if field not in self.chosen and not (field.startswith("answer") and self.has_chosen):
+            if field not in self.chosen:
                 self._require(column.split(), f"the layout {layout} has for {field}")
                 self._settled[field] = column.split()
         self._usual.clear()
-
-    @property
-    def has_chosen(self) -> bool:
-        """Whether the user has named the column of answers."""
-        return any(field.startswith("answer") for field in self.chosen)
-
-    @property
-    def answer_field(self) -> str:
-        fields = ("answer_from_0", "answer_from_1", "answer")
-        settled = (field for field in fields if self._settled.get(field))
-        return next(settled, None) or ("answer_from_0" if self.columns(fields[0]) else "answer")
 
     def columns(self, field: str) -> list[str]:
         """Those from which the field is read. Only the images come from several in one record."""
@@ -121,6 +130,15 @@ class Table:
     def get(self, field: str, fields: Fields) -> Any:
         return next((fields[name] for name in self.columns(field) if name in fields), None)
 
+    def text(self, field: str, fields: Fields) -> str:
+        value = single(self.get(field, fields))
+        return (
+            as_text(value) if isinstance(value, str | int | float) and not is_blank(value) else ""
+        )
+
+    def _taken(self) -> list[str]:
+        return [column for columns in self._settled.values() for column in columns]
+
     def _require(self, columns: list[str], why: str) -> None:
         if lacking := [column for column in columns if column not in self.found]:
             raise InputError(
@@ -129,41 +147,38 @@ class Table:
             )
 
     def _candidates(self, field: str) -> list[str]:
-        return list(self._settled.get(field) or USUAL_COLUMNS[field].replace("|", "").split())
+        return list(self._settled.get(field) or usual_names(field))
 
     def _rank(self, field: str) -> list[str]:
         """The best column, and others only if they stand in for it in records of their own."""
-        taken = {column for columns in self._settled.values() for column in columns}
+        free = self.found.keys() - self._taken()
         kept: list[str] = []
         for rank in map(str.split, USUAL_COLUMNS[field].split("|")):
-            for column in (name for name in rank if name in self.found and name not in taken):
+            for column in (name for name in rank if name in free):
                 both = [(k, f) for k in kept for f in self.rows if k in f and column in f]
                 for other, fields in both:
                     if other in rank and _essence(fields[other]) != _essence(fields[column]):
                         raise self._rivals(field, other, column, f"which is the {field}")
-                kept += [] if both else [column]
+                if not both:
+                    kept.append(column)
         return kept
 
     def _image_columns(self) -> list[str]:
-        taken = {column for columns in self._settled.values() for column in columns}
-        left = [name for name in self.found if name not in taken]
+        free = [name for name in self.found if name not in self._taken()]
         first = self._rank("image")
-        several = [name for name in left if image_number(name) is not None]
-        several.sort(key=lambda name: image_number(name) or 0)
+        numbered = [name for name in free if image_number(name) is not None]
+        numbered.sort(key=lambda name: image_number(name) or 0)
         # Beside numbered columns, an id or a title may have an image's name and be none.
         has_own = any(_is_image(fields.get(name)) for name in first for fields in self.rows)
-        if several and not has_own and (first != ["image"] or image_number(several[0]) != 2):
-            return several
-        shown = first + several
-        for name in left:
-            if re.search("(^|_)(image|img)(_|$)", name) and not _NOT_SHOWN.search(name):
-                known = name in shown or name in self._candidates("image")
-                for fields in () if known else self.rows:
-                    if _is_image(value := fields.get(name)) and _essence(value) not in (
-                        _essence(fields.get(other)) for other in shown
-                    ):
-                        both = f"whether both are shown (--column image={shown[0]},{name})"
-                        raise self._rivals("image", shown[0], name, both)
+        if numbered and not has_own and (first != ["image"] or image_number(numbered[0]) != 2):
+            return numbered
+        shown = first + numbered
+        others = (name for name in free if name not in shown + usual_names("image"))
+        for name in filter(_FURTHER_IMAGE.match, others):
+            for fields in (fields for fields in self.rows if _is_image(fields.get(name))):
+                if _essence(fields[name]) not in (_essence(fields.get(other)) for other in shown):
+                    both = f"whether both are shown (--column image={shown[0]},{name})"
+                    raise self._rivals("image", shown[0], name, both)
         return shown
 
     def _rivals(self, field: str, one: str, other: str, doubt: str) -> InputError:
@@ -186,6 +201,10 @@ class Table:
             if not is_mask and (listed := as_list(value)) is not None:
                 return [self._keep(name, item) for item in listed] or None
         return self.store.take(value)
+
+
+def usual_names(field: str) -> list[str]:
+    return USUAL_COLUMNS[field].replace("|", "").split()
 
 
 def image_number(column: str) -> int | None:

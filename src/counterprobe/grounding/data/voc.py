@@ -7,7 +7,8 @@ from xml.etree import ElementTree
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.annotations import Annotated, Instance, declared_size
-from counterprobe.grounding.data.boxes import number, unknown_rotation
+from counterprobe.grounding.data.box_fields import unknown_rotation
+from counterprobe.grounding.data.boxes import number
 from counterprobe.grounding.data.shapes import Polygon, rotated_box
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.text import reading
