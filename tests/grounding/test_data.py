@@ -60,6 +60,7 @@ def test_several_boxes_as_text(text):
         ([1, 2, float("nan"), 4], "box_malformed"),
         ("top left", "box_malformed"),
         (["1,200", 2, 3, 4], "box_malformed"),
+        (["10,5", "1.200", "30", "40"], "box_malformed"),
         (7, "box_malformed"),
         ([5, 5, 0, 9], "box_empty"),
         ([100, 5, 1, 9], "box_outside"),

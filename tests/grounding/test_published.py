@@ -37,6 +37,7 @@ def meanings(records, **options):
         (ASKED | {"query": "Hint: Which?", "decoded_image": PICTURES[0]}, "mathvista"),
         (ASKED | {"choices": COLOURS, "answer": 1, "skill": "k"}, "scienceqa"),
         (ASKED | {"choices": COLOURS, "correct_choice_idx": 1}, "aokvqa"),
+        (ASKED | {"candidates": COLOURS, "correct_choice": 1}, "longvideobench"),
     ],
 )
 def test_the_layout_is_named(record, layout):
@@ -97,7 +98,7 @@ def test_every_listed_answer_is_right_unless_the_lists_are_votes():
     assert meanings(records) == [("open", "red", "tan"), ("yes_no", "yes")]
 
 
-@pytest.mark.parametrize("pair", [(1, 0), ("1", "0"), ("1.0", "0.0"), ("Y", "N"), (True, False)])
+@pytest.mark.parametrize("pair", [(1, 0), ("1", "0"), ("1.0", "0.0"), ("1E+00", "0E+00"), ("Y", "N"), (True, False)])
 @pytest.mark.parametrize("column", ["gt_answer", "label"])
 def test_a_file_of_zeros_and_ones_is_one_of_yes_and_no(pair, column):
     texts = ["According to the chart, is it rising?", "Is it red or not? Say which."]
@@ -114,6 +115,7 @@ def test_zeros_and_ones_beside_other_answers_are_numbers():
     counts = [ASKED | {"question": "How many cats?", "answer": n} for n in (0, 1)]
     assert meanings(counts) == [("open", "0"), ("open", "1")]
     closed = [ASKED | {"question": "Is it a cat?", "answer": a} for a in ("Yes.", "red", 1)]
+    assert meanings([counts[1], closed[0]]) == [("open", "1"), ("yes_no", "yes")]
     assert meanings(counts + closed)[:3] == [("open", "0"), ("open", "1"), ("yes_no", "yes")]
     assert read(counts + closed)[-1].fault.reason == "answer_ambiguous"
 
@@ -139,6 +141,12 @@ def test_choices_inside_the_question(written, column, answer):
     text = "Look at point A. Which colour is it?"
     (q,) = read([ASKED | {"question": text + written, column: answer}])
     assert (q.text, q.choices, q.kind, q.answer, q.label) == (text, COLOURS, "choice", "B", "")
+
+
+@pytest.mark.parametrize("answer", ["Answer: B", "The answer is (B).", "5", "B. 5"])
+def test_a_choice_inside_the_question_however_it_is_named(answer):
+    (q,) = read([ASKED | {"question": "How many?\nA. 3\nB. 5", "answer": answer}])
+    assert (q.text, q.choices, q.answer) == ("How many?", ("3", "5"), "B")
 
 
 def test_what_follows_the_choices_stays_behind_them():

@@ -275,6 +275,12 @@ def test_a_yolo_box_with_a_track_or_keypoints_is_no_polygon(tmp_path, more):
     assert is_the_object(screened(path, "boxes"))
 
 
+def test_a_track_in_one_file_of_labels_tells_of_the_others(tmp_path):
+    path = yolo(tmp_path, "0 .2 .4 .2 .6 0.93 1", "train: images/train\nnames: [cat, dog]")
+    (tmp_path / "labels/train/empty.txt").write_text("1 .5 .5 .1 .1 0.8 2")
+    assert is_the_object(screened(path, "boxes"))
+
+
 def test_yolo_with_a_plain_list_of_classes(tmp_path):
     yolo(tmp_path, "0 .2 .4 .2 .6", "").unlink()
     (tmp_path / "classes.txt").write_text("2 euro\n1 euro\n")
@@ -375,6 +381,9 @@ def test_coco_relatives(folder):
     assert reasons(screened(coco(folder, *segments, images=twice))) == ["image_ambiguous"]
     corners = coco(folder, {"bbox": [20, 10, 60, 70], "area": 2400})
     assert "--boxes xyxy" in screened(corners, "boxes").warnings[0]
+    corners.write_text(corners.read_text().replace('"cat"', "null"))
+    with pytest.raises(InputError, match="category 1 has no name"):
+        read(corners)
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,11 @@ def quadruples(written: Any) -> list[list[float]]:
         boxes = listed if isinstance(listed[0], list | tuple) else [listed]
         numbers = [[number(value) for value in box] for box in boxes]
     except (ValueError, TypeError, LookupError, OverflowError):
-        numbers = [[]]
+        boxes, numbers = [], [[]]
+    texts = "".join(value for box in boxes for value in box if isinstance(value, str))
+    if "," in texts and "." in texts:
+        detail = f"The box {boxes} has both commas and points, so one marks thousands. Remove it."
+        raise Unusable("box_malformed", detail)
     if any(len(box) != 4 or not all(map(math.isfinite, box)) for box in numbers):
         shown = json.dumps(written, default=str)[:80]
         detail = f"Each box needs four numbers, but the record has {shown}."

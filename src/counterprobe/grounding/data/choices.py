@@ -6,13 +6,17 @@ from collections.abc import Mapping, Sequence, Set
 from itertools import pairwise
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.expected import as_list, as_text, is_blank, text_of
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import parsed
 
-_LETTERED = re.compile(r"(?i:option |choice )?[(\[（]?([A-Za-z])(?:[).:\]）]+\s*(.*))?", re.DOTALL)
+_LETTERED = re.compile(
+    r"(?i:option |choice |answer: |the answer is )?[(\[（]?([A-Za-z])(?:[).:\]）]+\s*(.*))?",
+    re.DOTALL,
+)
 _MARK = re.compile(
     r"(?<![^\s,;:?|，；：？。])((?:[Oo]ption |[(\[（])?)([A-Za-z])(\)[.:]?|[\]）.:：、]| [-–] )"
 )
@@ -219,7 +223,7 @@ def _readings(answer: str, choices: Choices, first: int | None) -> dict[str, int
     """The place of the choice that the answer means as a letter, as an index and as a text."""
 
     def plain(text: str) -> str:
-        return " ".join(text.casefold().split()).removesuffix(".0").rstrip(".")
+        return " ".join(normalize("NFC", text).casefold().split()).removesuffix(".0").rstrip(".")
 
     texts = {place: text for place, text in enumerate(choices) if text}
     readings = {}

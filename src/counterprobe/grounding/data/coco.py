@@ -10,7 +10,7 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.annotations import Annotated, Instance, declared_size
 from counterprobe.grounding.data.box_fields import stated_convention, unknown_rotation
 from counterprobe.grounding.data.boxes import number, scale_of
-from counterprobe.grounding.data.expected import as_text
+from counterprobe.grounding.data.expected import as_text, is_blank
 from counterprobe.grounding.data.shapes import written_shape
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.records import field_name, without_title
@@ -65,6 +65,8 @@ def _annotated(path: Path, content: Item, convention: str | None) -> list[Annota
     categories = content["categories"]
     names = {as_text(item["id"]): as_text(item["name"]) for item in categories}
     for item in categories:
+        if is_blank(item["name"]):
+            raise InputError(f"{path}: the category {item['id']} has no name. Give it one.")
         if names[as_text(item["id"])] != as_text(item["name"]):
             raise InputError(f"{path}: two categories have the id {item['id']}. Give each its own.")
     # Roboflow lists the classes' common parent as a class.

@@ -90,13 +90,13 @@ def yes_no_spellings(answered: Sequence[tuple[str, str]]) -> dict[str, str]:
 
     A 0 or a 1 does only if the file has no other answers, but for a few strays.
     """
-    closed = [question for question, answer in answered if yes_or_no(answer)]
-    counting = sum(bool(_COUNTING.match(question)) for question in closed)
-    if len(closed) == len(answered):
-        only_closed = counting <= len(answered) / 2
-    else:
-        only_closed = len(closed) >= 0.9 * len(answered) and not counting
-    return CLOSED_ANSWERS if only_closed else PLAIN_ANSWERS
+    strays = sum(not yes_or_no(answer) for _, answer in answered)
+    doubtful = [question for question, answer in answered if yes_or_no(answer, _DOUBTFUL)]
+    counting = sum(bool(_COUNTING.match(question)) for question in doubtful)
+    # Only where no answer is spelt otherwise do a few questions that ask "which" not matter.
+    most_counting = len(answered) / 2 if len(doubtful) == len(answered) else 0
+    is_yes_no = strays <= len(answered) / 10 and counting <= most_counting
+    return CLOSED_ANSWERS if is_yes_no else PLAIN_ANSWERS
 
 
 def is_closed(question: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unicodedata import normalize
 
 import pyarrow as pa
 
@@ -43,10 +44,12 @@ def _groups(questions: Sequence[Question], name: str, *, is_asked: bool) -> list
     for value in (reach(question.fields, name) for question in questions):
         text = "(none)" if value is None else str(value)
         is_plain = isinstance(value, str | int | float | None) and len(text) <= _LONGEST_VALUE
-        if (key := text.casefold()) not in spellings:
+        if (key := normalize("NFC", text).casefold()) not in spellings:
             # Two paths can end in the same name.
             shown = public(text)
-            spellings[key] = shown + f" ({len(spellings) + 1})" * (shown in spellings.values())
+            spellings[key] = (
+                f"{shown} ({len(spellings) + 1})" if shown in spellings.values() else shown
+            )
         if is_asked and len(spellings) > MOST_GROUPS:
             raise InputError(
                 f"The values of {name!r} are past the limit of {MOST_GROUPS} for --by. Choose a "

@@ -12,7 +12,14 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.data.box_fields import record_boxes
 from counterprobe.grounding.data.choices import choices_in, names_a_choice, read_choices
 from counterprobe.grounding.data.embedded import LONGEST_REFERENCE, Embedded, name_of
-from counterprobe.grounding.data.expected import CLOSED_ANSWERS, as_list, as_text, single
+from counterprobe.grounding.data.expected import (
+    CLOSED_ANSWERS,
+    PLAIN_ANSWERS,
+    as_list,
+    as_text,
+    single,
+    yes_or_no,
+)
 from counterprobe.grounding.data.labels import find_label
 from counterprobe.grounding.data.table import RECORD_KEY, Fields, Table, image_number
 from counterprobe.grounding.data.unusable import Unusable
@@ -63,8 +70,8 @@ def _needs_an_answer(table: Table) -> bool:
 
 def _says_yes_or_no(table: Table) -> bool:
     # Beside boxes, a 0 or a 1 is the number of a class.
-    known = ("yes", "no") if _has_boxes(table) else (*CLOSED_ANSWERS, "0.0", "1.0")
-    return _needs_an_answer(table) and _most_labels(table, lambda text, _: text.casefold() in known)
+    known = PLAIN_ANSWERS if _has_boxes(table) else CLOSED_ANSWERS
+    return _needs_an_answer(table) and _most_labels(table, lambda text, _: yes_or_no(text, known))
 
 
 def _names_a_choice(table: Table) -> bool:
@@ -189,6 +196,11 @@ LAYOUTS = {
         amend=lambda fields: {"answer": None} if fields.get("answer") == "hidden" else {},
     ),
     "mmmu": Layout("id image_1 options", amend=_without_solution),
+    "longvideobench": Layout(
+        "candidates correct_choice",
+        columns={"choices": "candidates", "answer": "correct_choice"},
+        first_choice=0,
+    ),
     "mvbench": Layout("video candidates", columns={"choices": "candidates"}, amend=_stretch),
     "nextqa": Layout(
         "video qid a0 a1",

@@ -174,7 +174,7 @@ def _with_answers(table: Table, question: Question) -> Question:
         # They must not be shown twice.
         is_list = [c.rstrip(".") for c in inside] == [c.rstrip(".") for c in question.choices]
     else:
-        is_list = all(names_a_choice(a, inside) and not a.isdecimal() for a in answers)
+        is_list = all(a in inside if a.isdecimal() else names_a_choice(a, inside) for a in answers)
     if inside and is_list:
         return replace(question, text=text, closing=closing, choices=question.choices or inside)
     return question

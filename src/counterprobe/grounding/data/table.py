@@ -19,8 +19,8 @@ RECORD_KEY = "record_key"
 
 # The usual names, in ranks. Columns of one rank are rivals, and must not disagree.
 USUAL_COLUMNS = {
-    "image": "image | images | image_path img_path figure_path image_name img_name image_file "
-    "imgname img file_name filename image_filename | image_id imageid",
+    "image": "image | images image_list | image_path img_path figure_path image_name img_name "
+    "image_file imgname imagename img file_name filename image_filename | image_id imageid",
     "video": "video | video_path | video_name video_file | videoid | video_id",
     "question": "question | text query prompt | conversations messages texts",
     "answer": "answer gt_answer correct_answer ground_truth gt_ans | answer_index answer_idx "

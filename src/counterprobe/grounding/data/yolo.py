@@ -3,15 +3,14 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.annotations import Annotated, Instance
 from counterprobe.grounding.data.classes import class_lines, listed_classes, read_classes, read_yaml
 from counterprobe.grounding.data.image_files import IMAGE_SUFFIXES
-from counterprobe.grounding.data.shapes import MaskValue, Polygon
+from counterprobe.grounding.data.shapes import Polygon
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.inputs.text import read_lines, visible_files
 
@@ -25,6 +24,13 @@ _FIFTH_VALUE = (
 )
 
 
+class _Line(NamedTuple):
+    number: int
+    label: int | str
+    """The number of its class, or whatever stands in that place."""
+    values: list[str]
+
+
 def yolo_description(folder: Path) -> Path | None:
     """The file in the folder that names the classes."""
     paths = (folder / name for name in (*_DESCRIPTIONS, *_CLASS_LISTS))
@@ -33,56 +39,80 @@ def yolo_description(folder: Path) -> Path | None:
 
 def yolo_images(source: Path, classes: Path | None, scale: float | None) -> list[Annotated]:
     """From a `data.yaml`, or from a folder with that or a list of classes."""
-    top = source if source.is_dir() else source.parent
-    described = yolo_description(source) if source.is_dir() else source
+    top = (source if source.is_dir() else source.parent).resolve()
+    described = (yolo_description(source) if source.is_dir() else None) or source
     content = {}
-    if described and described.suffix.lower() in (".yaml", ".yml"):
+    if described.suffix.lower() in (".yaml", ".yml"):
         content = read_yaml(described)
         if not isinstance(content, dict) or not (classes or content.get("names")):
             raise InputError(f"{described} is not YOLO's data.yaml: it has no 'names' of classes.")
-    if classes:
-        names = read_classes(classes).names
-    else:
-        # YOLO's own list has no numbers, so "2 euro" is a name.
-        names = listed_classes(source, content or class_lines(described or source)).names
-    splits: dict[Path, str] = {}
+    # YOLO's own list has no numbers, so "2 euro" is a name.
+    names, _ = (
+        read_classes(classes)
+        if classes
+        else listed_classes(source, content or class_lines(described))
+    )
     listed = {split: _split_images(source, top, content, split) for split in _SPLITS}
+    splits: dict[Path, str] = {}
     for split, paths in listed.items():
         for path in paths:
             splits.setdefault(path, split)
-    splits = splits or dict.fromkeys(visible_files(top.resolve(), IMAGE_SUFFIXES), "")
+    splits = splits or dict.fromkeys(visible_files(top, IMAGE_SUFFIXES), "")
     labels = {path: _label_file(path) for path in splits}
-    images = []
-    for path, label_file in labels.items():
-        # An image without a file of labels shows no object.
-        if label_file.is_file():
-            name, place = (Path(os.path.relpath(p, top.resolve())) for p in (path, label_file))
-            image = Annotated(place.as_posix(), name.as_posix(), fields={"split": splits[path]})
-            image.classes = names.values()
-            images += [
-                image,
-                *_read_labels(image, label_file, names, "kpt_shape" in content, scale),
-            ]
-    if not images:
+    # An image without a file of labels shows no object.
+    lines = {path: list(_lines(file)) for path, file in labels.items() if file.is_file()}
+    if not lines:
         raise InputError(
             f"{source}: none of its {len(labels)} images has a file of labels. YOLO keeps those of "
             "images/NAME.jpg in labels/NAME.txt."
         )
+    every_line = [line for some in lines.values() for line in some]
+    # One line that ends in a track or in keypoints shows that all lines of its length do.
+    more = {len(line.values) for line in every_line if scale == 1 and _box_and_more(line.values)}
+    doubts = _doubts(content, listed, sum(line.label not in names for line in every_line))
+    images = []
+    for path in lines:
+        image = Annotated(_relative(labels[path], top), _relative(path, top), doubts=doubts)
+        image.fields, image.classes = {"split": splits[path]}, names.values()
+        images.append(image)
+        for number, index, values in lines[path]:
+            if isinstance(index, str) or index not in names:
+                detail = f"'{index}' is not the number of one of the {len(names)} named classes."
+                images.append(
+                    Annotated(
+                        f"{image.place}, line {number}", fault=Unusable("broken_line", detail)
+                    )
+                )
+                continue
+            # A fifth value is a confidence, a track's number or an angle.
+            if len(values) == 5 and not re.fullmatch(r"0?\.\d*|0|1(\.0*)?", values[4]):
+                image.box_doubts = (_FIFTH_VALUE,)
+            is_box = len(values) <= 5 or len(values) in more or "kpt_shape" in content
+            instance = Instance(values[:4]) if is_box else Instance(shape=Polygon(values, scale))
+            image.objects[names[index]].append(instance)
+    lists_images = any(".txt" in str(content.get(split)) for split in _SPLITS)
+    return images if lists_images else images + _without_image(top, set(labels.values()))
+
+
+def _doubts(
+    content: Mapping[str, Any], listed: Mapping[str, list[Path]], unnamed: int
+) -> tuple[str, ...]:
+    doubts = []
     named = [split for split in _SPLITS[:3] if content.get(split) not in (None, "", *_NOTHING)]
     if any(listed.values()) and (lost := [split for split in named if not listed[split]]):
-        doubt = f"No image was found for the split {lost[0]!r}, so only the others were used."
-        images = [replace(image, doubts=(doubt,)) for image in images]
-    if unnamed := sum(image.fault is not None for image in images):
-        doubt = (
+        doubts.append(
+            f"No image was found for the split {lost[0]!r}, so only the others were used."
+        )
+    if unnamed:
+        doubts.append(
             f"In {unnamed:,} of the labels the class has no name. If the labels are numbered by "
             "another list of classes, the other names are wrong too: give that list as --classes."
         )
-        images = [replace(image, doubts=(*image.doubts, doubt)) for image in images]
-    return images + list(_without_image(top, labels, whole=not _lists_images(content)))
+    return tuple(doubts)
 
 
-def _lists_images(content: Mapping[str, Any]) -> bool:
-    return any(".txt" in str(content.get(split)) for split in _SPLITS)
+def _relative(path: Path, top: Path) -> str:
+    return Path(os.path.relpath(path, top)).as_posix()
 
 
 def _split_images(source: Path, top: Path, content: Mapping[str, Any], split: str) -> list[Path]:
@@ -127,40 +157,16 @@ def _label_file(image: Path) -> Path:
     return image.with_suffix(".txt")
 
 
-def _read_labels(
-    image: Annotated,
-    path: Path,
-    names: Mapping[MaskValue, str],
-    has_keypoints: bool,
-    scale: float | None,
-) -> Iterator[Annotated]:
-    """Add the file's objects to the image, and yield the lines that belong to no class."""
-    objects = []
+def _lines(path: Path) -> Iterator[_Line]:
     for number, line in enumerate(read_lines(path), 1):
-        if not (cells := line.partition("#")[0].strip("\0\x1a").split()):
-            continue
-        index, *values = cells if len(cells) > 1 else cells[0].split(",")
-        whole, _, decimals = index.rstrip(",").partition(".")
-        if (
-            not whole.isdecimal()
-            or len(whole) > 9
-            or decimals.strip("0")
-            or int(whole) not in names
-        ):
-            detail = f"{index[:40]!r} is not the number of one of the {len(names)} named classes."
-            yield Annotated(f"{image.place}, line {number}", fault=Unusable("broken_line", detail))
-            continue
-        # A comma is a decimal mark, unless it could as well set off thousands.
-        values = [re.sub(r"^(?![1-9]\d{0,2},\d{3}$)(.*),", r"\1.", v.rstrip(",")) for v in values]
-        # A fifth value is a confidence, a track's number or an angle.
-        if len(values) == 5 and not re.fullmatch(r"0?\.\d*|0|1(\.0*)?", values[4]):
-            image.box_doubts = (_FIFTH_VALUE,)
-        objects.append((names[int(whole)], values))
-    only_boxes = has_keypoints or (scale == 1 and any(_box_and_more(v) for _, v in objects))
-    for name, values in objects:
-        is_box = only_boxes or len(values) <= 5
-        instance = Instance(values[:4]) if is_box else Instance(shape=Polygon(values, scale))
-        image.objects[name].append(instance)
+        if cells := line.partition("#")[0].strip("\0\x1a").split():
+            index, *values = cells if len(cells) > 1 else cells[0].split(",")
+            whole = re.fullmatch(r"(\d{1,9})(\.0*)?,?", index)
+            # A comma is a decimal mark, unless it could as well set off thousands.
+            values = [
+                re.sub(r"^(?![1-9]\d{0,2},\d{3}$)(.*),", r"\1.", v.rstrip(",")) for v in values
+            ]
+            yield _Line(number, int(whole[1]) if whole else index[:40], values)
 
 
 def _box_and_more(values: Sequence[str]) -> bool:
@@ -171,11 +177,15 @@ def _box_and_more(values: Sequence[str]) -> bool:
     return len(values) % 3 == 1 and any(re.fullmatch(r"2(\.0*)?", v) for v in values[6::3])
 
 
-def _without_image(top: Path, labels: Mapping[Path, Path], *, whole: bool) -> Iterator[Annotated]:
+def _without_image(top: Path, used: set[Path]) -> list[Annotated]:
     """Where whole folders are meant, a file of labels without an image is a missing image."""
-    used = set(labels.values())
-    folders = {path.parent for path in used if "labels" in path.parts} if whole else set()
-    for path in sorted({p for folder in folders for p in folder.glob("[!.]*.txt")} - used):
-        if path.name != "classes.txt":
-            fault = Unusable("image_missing", f"There is no image named {path.stem!r}.")
-            yield Annotated(Path(os.path.relpath(path, top.resolve())).as_posix(), fault=fault)
+    folders = {path.parent for path in used if "labels" in path.parts}
+    unused = {path for folder in folders for path in folder.glob("[!.]*.txt")} - used
+    return [
+        Annotated(
+            _relative(path, top),
+            fault=Unusable("image_missing", f"There is no image named {path.stem!r}."),
+        )
+        for path in sorted(unused)
+        if path.name != "classes.txt"
+    ]
