@@ -11,7 +11,7 @@ from counterprobe import InputError
 from counterprobe.grounding.data import images
 from counterprobe.grounding.data.boxes import Boxes
 from counterprobe.grounding.data.image_files import ImageFolder
-from counterprobe.grounding.data.images import image_size, load_image
+from counterprobe.grounding.data.images import load_image, read_header
 from counterprobe.grounding.data.placement import require_plausible_convention
 from counterprobe.grounding.data.unusable import Unusable
 from tests.grounding.reading import read
@@ -102,7 +102,7 @@ def test_four_boxes_set_apart_by_semicolons():
 def test_a_stack_of_pages_is_not_taken_for_its_first(tmp_path):
     picture((9, 9)).save(tmp_path / "a.tif", save_all=True, append_images=[picture((9, 9), 1)])
     with pytest.raises(Unusable, match="several frames"):
-        image_size(tmp_path / "a.tif")
+        read_header(tmp_path / "a.tif")
 
 
 def test_vgmed_rows_each_follow_their_own_convention(tmp_path):
@@ -194,7 +194,7 @@ def test_a_rotated_photograph_is_upright(tmp_path, suffix):
     exif[0x0112] = 6
     path = tmp_path / f"a.{suffix}"
     upright.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
-    assert image_size(path) == (96, 64)
+    assert read_header(path).size == (96, 64)
     assert np.abs(np.asarray(load_image(path))[..., 0] * 1.0 - np.asarray(upright)).mean() < 3
 
 
@@ -216,7 +216,7 @@ def test_dicom_is_windowed_and_inverted_as_a_viewer_would(tmp_path, stored, kind
     data.set_pixel_data(stored, kind, 12)
     data.update(tags)
     data.save_as(tmp_path / "scan", enforce_file_format=True)
-    assert image_size(tmp_path / "scan") == (6, 4)
+    assert read_header(tmp_path / "scan").size == (6, 4)
     np.testing.assert_allclose(np.asarray(load_image(tmp_path / "scan"))[..., 0], LEVELS, atol=1)
 
 
@@ -224,7 +224,7 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, monkeypatc
     monkeypatch.setattr(images, "MOST_PIXELS", 100)
     picture((20, 20)).save(tmp_path / "a.png")
     with pytest.raises(Unusable, match="image_too_large"):
-        image_size(tmp_path / "a.png")
+        read_header(tmp_path / "a.png")
 
 
 corners = st.tuples(*[st.integers(1, 40)] * 2, *[st.integers(41, 99)] * 2)

@@ -1,8 +1,6 @@
 """Image files as their tools write them, the names that records give them, and their copies."""
 
 import io
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from pydicom import dcmread
 from pydicom.dataset import Dataset
 
-from counterprobe.grounding.data.images import image_size, load_image
+from counterprobe.grounding.data.images import load_image, read_header
 from counterprobe.grounding.data.unusable import Unusable
 from tests.grounding.reading import encoded, reasons, screened, usable
 from tests.grounding.scenes import picture
@@ -79,7 +77,7 @@ def test_further_frames(tmp_path):
     small.encoderinfo = {"tiffinfo": {254: 1}}
     first.save(tmp_path / "a.tif", save_all=True, append_images=[small])
     first.save(tmp_path / "a.gif", save_all=True, append_images=[picture((40, 40), 1)])
-    assert image_size(tmp_path / "a.tif") == (40, 40)
+    assert read_header(tmp_path / "a.tif").size == (40, 40)
     assert "animation" in about(tmp_path, "a.gif").warnings[0]
 
 
@@ -283,12 +281,10 @@ def test_roboflows_augmented_copies_are_known_by_name(tmp_path):
     assert first == second != third
 
 
-def test_real_scans_are_told_from_their_copies():
-    if not (data := os.environ.get("COUNTERPROBE_TEST_DATA")):
-        pytest.skip("needs COUNTERPROBE_TEST_DATA")
-    scans = [load_image(path) for path in sorted(Path(data, "vqarad", "images").iterdir())]
-    smaller = [ImageOps.contain(image, (300, 300)) for image in scans]
-    clusters, result = clustered(*(encoded(image, "JPEG") for image in scans + smaller))
+def test_real_scans_are_told_from_their_copies(real_data):
+    scans = sorted((real_data / "vqarad" / "images").iterdir())
+    smaller = [encoded(ImageOps.contain(load_image(path), (200, 200)), "JPEG") for path in scans]
+    clusters, result = clustered(*scans, *smaller)
     assert clusters == list(range(len(scans))) * 2
     assert len(result.warnings) == 1
 

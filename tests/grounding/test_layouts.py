@@ -523,5 +523,6 @@ def test_questions_in_a_file_that_resembles_cocos(file, tmp_path):
     content = {"images": [{"id": 1, "file_name": "2.png"}], "annotations": [asked]}
     assert shown(result(content)) == [2]
     assert "templates" in result(content | {"categories": [{"id": 1, "name": "cat"}]}).warnings[0]
+    assert read(tmp_path / "q.json", layout="plain")[0].text == "Which?"
     gqa = {w: ASKED | {"answer": w[1:], "annotations": {}} for w in ("1images", "2categories")}
     assert shown(result(gqa)) == [0, 0]

@@ -98,7 +98,9 @@ def test_every_listed_answer_is_right_unless_the_lists_are_votes():
     assert meanings(records) == [("open", "red", "tan"), ("yes_no", "yes")]
 
 
-@pytest.mark.parametrize("pair", [(1, 0), ("1", "0"), ("1.0", "0.0"), ("1E+00", "0E+00"), ("Y", "N"), (True, False)])
+@pytest.mark.parametrize(
+    "pair", [(1, 0), ("1", "0"), ("1.0", "0.0"), ("1E+00", "0E+00"), ("Y", "N"), (True, False)]
+)
 @pytest.mark.parametrize("column", ["gt_answer", "label"])
 def test_a_file_of_zeros_and_ones_is_one_of_yes_and_no(pair, column):
     texts = ["According to the chart, is it rising?", "Is it red or not? Say which."]

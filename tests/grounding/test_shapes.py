@@ -123,7 +123,8 @@ def test_shapes_agree_with_cocos_own_tools():
 )
 def test_a_bad_shape_costs_only_the_probes_that_need_it(folder, outline, reason):
     path = coco(folder, {"bbox": [20, 10, 40, 60], "segmentation": outline})
-    assert reasons(screened(path, "boxes")) == [reason]
+    (skip,) = screened(path, "boxes").skips
+    assert skip.reason == reason and "--no-shapes" in skip.detail
     assert reasons(screened(path, "label")) == []
     ((question, _),) = usable(screened(path, "boxes", shapes=False))
     assert question.boxes.within(SIZE) == [(20, 10, 60, 70)]

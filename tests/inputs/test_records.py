@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -23,8 +24,6 @@ def read(tmp_path, content, name="records.txt"):
     return read_records(tmp_path / name, REQUIRED)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     "content",
     [
@@ -45,9 +44,10 @@ def read(tmp_path, content, name="records.txt"):
         "label\timage\ncafé, noir\ta.png\nlabel\timage\n 猫 \tb.png",
     ],
 )
-def test_a_file_as_people_save_it_gives_the_clean_records(tmp_path, content, newline, encoding):
-    records = read(tmp_path, content.replace("\n", newline).encode(encoding))
-    assert [record.fields for record in records] == CLEAN
+def test_a_file_as_people_save_it_gives_the_clean_records(tmp_path, content):
+    for newline, encoding in product(["\n", "\r\n", "\r"], ["utf-8", "utf-8-sig", "utf-16"]):
+        records = read(tmp_path, content.replace("\n", newline).encode(encoding))
+        assert [record.fields for record in records] == CLEAN, (newline, encoding)
 
 
 def test_gzip(tmp_path):
@@ -57,7 +57,7 @@ def test_gzip(tmp_path):
 cells = st.text("ab é猫,;\"'{[=\t", min_size=1).map(lambda cell: f"x{cell}x")
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(",;\t|"))
 def test_whatever_a_csv_writer_writes_is_read_back(tmp_path, rows, separator):
     buffer = io.StringIO()

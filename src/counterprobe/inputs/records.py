@@ -16,7 +16,13 @@ from typing import Any
 
 from counterprobe.errors import InputError
 from counterprobe.inputs.tables import Row, parquet_files, parquet_rows, python_rows
-from counterprobe.inputs.text import LONGEST_LINE, other_file_kind, read_lines, require_unicode
+from counterprobe.inputs.text import (
+    LONGEST_LINE,
+    is_packed,
+    other_file_kind,
+    read_lines,
+    require_unicode,
+)
 
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
@@ -184,7 +190,7 @@ def _rows(path: Path, required: Required, key_field: str | None, *, quoted: bool
     whole = (line.removeprefix("\ufeff") for line in itertools.chain(head, lines))
     if not any(line.strip() for line in head) and len(head) < _LINES_ABOVE_HEADER:
         raise InputError(f"{path} is empty. It needs records with {', '.join(required)}.")
-    if path.suffix.lower() != ".gz" and path.is_file():
+    if not is_packed(path) and path.is_file():
         with path.open("rb") as file:
             if kind := other_file_kind(file.read(512)):
                 raise InputError(f"{path} is {kind}. Records are JSON Lines, JSON or CSV.")

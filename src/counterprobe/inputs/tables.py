@@ -28,6 +28,10 @@ class Row(NamedTuple):
     shard: Path | None = None
 
 
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in _PARQUET
+
+
 def parquet_files(path: Path) -> list[Path]:
     """A Parquet file, or those of a folder or a pattern, which must be the whole of one split."""
     if path.is_dir():
@@ -35,10 +39,10 @@ def parquet_files(path: Path) -> list[Path]:
     elif "*" in str(path) and not path.exists():
         top = next(folder for folder in path.parents if "*" not in str(folder))
         files = sorted(top.glob(str(path.relative_to(top))))
-        if not files or not all(file.suffix.lower() in _PARQUET for file in files):
+        if not files or not all(map(is_parquet, files)):
             raise InputError(f"{path} must name Parquet shards, and nothing else. Check it.")
     else:
-        return [path] if path.suffix.lower() in _PARQUET else []
+        return [path] if is_parquet(path) else []
     # A pattern may take one split from several subsets, such as MMMU's subjects.
     _require_one_whole_split(files, any_folder="*" in str(path.parent))
     return files

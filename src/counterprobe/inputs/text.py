@@ -47,14 +47,21 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} cannot be read ({error}). Copy or save it again.") from None
 
 
+def is_packed(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def open_text(path: Path, newline: str | None = None) -> io.TextIOWrapper:
+    raw = gzip.open(path) if is_packed(path) else path.open("rb")  # noqa: SIM115
+    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape", newline)
+
+
 def read_lines(path: Path) -> Iterator[str]:
     """The lines of a text file, gzipped if named `.gz`, each ending in `\\n` but the last.
 
     Bytes that are not Unicode survive as escapes, so that the caller can say where they are.
     """
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with reading(path), opener(path, "rb") as raw:
-        text = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape")
+    with reading(path), open_text(path) as text:
         size = 0
         for number, line in enumerate(iter(lambda: text.readline(LONGEST_LINE + 1), ""), 1):
             size += len(line)
@@ -77,15 +84,19 @@ def require_unicode(text: str, path: object, place: str) -> None:
 
 def visible_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     """Those at any depth. A name that starts with a dot is a system's own, as macOS leaves them."""
-    found, walked = [], set()
-    for inner, folders, names in os.walk(folder, followlinks=True):
+    paths = (path for path in files_below(folder, r"\.|__macosx") if path.name[0] != ".")
+    return sorted(path for path in paths if path.name.lower().endswith(suffixes))
+
+
+def files_below(top: Path, left_out: str) -> Iterator[Path]:
+    """Those at any depth, but not in folders whose names begin with this pattern."""
+    walked = set()
+    for folder, inner, names in os.walk(top, followlinks=True):
         # A link may lead back up.
-        walked.add(Path(inner).resolve())
-        visible = (name for name in folders if not name.startswith((".", "__MACOSX")))
-        folders[:] = [name for name in visible if Path(inner, name).resolve() not in walked]
-        wanted = (name for name in names if name.lower().endswith(suffixes))
-        found += [Path(inner, name) for name in wanted if not name.startswith(".")]
-    return sorted(found)
+        walked.add(Path(folder).resolve())
+        wanted = (name for name in sorted(inner) if not re.match(left_out, name, re.IGNORECASE))
+        inner[:] = [name for name in wanted if Path(folder, name).resolve() not in walked]
+        yield from (Path(folder, name) for name in sorted(names))
 
 
 def other_file_kind(start: bytes) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -167,7 +167,8 @@ def _on_screen(container: Any) -> Iterator[tuple[Any, float, float]]:
     stream, zero = _picture_of(container), _zero(container)
     step, shown, since = _step(stream), None, 0.0
     for frame in container.decode(stream):
-        time = since + step * (shown is not None) if frame.time is None else frame.time - zero
+        following = 0.0 if shown is None else since + step
+        time = following if frame.time is None else frame.time - zero
         if shown is not None:
             # AVI numbers its frames in the order of storage, so a time can step back.
             time = max(time, since)
@@ -181,7 +182,7 @@ def _on_screen(container: Any) -> Iterator[tuple[Any, float, float]]:
 def _image_at(path: Path, time: float) -> Image | None:
     # A transport stream has no index, and a seek in it can land too late. Then read from the start.
     for seeks in (True, False):
-        with suppress(*[Undecodable] * seeks), decoding(path) as container:
+        with suppress(Undecodable) if seeks else nullcontext(), decoding(path) as container:
             stream = _picture_of(container)
             if seeks:
                 container.seek(int((time + _zero(container)) / stream.time_base), stream=stream)

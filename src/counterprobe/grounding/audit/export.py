@@ -22,7 +22,8 @@ from counterprobe.grounding.data.layouts import LAYOUTS
 from counterprobe.grounding.data.question import Question
 from counterprobe.inputs.digests import content_digest
 from counterprobe.inputs.records import Record, field_name, read_records, without_title
-from counterprobe.inputs.text import read_lines
+from counterprobe.inputs.tables import is_parquet
+from counterprobe.inputs.text import is_packed, open_text, read_lines
 from counterprobe.runs.files import replacing
 
 _ROWS_AT_ONCE = 100
@@ -78,7 +79,7 @@ class Export:
         for file, records in self._files.items():
             without = {r.index for r in records if (file, r.index) in gone}
             with replacing(self.targets[file]) as scratch:
-                if _is_parquet(file):
+                if is_parquet(file):
                     _write_parquet(file, scratch, without)
                 elif _line(records[0]):
                     rows = _kept_rows(file, records, without, self._borrowed)
@@ -100,12 +101,8 @@ def _line(record: Record) -> int:
     return int(found[1]) if (found := re.match(r"line (\d+)", record.place)) else 0
 
 
-def _is_parquet(file: Path) -> bool:
-    return file.suffix.lower() in (".parquet", ".pq")
-
-
 def _is_table(file: Path) -> bool:
-    return not _is_parquet(file) and not next(read_lines(file)).lstrip().startswith(("{", "["))
+    return not is_parquet(file) and not next(read_lines(file)).lstrip().startswith(("{", "["))
 
 
 def _write_parquet(file: Path, scratch: Path, without: Set[int | None]) -> None:
@@ -116,26 +113,16 @@ def _write_parquet(file: Path, scratch: Path, without: Set[int | None]) -> None:
 
 
 def _write_text(file: Path, scratch: Path, pieces: Iterator[str]) -> None:
-    with _opened(file) as source, scratch.open("wb") as raw:
-        packed: Any = gzip.GzipFile("", "wb", 6, raw, 0) if _is_packed(file) else raw
+    with open_text(file, newline="") as source, scratch.open("wb") as raw:
+        packed: Any = gzip.GzipFile("", "wb", 6, raw, 0) if is_packed(file) else raw
         with io.TextIOWrapper(packed, source.encoding, "surrogateescape", newline="") as text:
             text.writelines(pieces)
-
-
-def _is_packed(file: Path) -> bool:
-    return file.suffix.lower() == ".gz"
-
-
-def _opened(file: Path) -> io.TextIOWrapper:
-    """With its own line ends."""
-    raw: Any = gzip.open(file) if _is_packed(file) else file.open("rb")  # noqa: SIM115
-    return io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "surrogateescape", newline="")
 
 
 def _rows(file: Path, records: Sequence[Record]) -> Iterator[tuple[int | None, str]]:
     """Each record's index and its text as it was saved, after whatever stands above the first."""
     starts, index, text = {_line(record): record.index for record in records}, None, ""
-    with _opened(file) as lines:
+    with open_text(file, newline="") as lines:
         for number, line in enumerate(lines, 1):
             if number in starts:
                 yield index, text

@@ -85,10 +85,12 @@ def annotated_questions(
         absent = _absent_classes(image, counts) if labels and closed else []
         for number, label in enumerate(labels):
             boxes = _boxes(image.objects[label], convention, image.size)
-            ask(image, label, ("yes",) * closed, label=label, boxes=boxes)
+            ask(image, label, ("yes",) if closed else (), label=label, boxes=boxes)
             if absent:
                 ask(image, absent[number % len(absent)], ("no",), absent=True)
-            present, alone = present + 1, alone + (closed and not absent)
+            elif closed:
+                alone += 1
+            present += 1
     if not questions:
         raise InputError(f"{source} has no boxes to ask about. Give annotations with objects.")
     unbalanced = (

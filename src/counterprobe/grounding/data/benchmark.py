@@ -25,6 +25,7 @@ from counterprobe.grounding.data.table import Table
 from counterprobe.grounding.data.voc import voc_files, voc_image
 from counterprobe.grounding.data.yolo import yolo_description, yolo_images
 from counterprobe.inputs.records import MissingColumns, field_name
+from counterprobe.inputs.tables import is_parquet
 from counterprobe.inputs.text import visible_files
 
 _ANNOTATIONS = ("coco", "voc", "yolo", "masks")
@@ -199,7 +200,7 @@ def _table(
     if path:
         _require_records(path)
     name = source_name(path or source)
-    is_text = path and path.is_file() and path.suffix.lower() not in (".parquet", ".pq")
+    is_text = path and path.is_file() and not is_parquet(path)
     most = None if is_text or not limit else max(limit, _LEAST_READ)
     try:
         table = Table(path or source, name, columns or {}, most, unasked)

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -77,7 +77,9 @@ class Boxes:
         try:
             self.within(size)
         except Unusable as fault:
-            return Unusable(fault.reason, fault.detail)
+            box_is_sound = self.shapes and not replace(self, shapes=()).fault(size)
+            remedy = " With --no-shapes its box is used." if box_is_sound else ""
+            return Unusable(fault.reason, fault.detail + remedy)
         return None
 
     def stored_size(self, size: Size) -> Size:

@@ -20,7 +20,7 @@ Item = dict[str, Any]
 _GIVE_INSTANCES = "Give the instances file, such as instances_val2017.json."
 _OWN_QUESTIONS = (
     "The file was read as COCO, so the questions come from templates. To ask the annotations' own, "
-    "remove its categories."
+    "add --layout plain."
 )
 _CORNERS = (
     "The boxes were read as x, y, width and height, but their areas are those of two corners. "

@@ -13,13 +13,14 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from counterprobe.grounding.data.unusable import Unusable
+from counterprobe.inputs.text import files_below
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".dicom"),
     *(".jfif", ".gif", ".avif", ".jp2", ".pgm", ".ppm"),
 )
 _USUAL_FOLDERS = ("images", "JPEGImages", "imgs", "videos")
-_NOT_PICTURES = re.compile(r"\.|__macosx|preview|thumb|.*(mask|label|annot|segment)", re.IGNORECASE)
+_NOT_PICTURES = r"\.|__macosx|preview|thumb|.*(mask|label|annot|segment)"
 _MOST_FILES = 1_000_000
 
 Name = tuple[str, str]
@@ -42,7 +43,8 @@ class ImageFolder:
     def __init__(
         self, root: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES, *, of_masks: bool = False
     ) -> None:
-        self.root, self._suffixes, self._of_masks = root, suffixes, of_masks
+        self.root, self._suffixes = root, suffixes
+        self._left_out = "__macosx" if of_masks else _NOT_PICTURES
         self._listings: dict[Path, dict[str, list[Path]]] = {}
 
     def search_all(self, names: Iterable[Name]) -> dict[Name, Found | Unusable]:
@@ -152,22 +154,12 @@ class ImageFolder:
         top = self.root.resolve()
         top = top.parent if top.name.lower() == "annotations" else top
         endings, usual = defaultdict(list), set(map(_folded, _USUAL_FOLDERS))
-        for path in islice(self._walk(top), _MOST_FILES):
+        for path in islice(files_below(top, self._left_out), _MOST_FILES):
             parts = tuple(map(_folded, path.parts[len(top.parts) :]))
             for start in range(len(parts)):
                 is_whole = start == 0 or (start == 1 and parts[0] in usual)
                 endings[parts[start:]].append((is_whole, path))
         return endings
-
-    def _walk(self, top: Path) -> Iterator[Path]:
-        seen = set()
-        for folder, inner, names in os.walk(top, followlinks=True):
-            inner[:] = sorted(n for n in inner if self._of_masks or not _NOT_PICTURES.match(n))
-            if (real := os.path.realpath(folder)) in seen:
-                inner.clear()
-                continue
-            seen.add(real)
-            yield from (Path(folder, name) for name in sorted(names))
 
 
 def _rival(paths: Sequence[Path]) -> Path | None:
@@ -187,6 +179,8 @@ def _folded(name: str) -> str:
 
 def _spellings(name: str, suffixes: tuple[str, ...]) -> list[str]:
     name = PureWindowsPath(name).as_posix()
+    if name.lower().endswith(suffixes):
+        return [name]
     # pandas writes the numbers of a column with a gap as 42.0.
     if re.fullmatch(r"\d+\.0", name):
         return [name, *(name + suffix for suffix in suffixes), *_spellings(name[:-2], suffixes)]

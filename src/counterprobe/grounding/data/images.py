@@ -41,10 +41,6 @@ def image_digest(file: ImageFile) -> str:
     return file.digest if isinstance(file, Embedded) else file_digest(file)
 
 
-def image_size(file: ImageFile) -> Size:
-    return read_header(file).size
-
-
 def read_header(file: ImageFile) -> Header:
     with opened(file) as stream:
         if _is_dicom(file, stream):

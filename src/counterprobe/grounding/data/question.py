@@ -114,16 +114,18 @@ class Question:
         origin: Origin = Origin(),
         fault: Unusable | None = None,
     ) -> None:
-        if kind not in (None, *get_args(Kind)):
+        if kind is not None and kind not in get_args(Kind):
             raise InputError(f"A question's kind is yes_no, choice or open, not {kind!r}.")
         right = tuple(answers) if isinstance(answers, list | tuple) else (answers,)
-        closed = right and all(yes_or_no(as_text(answer), PLAIN_ANSWERS) for answer in right)
+        if kind is None:
+            closed = right and all(yes_or_no(as_text(answer), PLAIN_ANSWERS) for answer in right)
+            kind = "choice" if len(choices) else "yes_no" if closed else "open"
         vars(self).update(
             images=tuple(images) if isinstance(images, list | tuple) else (images,),
             text=text,
             answers=right,
             choices=tuple(choices),
-            kind=kind or ("choice" if len(choices) else "yes_no" if closed else "open"),
+            kind=kind,
             hint=hint,
             closing=closing,
             label=label,
