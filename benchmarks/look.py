@@ -21,7 +21,6 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from counterprobe.grounding import Knockout, Variant, look
 from counterprobe.grounding.data.images import load_image
 from counterprobe.grounding.demo import IMAGES
-from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.edits import grey
 from counterprobe.grounding.method.looking import painted_tiles
 from counterprobe.grounding.method.regions import Grid
@@ -34,7 +33,6 @@ from counterprobe.models.hub import locate_model
 
 MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 CHOSEN_ON = [f"coco-{number}" for number in (0, 2, 4, 6, 8)]
-YES = Expected("yes_no", "yes")
 
 
 def questions(data):
@@ -63,8 +61,8 @@ def questions(data):
 
 def measure(model, image, question, known, *, others, pixels):
     """Add the scores that `known` lacks."""
-    viewing = Viewing(model, image, question, LookSettings(instruction=SHORT_ANSWER))
-    viewing.engine = FastEngine(model)
+    viewing = Viewing(model, image, question, LookSettings(instruction=SHORT_ANSWER, answer="yes"))
+    viewing.runner.engine = FastEngine(model)
     tokens = viewing.prompt.image_tokens.tolist()
     text = range(tokens[-1] + 1, prompt_length(viewing.prompt))
     wanted = {
@@ -76,10 +74,9 @@ def measure(model, image, question, known, *, others, pixels):
         wanted["alone"] = [Variant(Knockout(set(tokens) - {t}, text)) for t in tokens]
     if pixels:
         wanted["painted"] = painted_tiles(image, 4)
-    if "attention" not in known:
-        known["attention"] = viewing.ask()[2].ravel().tolist()
     if wanted := {name: variants for name, variants in wanted.items() if name not in known}:
-        scores = iter(viewing.scores([v for variants in wanted.values() for v in variants], YES))
+        known["attention"] = viewing.ask()[2].ravel().tolist()
+        scores = iter(viewing.scores([v for variants in wanted.values() for v in variants]))
         known |= {name: [next(scores) for _ in variants] for name, variants in wanted.items()}
 
 

@@ -202,7 +202,7 @@ def test_no_usable_sample_fails_without_loading_the_model_or_blocking_the_folder
 ):
     (tmp_path / "empty").mkdir()
     with monkeypatch.context() as patch, pytest.raises(RunError, match=r"image_missing 16.*line 1"):
-        patch.setattr("counterprobe.grounding.model.runner.VisionLanguageModel", None)
+        patch.setattr("counterprobe.grounding.model.vision_language.load_network", None)
         go(replace(study, images=tmp_path / "empty"))
     assert go(study).summary["counts"]["done"] == 16
 

@@ -76,7 +76,7 @@ def test_an_interrupted_run_reports_as_partial_and_resumes_to_the_same_tables(
 
 
 def test_repeating_a_finished_run_loads_no_model(study, undisturbed, monkeypatch):
-    monkeypatch.setattr("counterprobe.grounding.model.runner.VisionLanguageModel", None)
+    monkeypatch.setattr("counterprobe.grounding.model.vision_language.load_network", None)
     again = counterprobe.run(
         replace(study, device="auto", batch_size=7), undisturbed.path, report=False
     )

@@ -66,8 +66,8 @@ def look(
             "move the words that need no score to --instruction."
         )
     if settings.instruction is None:
-        is_long = settings.word or asks_for_more(question)
-        settings = replace(settings, instruction="" if is_long else SHORT_ANSWER)
+        wants_more = settings.word or asks_for_more(question)
+        settings = replace(settings, instruction="" if wants_more else SHORT_ANSWER)
     with ExitStack() as stack:
         try:
             pixels, question = _upright(image), question.strip()
@@ -145,14 +145,13 @@ def _upright(image: Any) -> Image.Image:
 
 
 def _require_grid(source: Any, settings: LookSettings, processor: Any) -> None:
-    from counterprobe.grounding.model.vision_language import require_support
+    from counterprobe.grounding.model.network import family_of
 
-    require_support(source, settings, (), processor)
-    try:
-        require_support(source, settings, {"grid"}, processor)
-    except InputError:
+    family = family_of(source, settings, processor)
+    family.require_support(())
+    if not family.knows_geometry:
         raise InputError(
             "counterprobe does not know the grid on which this model's image tokens lie, so it "
             "cannot draw a map. Choose a family that docs/models.md lists with its grid, such as "
             "HuggingFaceTB/SmolVLM-500M-Instruct."
-        ) from None
+        )

@@ -13,6 +13,7 @@ from counterprobe.arrays import Floats, Integers
 from counterprobe.grounding.data.boxes import Box
 from counterprobe.grounding.data.labels import Characters
 from counterprobe.grounding.method.edits import CLEAN, GREY, Patch, ReplaceImage, Variant, grey
+from counterprobe.grounding.method.matching import said_first
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.settings import MOST_CELLS_A_SIDE
 
@@ -24,6 +25,8 @@ _LONG = re.compile(
     r"|caption)\b|\bin (?:\w+ )?detail|\bdescription\b|描述|詳しく",
     re.IGNORECASE,
 )
+# An answer of more words is too unlikely as a whole for its probability to say anything.
+_MOST_WORDS_AS_ONE = 8
 _PUNCTUATION = "?!.,;:\"'()[]¿¡“”‘’«»？！。，、"
 
 
@@ -72,6 +75,11 @@ class Measures:
 def asks_for_more(question: str) -> bool:
     """Than a word or a phrase."""
     return bool(_LONG.search(question))
+
+
+def is_long(answer: str) -> bool:
+    """A yes or a no is explained as that, whatever follows it."""
+    return len(words_of(answer)) > _MOST_WORDS_AS_ONE and not said_first(answer, "yes_no")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -59,6 +59,11 @@ class Abilities:
         return sorted(set(edits) - self.edits) + sorted(set(signals) - self.signals)
 
 
+EVERYTHING = Abilities(
+    "a local model", {edit.__name__ for edit in get_args(InnerEdit)}, set(get_args(Signal))
+)
+
+
 @dataclass(frozen=True)
 class Message:
     """A question as the model is to see it."""
@@ -91,6 +96,8 @@ class Request:
     """A model that does not repeat itself is asked the same again for each other value."""
     attribute: Knockout | None = None
     """Read the `head_effects` of this knockout."""
+    part: slice | None = None
+    """Of a description, the only tokens to score. Those before them count as its lead-in."""
 
 
 @dataclass

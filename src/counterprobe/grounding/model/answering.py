@@ -1,9 +1,9 @@
 """Answers as a model's own tokens."""
 
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
 from os.path import commonprefix
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,7 @@ from counterprobe.grounding.model.vision_language import (
 LONGEST_ANSWER = 1024
 
 
-@dataclass(frozen=True)
-class Candidates:
+class Candidates(NamedTuple):
     tokens: tuple[TokenIds, ...]
     right: int
     """How many of them, from the first, spell the right answer."""
@@ -59,7 +58,9 @@ class Speller:
             raise Unusable("answer_too_long", too_long)
         if not all(right):
             raise Unusable("answer_unspellable", f"{expected.answer!r} makes no token.")
-        return Candidates((*right, *wrong), len(right))
+        # The probability of "red" already holds that of "red and white".
+        kept = [long for long in right if not any(long[: len(t)] == t != long for t in right)]
+        return Candidates((*kept, *wrong), len(kept))
 
     def _spelt(self, lead_in: str, text: str, expected: Expected) -> TokenIds:
         tokens = self._after(lead_in, text)
@@ -73,11 +74,8 @@ class Speller:
         gap = self._model.answer_gap
         before = self._prompt + (gap + lead_in if lead_in else "")
         if lead_in:
-            gap = (
-                ""
-                if lead_in.endswith(("(", "[", "{", '"', "'", ">")) or not lead_in.strip("*")
-                else " "
-            )
+            opens = lead_in.endswith(("(", "[", "{", '"', "'", ">")) or not lead_in.strip("*")
+            gap = "" if opens else " "
         asked, whole = (
             np.array(self._model.family.text_tokens(prompt)[0])
             for prompt in (before, before + gap + text)

@@ -1,6 +1,5 @@
 """A model that runs in this process, as a study knows it before torch is imported."""
 
-import copy
 import gc
 import uuid
 from collections.abc import Iterator, Set
@@ -8,19 +7,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any
 
-from counterprobe.grounding.method.edits import InnerEdit
-from counterprobe.grounding.method.runner import Abilities, Identity, Model, Runner, Signal
+from counterprobe.grounding.method.runner import EVERYTHING, Identity, Model, Runner
 from counterprobe.grounding.settings import Grounding
 from counterprobe.inputs.digests import object_digest
+from counterprobe.models.hub import ModelSource, locate_model
 
-EVERYTHING = Abilities(
-    "a local model", {edit.__name__ for edit in get_args(InnerEdit)}, set(get_args(Signal))
-)
+if TYPE_CHECKING:
+    from counterprobe.grounding.model.vision_language import VisionLanguageModel
 
 _sharing = ContextVar("sharing", default="")
-_loaded: dict[str, Runner] = {}
+_loaded: "dict[str, VisionLanguageModel]" = {}
 
 
 @contextmanager
@@ -41,13 +39,9 @@ class LocalModel(Model):
     """A name, a folder or a loaded model. `identify` pins a name or folder to one version."""
     shared_as: str = field(default_factory=_sharing.get)
 
-    @property
-    def abilities(self) -> Abilities:
-        return EVERYTHING
+    abilities = EVERYTHING
 
     def identify(self, settings: Grounding) -> Identity:
-        from counterprobe.models.hub import locate_model
-
         if not isinstance(settings.model, str | Path):
             from counterprobe.models.loading import loaded_source
 
@@ -66,24 +60,23 @@ class LocalModel(Model):
         )
 
     def require(self, settings: Grounding, needs: Set[str]) -> None:
-        from counterprobe.grounding.model.vision_language import require_support
+        from counterprobe.grounding.model.network import family_of
 
-        require_support(self.source, settings, needs, settings.processor)
+        family_of(self.source, settings, settings.processor).require_support(needs)
 
     def open(self, settings: Grounding) -> Runner:
         from counterprobe.grounding.model.runner import LocalRunner
+        from counterprobe.grounding.model.vision_language import VisionLanguageModel
 
-        unused = _loaded.get(self.shared_as)
-        if unused is None or settings.dtype not in ("auto", unused.facts["dtype"]):
+        model = _loaded.get(self.shared_as)
+        if model is None or settings.dtype not in ("auto", model.dtype):
             if _loaded:
                 # The earlier model makes way.
-                del unused
+                del model
                 _loaded.clear()
                 gc.collect()
-            unused = LocalRunner(self.source, settings, self.abilities)
+            model = VisionLanguageModel(self.source, settings, settings.processor)
         if self.shared_as:
-            _loaded[self.shared_as] = unused
-        # Each run checks the model on its own questions, as it would alone.
-        runner = copy.copy(unused)
-        runner.facts = dict(unused.facts)
-        return runner
+            _loaded[self.shared_as] = model
+        borrowed = None if isinstance(self.source, ModelSource) else self.source
+        return LocalRunner(model, settings.engine, settings.batch_size, borrowed)

@@ -13,8 +13,8 @@ from counterprobe.errors import InputError, RunError
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.edits import Ablate, Positions, Variant
-from counterprobe.grounding.method.runner import Abilities, Message, Reading, Request
-from counterprobe.grounding.model.answering import Candidates, Speller
+from counterprobe.grounding.method.runner import EVERYTHING, Message, Reading, Request
+from counterprobe.grounding.model.answering import Speller
 from counterprobe.grounding.model.engine.choice import choose_engine
 from counterprobe.grounding.model.engine.noise import rounding_noise
 from counterprobe.grounding.model.engine.passes import Engine, NoAttention, Pass, prompt_length
@@ -22,9 +22,7 @@ from counterprobe.grounding.model.engine.plain import PlainEngine
 from counterprobe.grounding.model.prompt import Prompt
 from counterprobe.grounding.model.vision_language import VisionLanguageModel
 from counterprobe.grounding.model.wording import Prompts, Wording
-from counterprobe.grounding.settings import Grounding
 from counterprobe.models.devices import is_out_of_memory
-from counterprobe.models.hub import ModelSource
 from counterprobe.models.loading import borrowing
 
 _IMAGES_REMEMBERED = 3
@@ -32,24 +30,29 @@ _NOISE_IMAGES = 2
 
 
 class LocalRunner:
-    scores_text = True
+    abilities, scores_text = EVERYTHING, True
 
-    def __init__(self, source: Any, settings: Grounding, abilities: Abilities) -> None:
-        self._settings, self.abilities = settings, abilities
-        self._loaded = None if isinstance(source, ModelSource) else source
-        self.model = model = VisionLanguageModel(source, settings, settings.processor)
-        self.facts, self._speller = model.facts, Speller(model)
+    def __init__(
+        self,
+        model: VisionLanguageModel,
+        engine: str,
+        batch_size: int | None = None,
+        borrowed: Any = None,
+    ) -> None:
+        """`borrowed` is the user's own loaded model, if `model` was made of one."""
+        self.model, self.facts, self._speller = model, model.facts, Speller(model)
         self.layers = tuple(range(1, len(model.decoder.layers) + 1))
         self.attention_layers = tuple(model.attention_layers)
-        self._engine: Engine = PlainEngine(model)
+        self._wants_fast, self._batch_size, self._borrowed = engine == "fast", batch_size, borrowed
+        self.engine: Engine = PlainEngine(model)
         self._wordings: WeakKeyDictionary[Message, Wording] = WeakKeyDictionary()
 
     @contextmanager
     def working_on(self, images: int) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._loaded is not None:
-                stack.enter_context(borrowing(self._loaded))
-            if self._settings.engine == "fast":
+            if self._borrowed is not None:
+                stack.enter_context(borrowing(self._borrowed))
+            if self._wants_fast:
                 stack.enter_context(self.model.reusing_image_work(images + _IMAGES_REMEMBERED))
             yield
 
@@ -67,18 +70,19 @@ class LocalRunner:
         return prompt if message.focus is None else prompt.of_image(message.focus)
 
     def answer_tokens(self, message: Message, expected: Expected) -> Positions:
-        wording, spelt = self._wording(message), self._candidates(message, expected).tokens
+        wording = self._wording(message)
+        spelt = self._speller.candidates(expected, message.lead_in).tokens
         last = prompt_length(wording.prompt) + len(wording.lead_in) - 1
         return tuple(range(last, last + max(map(len, spelt), default=1)))
 
     def check(self, rehearsals: Iterable[Sequence[Request]]) -> None:
         """Every worker and every resume tries the same samples, so all find the same."""
-        untried = self._settings.engine == "fast" and "engine" not in self.facts
-        wanted = _NOISE_IMAGES * (self.model.precision != "float32" and "noise" not in self.facts)
+        untried = self._wants_fast and "engine" not in self.facts
+        wanted = 0 if self.model.precision == "float32" or "noise" in self.facts else _NOISE_IMAGES
         noise: list[Floats] = []
         for requests in rehearsals if untried or wanted else ():
             with suppress(MemoryError):
-                untried = untried and not self._try_fast_engine(requests)
+                untried = untried and not self.try_fast_engine(requests)
             if len(noise) < wanted:
                 with suppress(MemoryError), self._running(), np.errstate(invalid="ignore"):
                     found = rounding_noise(self.model, self.layout(requests[0].message))
@@ -98,10 +102,9 @@ class LocalRunner:
             except Unusable as fault:
                 found[request] = fault
         with self._running():
-            readings = self._engine.read(list(passes.values())) if passes else []
+            readings = self.engine.read(list(passes.values())) if passes else []
         for (request, one), reading in zip(passes.items(), readings, strict=True):
-            if one.candidates:
-                reading.right = self._candidates(request.message, request.expected).right
+            reading.right = one.right if one.candidates else 0
             if one.attention and request.message.focus is not None:
                 own = one.prompt.of_image(request.message.focus).image_tokens
                 reading.attention = reading.attention[..., np.isin(one.prompt.image_tokens, own)]
@@ -135,33 +138,31 @@ class LocalRunner:
             self._wordings[message] = wording
         return wording
 
-    def _candidates(self, message: Message, expected: Expected) -> Candidates:
-        spelt = self._speller.candidates(expected, message.lead_in)
-        right = spelt.tokens[: spelt.right]
-        # The probability of "red" already holds that of "red and white".
-        kept = [own for own in right if not any(own[: len(o)] == o != own for o in right)]
-        return Candidates((*kept, *spelt.tokens[spelt.right :]), len(kept))
-
     def _pass(self, request: Request, prompts: Prompts) -> Pass:
         message, signals = request.message, request.signals
         unedited = request.unedited or message
         wording = self._wording(replace(message, shown=unedited.shown))
         shown = [message.shown] if message.shown != unedited.shown else []
         variant = Variant(*shown, *request.edits)
+        attention = "attention" in signals
         if request.generate:
-            most = len(wording.lead_in) + request.generate
-            return prompts.pass_of(variant, replace(wording, lead_in=()), generate=most)
+            most, unled = len(wording.lead_in) + request.generate, replace(wording, lead_in=())
+            return prompts.pass_of(variant, unled, generate=most, attention=attention)
         if request.edits and prompt_length(wording.prompt) != prompt_length(self.layout(unedited)):
             raise Unusable(
                 "text_length_differs",
                 "The other text takes another number of tokens, so an edit's positions do not "
                 "apply to it.",
             )
-        spelt = self._candidates(message, request.expected)
-        candidates = spelt.tokens if "answer" in signals else ()
+        candidates, right = self._speller.candidates(request.expected, message.lead_in)
+        if part := request.part:
+            (text,) = candidates
+            wording, candidates = replace(wording, lead_in=text[: part.start]), (text[part],)
+        if "answer" not in signals:
+            candidates = ()
         # With no expected answer, the token that the model itself gives is scored.
         logits = "logits" in signals or ("answer" in signals and not candidates)
-        is_margin = len(candidates) > spelt.right and max(map(len, candidates)) == 1
+        is_margin = len(candidates) > right and max(map(len, candidates)) == 1
         return prompts.pass_of(
             variant,
             wording,
@@ -169,12 +170,12 @@ class LocalRunner:
             # A margin between single tokens needs no other logit.
             among_candidates=is_margin and not logits and "probabilities" not in signals,
             states=logits or "states" in signals,
-            attention="attention" in signals,
+            attention=attention,
             attribute=request.attribute,
-            right=spelt.right,
+            right=right,
         )
 
-    def _try_fast_engine(self, requests: Sequence[Request]) -> bool:
+    def try_fast_engine(self, requests: Sequence[Request]) -> bool:
         """Switch to the fast engine if it matches the plain one. False if these could not tell."""
         # Two tokens, so that a teacher-forced one is tested too.
         forced = [tuple(self.layout(requests[0].message).inputs["input_ids"][0, -2:].tolist())]
@@ -184,17 +185,17 @@ class LocalRunner:
                 one = self._pass(request, prompts)
                 passes.append(replace(one, states=True, candidates=forced, among_candidates=False))
         with self._running():
-            plain = self._engine.read(passes)
+            plain = self.engine.read(passes)
         if not plain or not all(reading.is_finite for reading in plain):
             return False
-        for one, reading in zip(passes, plain, strict=True):
+        for one, reading in zip(passes[1:], plain[1:], strict=True):
             ablates = any(isinstance(e, Ablate) and e.tokens[0] <= one.last for e in one.edits)
             if ablates and np.array_equal(reading.states, plain[0].states):
                 raise RunError(
                     "Masking the target leaves this model's state unchanged, so the mask does "
                     "not reach it. Run `counterprobe check` on the model."
                 )
-        if choice := choose_engine(self.model, passes, plain, self._settings.batch_size):
-            self._engine = choice.engine
+        if choice := choose_engine(self.model, passes, plain, self._batch_size):
+            self.engine = choice.engine
             self.facts |= choice.facts
         return choice is not None

@@ -2,8 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -42,22 +42,13 @@ _MANY_TOKENS, _ENOUGH_TOKENS = 2048, 1024
 _log = logging.getLogger("counterprobe")
 
 
-def require_support(
-    model: Any, settings: ModelSettings, needs: Collection[str], processor: Any = None
-) -> None:
-    """Refuse what cannot work, before any weights are loaded. `needs` may hold "grid"."""
-    family_of(model, settings, processor).require_support(needs)
-
-
 @contextmanager
 def open_model(
     model: Any, settings: ModelSettings, processor: Any = None
 ) -> Iterator["VisionLanguageModel"]:
     """Load a `ModelSource`, or borrow a model that is already loaded and leave it as it was."""
-    with ExitStack() as stack:
-        require_support(model, settings, (), processor)
-        if not isinstance(model, ModelSource):
-            stack.enter_context(borrowing(model))
+    family_of(model, settings, processor).require_support(())
+    with nullcontext() if isinstance(model, ModelSource) else borrowing(model):
         yield VisionLanguageModel(model, settings, processor)
 
 
