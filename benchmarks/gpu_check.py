@@ -22,6 +22,7 @@ from counterprobe.grounding.model.engine.fast import FastEngine
 from counterprobe.grounding.model.engine.passes import Pass
 from counterprobe.grounding.model.local import LocalModel
 from counterprobe.grounding.worker import Worker
+from counterprobe.grounding.worker.asker import Asker
 from tests.grounding.memory import peak_memory
 from tests.grounding.scenes import picture
 from tests.grounding.tiny_models import qwen25
@@ -68,9 +69,8 @@ def random_model(folder):
 
 def measure(settings, model, probes, blocks):
     """The first block warms up and gives the peak memory. The others are timed."""
-    worker = Worker(
-        settings, LocalModel(model).open(settings), probes, blocks[0].scenes, {"yes_no": ""}
-    )
+    asker = Asker(LocalModel(model).open(settings), settings, probes, {})
+    worker = Worker(asker, blocks[0].scenes, {"yes_no": ""})
     with peak_memory(model.device) as peak:
         (first, *_) = worker(blocks[0])
     assert first.recorded.get("engine", "plain") == settings.engine, first.recorded

@@ -40,7 +40,8 @@ def test_heads_that_win_by_chance_do_not_hold_on_other_images(play):
 
 
 def test_the_object_is_blocked_where_there_is_a_box_and_else_the_image(play):
-    play(toy := Headed(worth=planted), questions(2), probes=["heads"], heads=1, controls=1)
+    run = play(toy := Headed(worth=planted), questions(2), probes=["heads"], heads=1, controls=1)
+    assert run.summary["counts"] == {"total": 4, "done": 4, "skipped": {}}
     sizes = {(r.expected.answer, len(e.source)) for r in toy.asked for e in r.edits}
     ranked = {(r.expected.answer, len(r.attribute.source)) for r in toy.asked if r.attribute}
     assert sizes == ranked == {("yes", 4), ("no", TOKENS)}

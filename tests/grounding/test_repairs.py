@@ -18,9 +18,10 @@ from counterprobe.grounding import (
 from counterprobe.grounding.data.shown import images_of
 from counterprobe.grounding.method.probes.fastv import evenly
 from counterprobe.grounding.method.probes.vcd import matching_bias
+from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.method.runner import Identity
 from tests.grounding.headed import FINDERS, TOKENS, Headed, questions
-from tests.grounding.toy import Toy, scene
+from tests.grounding.toy import CELLS, SIDE, Toy, scene
 
 FOUR = ["heads", "vgrefine", "vcd", "fastv"]
 
@@ -170,8 +171,6 @@ def test_vgrefine_takes_its_heads_from_boxes_or_an_earlier_run(play):
     edits = [edit for request in toy.asked for edit in request.edits]
     assert {(len(e.source), e.layers, e.destination[0]) for e in edits} == {(51, (3,), TOKENS)}
     bare = questions(12, seed=1, boxes=False)
-    with pytest.raises(InputError, match="--heads-from"):
-        play(Headed(distracted), bare, "none", probes=["vgrefine"])
     later = play(Headed(distracted), bare, "later", probes=["vgrefine"], heads_from=first.path)
     assert says_helps(later, "vgrefine") and "were chosen in" not in str(later.summary["warnings"])
     other = Headed()
@@ -180,6 +179,26 @@ def test_vgrefine_takes_its_heads_from_boxes_or_an_earlier_run(play):
         play(other, bare, "other", probes=["vgrefine"], heads_from=first.path)
     with pytest.raises(InputError, match="has ranked no heads"):
         play(Headed(), bare, "third", probes=["vgrefine"], heads_from=later.path)
+
+
+def test_without_boxes_vgrefine_chooses_on_the_demos_photographs(play):
+    class Blind(Headed):
+        def reading(self, request):
+            small = ReplaceImage(request.message.shown.pixels().resize((SIDE, SIDE)))
+            return super().reading(replace(request, message=replace(request.message, shown=small)))
+
+        def layout(self, message):
+            layout = super().layout(message)
+            layout.grid = Grid.stretched(CELLS, CELLS, message.shown.pixels().size)
+            return layout
+
+    runs = [play(Blind(), questions(2, n, boxes=False), str(n), probes="vgrefine") for n in (0, 1)]
+    assert runs[0].summary["counts"] == {"total": 4, "done": 4, "skipped": {}}
+    assert "the demo's ten photographs" in str(runs[0].summary["warnings"])
+    assert runs[0].table("vgrefine_fit").equals(runs[1].table("vgrefine_fit"))
+    # One image with a box is enough for those without.
+    mixed = play(Headed(), questions(1) + questions(3, 1, boxes=False), probes="vgrefine")
+    assert mixed.summary["counts"] == {"total": 8, "done": 6, "skipped": {"too_few_images": 2}}
 
 
 @pytest.mark.parametrize("name", FOUR)

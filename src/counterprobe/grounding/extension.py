@@ -1,51 +1,28 @@
 """Which of a folder's results a larger sample or another probe can keep, and what is left to do."""
 
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from counterprobe.grounding.data.screening import Assignment
+from counterprobe.grounding.blocks import Block, Deal
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.settings import FOR_PROBES
-from counterprobe.grounding.worker import Block
 from counterprobe.inputs.digests import object_digest
 from counterprobe.runs import SAMPLES, Result, StoredRun, Work, files
 
 
-def contexts(
-    probes: Sequence[Description], whole: Sequence[Block], sampled: Set[int]
-) -> dict[str, str]:
-    """For each probe, a digest of what its trials take from other samples."""
-    found = {}
-    for probe in probes:
-        own = [b for b in whole if any(probe.name in a.probes for a in b.assignments.values())]
-        taken: list[Any] = [sorted(sampled)] if probe.surveys else []
-        if probe.describes:
-            # Their descriptions are stored with its own.
-            taken += [(other.name, other.parameters) for other in probes if other.repair]
-        if "donors" in probe.needs:
-            taken += sorted(
-                [(c.digest, c.samples[0].question.sample) for c in b.scenes] for b in own
-            )
-        if {"boxes", "pixels"} & {*probe.needs, *probe.wants}:
-            taken += sorted(moves for block in own for moves in block.places.items())
-        found[probe.name] = object_digest(taken)
-    return found
-
-
-@dataclass(frozen=True)
 class Extension:
     """The column `probes` of the table `samples` says what has been tried on each sample."""
 
-    samples: Set[int]
-    contexts: Mapping[str, str]
-    """By probe, in their order. A probe whose context has changed is computed again."""
-    blocks: Sequence[Block]
+    def __init__(self, deal: Deal, probes: Sequence[Description]) -> None:
+        self.samples, self.blocks = deal.samples, deal.blocks
+        self.contexts = {probe.name: _context(probe, probes, deal) for probe in probes}
+        """By probe, in their order. A probe whose context has changed is computed again."""
+        self._assignments = {n: a for block in self.blocks for n, a in block.assignments.items()}
 
     def may_differ(self, run: StoredRun, inputs: Mapping[str, str]) -> set[str]:
         """Whatever loses no result and changes none."""
@@ -68,69 +45,78 @@ class Extension:
         before = run.recorded["contexts"]
         if not result.tables:
             return result if before == self.contexts and result.key in self.samples else None
-        tried = _tried(result)
-        return _only(result, [name for name in tried if before[name] == self.contexts[name]], tried)
+        changed = [name for name in _tried(result) if before[name] != self.contexts[name]]
+        return _without(result, changed)
 
     def left(self, work: Work) -> tuple[list[Block], set[int]]:
         """The blocks, each knowing what is stored; and the stored samples that lack a probe."""
         done = {result.key: _tried(result) for result in work.results(SAMPLES) if result.tables}
-        blocks, lacking = [], set()
+        lacking = {n for n in done.keys() & self._assignments.keys() if self._due(n) != done[n]}
+        blocks = []
         for block in self.blocks:
             stored = {sample: done[sample] for sample in block.assignments if sample in done}
-            lacking |= (own := {n for n in stored if self._due(n) != stored[n]})
             # A block that was merely interrupted is repeated whole.
-            blocks.append(replace(block, stored=stored) if own else block)
-        shown = {sample for sample, own in self._assignments.items() if own.preview}
+            blocks.append(block if lacking.isdisjoint(stored) else replace(block, stored=stored))
+        shown = {sample for sample, assignment in self._assignments.items() if assignment.preview}
         previews = files.written(work.folder / "previews")
         files.remove(*(path for path in previews if int(path.name.split(".")[0]) not in shown))
         return blocks, lacking
 
     def joined(self, new: Result, old: Result | None) -> Result:
         """One sample's result, as if all its probes had run together."""
-        names = self._due(new.key)
-        if old and old.tables:
-            new = _only(new, [name for name in names if name not in _tried(old)], names)
-            tables = {**new.tables, **old.tables}
-            for name in old.tables.keys() & new.tables.keys():
-                if "probe" in tables[name].column_names:
-                    both = pa.concat_tables([old.tables[name], new.tables[name]])
-                    ranks = pc.index_in(both["probe"], pa.array(names)).to_numpy()
-                    tables[name] = both.take(np.argsort(ranks, kind="stable"))
-            new = replace(new, tables=tables, skips=[*old.skips, *new.skips])
-        return _marked(new, names)
+        if not (old and old.tables):
+            return new
+        names, new = self._due(new.key), _without(new, _tried(old))
+        tables = {**new.tables, **old.tables}
+        for name in old.tables.keys() & new.tables.keys():
+            if "probe" in tables[name].column_names:
+                both = pa.concat_tables([old.tables[name], new.tables[name]])
+                ranks = pc.index_in(both["probe"], pa.array(names)).to_numpy()
+                tables[name] = both.take(np.argsort(ranks, kind="stable"))
+        tables["samples"] = _marked(tables["samples"], names)
+        return replace(new, tables=tables, skips=[*old.skips, *new.skips])
 
     def _due(self, sample: int) -> list[str]:
         return [name for name in self.contexts if name in self._assignments[sample].probes]
 
-    @cached_property
-    def _assignments(self) -> dict[int, Assignment]:
-        return {n: own for block in self.blocks for n, own in block.assignments.items()}
+
+def _context(probe: Description, probes: Sequence[Description], deal: Deal) -> str:
+    """A digest of what the probe's trials take from other samples."""
+    blocks = [b for b in deal.whole if any(probe.name in a.probes for a in b.assignments.values())]
+    taken: list[Any] = [sorted(deal.samples)] if probe.surveys else []
+    if probe.describes:
+        # Their descriptions are stored with its own.
+        taken += [(other.name, other.parameters) for other in probes if other.repair]
+    if "donors" in probe.needs:
+        dealt = ([(s.digest, s.samples[0].question.sample) for s in b.scenes] for b in blocks)
+        taken += sorted(dealt)
+    if probe.uses_boxes:
+        taken += sorted(moves for block in blocks for moves in block.places.items())
+    return object_digest(taken)
 
 
 def _tried(result: Result) -> list[str]:
     return result.tables["samples"]["probes"][0].as_py().split()
 
 
-def _marked(result: Result, probes: Sequence[str]) -> Result:
-    if not result.tables:
-        return result
-    row: Any = result.tables["samples"]
-    row = row.drop_columns(["probes"] * ("probes" in row.column_names))
-    row = row.append_column("probes", [[" ".join(probes)]])
-    return replace(result, tables={**result.tables, "samples": row})
+def _marked(row: pa.Table, probes: Sequence[str]) -> pa.Table:
+    return row.set_column(row.column_names.index("probes"), "probes", [[" ".join(probes)]])
 
 
-def _only(result: Result, probes: Sequence[str], among: Sequence[str]) -> Result:
-    """Without the rows and skips of the other probes."""
-    if not (others := [name for name in among if name not in probes]):
+def _without(result: Result, probes: Sequence[str]) -> Result:
+    """Without the rows and skips of these probes."""
+    if not probes:
         return result
-    own_tables = {name + end for name in others for end in ("", "_controls", "_heads")}
-    own_tables |= {"descriptions", "description_words"} if "mentions" in others else set()
-    tables = {
-        name: t.filter(~pc.field("probe").isin(others)) if "probe" in t.column_names else t
-        for name, t in result.tables.items()
-        if name not in own_tables
-    }
-    skips = [skip for skip in result.skips if skip.part.partition(" ")[0] not in others]
-    tables = {name: table for name, table in tables.items() if len(table)}
-    return _marked(replace(result, tables=tables, skips=skips), probes)
+    theirs = {name + end for name in probes for end in ("", "_controls", "_heads")}
+    if "mentions" in probes:
+        theirs |= {"descriptions", "description_words"}
+    tables = {}
+    for name, table in result.tables.items():
+        if name == "samples":
+            table = _marked(table, [probe for probe in _tried(result) if probe not in probes])
+        elif "probe" in table.column_names:
+            table = table.filter(~pc.field("probe").isin(probes))
+        if len(table) and name not in theirs:
+            tables[name] = table
+    skips = [skip for skip in result.skips if skip.part.partition(" ")[0] not in probes]
+    return replace(result, tables=tables, skips=skips)

@@ -3,44 +3,31 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.computing import compute
+from counterprobe.grounding import demo
+from counterprobe.grounding.blocks import Block, Deal, of_kind
+from counterprobe.grounding.computing import Computation
 from counterprobe.grounding.data.benchmark import Benchmark, read_benchmark
 from counterprobe.grounding.data.fields import field_table
 from counterprobe.grounding.data.object_names import read_synonyms
 from counterprobe.grounding.data.question import Kind, Question, questions_digest
 from counterprobe.grounding.data.screening import BY_DESIGN, Scene, screen
-from counterprobe.grounding.dealing import batches, deal, numbers_of, of_kind
-from counterprobe.grounding.extension import Extension, contexts
+from counterprobe.grounding.extension import Extension
 from counterprobe.grounding.method.answers import instruction_for
-from counterprobe.grounding.method.halves import SURVEY, choices
-from counterprobe.grounding.method.places import borrowed_places
-from counterprobe.grounding.method.probe import (
-    Description,
-    Probe,
-    is_users,
-    readouts_of,
-)
+from counterprobe.grounding.method.probe import NEEDS, ReadyProbe, wish
 from counterprobe.grounding.method.probes import chosen_probes
 from counterprobe.grounding.method.probes.image import ImageAudit, wording_for
+from counterprobe.grounding.method.probes.vgrefine import VgRefine
 from counterprobe.grounding.method.runner import Model
 from counterprobe.grounding.model.local import LocalModel
-from counterprobe.grounding.needs import (
-    earlier_heads,
-    needs_of,
-    require_answers,
-    require_effect,
-    require_heads,
-)
-from counterprobe.grounding.sampling import in_drawn_order, sampled
 from counterprobe.grounding.settings import Grounding
-from counterprobe.grounding.worker import Block, Worker
-from counterprobe.inputs.digests import UNKNOWN, object_digest
+from counterprobe.inputs.digests import object_digest
 from counterprobe.runs import Job, StoredRun
-from counterprobe.runs.extending import sample_results
+
+# Past any benchmark's own numbers.
+_FIRST_DEMO_SAMPLE = 10**12
 
 
 def model_of(settings: Grounding) -> Model:
@@ -52,20 +39,93 @@ def model_of(settings: Grounding) -> Model:
     return LocalModel(settings.model)
 
 
-def benchmark_of(settings: Grounding) -> Benchmark:
-    """The questions, unless mentions is the only probe; and for that, requests to describe."""
-    if "mentions" not in settings.probes:
-        return read_as(settings, described=False)
-    layout, long, notes = read_as(settings, described=True)
-    short, warnings = list[Question](), list[str]()
-    if others := [probe for probe in settings.probes if probe != "mentions"]:
-        # Annotated objects are enough to judge these by.
-        by_chair = all(p in ("vcd", "fastv") for p in others) and any(q.answers for q in long)
-        _, short, warnings = read_as(settings, described=False, may_lack_questions=by_chair)
-        if by_chair and not any(question.answers for question in short):
-            short, warnings = [], []
-    questions = [replace(q, sample=sample) for sample, q in enumerate([*short, *long])]
-    return Benchmark(layout, questions, [*warnings, *notes])
+def prepare(settings: Grounding) -> Job:
+    return planned(settings, model_of(settings))[0]
+
+
+def planned(
+    settings: Grounding, model: Model, *, reach: bool = True
+) -> tuple[Job, list[ReadyProbe], list[Block]]:
+    probes = chosen_probes(settings, model.abilities)
+    layout, questions, warnings = _benchmark(settings)
+    readable = [question for question in questions if not question.fault]
+    _require_answers(probes, [q for q in readable if q.kind != "description"])
+    if settings.frames != Grounding.frames and not any(question.video for question in questions):
+        raise InputError("--frames has no effect, since no record has a video. Leave it out.")
+    needs = _needs(settings, probes, questions)
+    # Only its trials show whether a user's probe must be refused before the first request.
+    if reach and not any(probe.is_users for probe in probes):
+        model.reach()
+    screened = screen(
+        settings.questions,
+        questions,
+        settings.images,
+        needs=needs,
+        by=settings.by,
+        donors_by=settings.donors_by,
+        previews=settings.previews,
+        frames=settings.frames,
+    )
+    noun, probes = _worded(settings, probes, screened.scenes)
+    deal = Deal(settings, probes, questions, screened)
+    identity = model.identify(settings)
+    notes = _note_on_heads_from(settings, identity.digests.get("model"), screened.scenes)
+    photographs = []
+    refining = any(type(probe.code) is VgRefine and probe.surveys for probe in probes)
+    if refining and wish(VgRefine.name, "boxes") not in needs:
+        photographs = _annotated_photographs(screened.scenes)
+        notes.append(
+            "No record has boxes, so vgrefine chose its heads on the demo's ten photographs, whose "
+            "boxes are model-labelled. To choose them on other images, give --heads-from RUN."
+        )
+    # These take a question with no box as it is.
+    boxless = {(wish(p.name, "boxes"), "no_box") for p in probes if p.works_without_boxes}
+    skips = [skip for skip in screened.skips if (skip.part, skip.reason) not in boxless]
+    fields = field_table([q for q in questions if q.sample in deal.samples], settings.by)
+    objects = _object_names(settings, readable)
+    kinds = sorted({question.kind for question in readable})
+    instructions = {kind: instruction_for(settings, Question(kind=kind)) for kind in kinds}
+    inputs = {
+        **identity.digests,
+        **_digests(settings, questions, screened.readable, instructions),
+        "fields": object_digest(fields.to_pydict()),
+        "probes": object_digest([probe.name for probe in probes]),
+        **{f"probe {probe.name}": _probe_digest(settings, probe) for probe in probes},
+    }
+    if any("boxes" in needed for needed in needs.values()):
+        inputs["boxes"] = screened.images_digest
+    if objects:
+        inputs["objects"] = object_digest(objects)
+    sample_note = ""
+    if (total := len(deal.samples)) < len(questions):
+        sample_note = f"This is a random sample of {total:,} of the {len(questions):,} questions."
+    extension = Extension(deal, probes)
+    computation = Computation(settings, model, probes, extension, screened.readable, photographs)
+    job = Job(
+        total,
+        inputs,
+        computation.run,
+        skips=[skip for skip in (*skips, *deal.skips) if skip.sample in deal.samples],
+        tables={"fields": fields},
+        extension=extension,
+        recorded={
+            **identity.facts,
+            **objects,
+            "layout": layout,
+            "cluster_noun": noun,
+            "instructions": instructions,
+            "probes": [probe.stored for probe in probes],
+            "probe_code": computation.users_code,
+            "contexts": extension.contexts,
+            "sample": sample_note,
+            "input_warnings": [*warnings, *screened.warnings, *deal.notes, *notes],
+        },
+        reads=identity.files,
+        by_design=BY_DESIGN,
+        files=("previews/[0-9]*.jpg", "previews/[0-9]*.json"),
+        verify=computation.require_resumable,
+    )
+    return job, probes, deal.blocks
 
 
 def read_as(settings: Grounding, *, described: bool, may_lack_questions: bool = False) -> Benchmark:
@@ -85,110 +145,90 @@ def read_as(settings: Grounding, *, described: bool, may_lack_questions: bool = 
     )
 
 
-def prepare(settings: Grounding) -> Job:
-    return planned(settings, model_of(settings))[0]
+def _benchmark(settings: Grounding) -> Benchmark:
+    """The questions, unless mentions is the only probe; and for that, requests to describe."""
+    if "mentions" not in settings.probes:
+        return read_as(settings, described=False)
+    layout, long, notes = read_as(settings, described=True)
+    short, warnings = list[Question](), list[str]()
+    if others := [probe for probe in settings.probes if probe != "mentions"]:
+        # Annotated objects are enough to judge these by.
+        by_chair = all(p in ("vcd", "fastv") for p in others) and any(q.answers for q in long)
+        _, short, warnings = read_as(settings, described=False, may_lack_questions=by_chair)
+        if by_chair and not any(question.answers for question in short):
+            short, warnings = [], []
+    questions = [replace(q, sample=sample) for sample, q in enumerate([*short, *long])]
+    return Benchmark(layout, questions, [*warnings, *notes])
 
 
-def planned(
-    settings: Grounding, model: Model, *, reach: bool = True
-) -> tuple[Job, list[Probe], list[Block]]:
-    probes = chosen_probes(settings, model.abilities)
-    described = [Description.of(probe) for probe in probes]
-    require_effect(settings, probes, described)
-    layout, questions, warnings = benchmark_of(settings)
-    readable = [question for question in questions if not question.fault]
-    require_answers(described, [q for q in readable if q.kind != "description"])
-    if settings.frames != Grounding.frames and not any(question.video for question in questions):
-        raise InputError("--frames has no effect, since no record has a video. Leave it out.")
-    needs = needs_of(settings, described, questions)
-    require_heads(probes, needs)
-    # Only its trials show whether a user's probe must be refused before the first request.
-    if reach and not any(map(is_users, probes)):
-        model.reach()
-    screened = screen(
-        settings.questions,
-        questions,
-        settings.images,
-        needs=needs,
-        by=settings.by,
-        donors_by=settings.donors_by,
-        previews=settings.previews,
-        frames=settings.frames,
-    )
-    dealt, skips, notes = deal(settings, described, of_kind(screened.scenes, long=False))
-    to_describe, left_out, more = deal(settings, described, of_kind(screened.scenes, long=True))
-    skips, notes = skips + left_out, notes + more
-    noun, described = _worded(settings, probes, described, screened.scenes)
-    uses_boxes = any("boxes" in needed for needed in needs.values())
-    places = borrowed_places(screened.scenes) if uses_boxes else {}
-    blocks = [Block(own, {n: places[n] for n in numbers_of(own) if n in places}) for own in dealt]
-    to_write = [Block(own) for own in in_drawn_order(to_describe, settings.seed)]
-    asked, samples = sampled(settings, questions, screened.readable, blocks, long=False)
-    written, others = sampled(settings, questions, screened.readable, to_write, long=True)
-    taken_from_others, note = contexts(described, [*blocks, *to_write], samples), ""
-    blocks, samples = asked + batches([block.scenes for block in written]), samples | others
-    if len(samples) < len(questions):
-        note = f"This is a random sample of {len(samples):,} of the {len(questions):,} questions."
-    extension = Extension(samples, taken_from_others, blocks)
-    fields = field_table([q for q in questions if q.sample in samples], settings.by)
-    identity = model.identify(settings)
-    notes += earlier_heads(settings, identity.digests.get("model"), screened.scenes)
-    objects = _object_names(settings, readable)
-    kinds = sorted({question.kind for question in readable})
-    instructions = {kind: instruction_for(settings, Question(kind=kind)) for kind in kinds}
-    code = object_digest([probe for probe in probes if is_users(probe)])
-    job = Job(
-        len(samples),
-        {
-            **identity.digests,
-            **_digests(settings, questions, screened.readable, instructions),
-            **({"boxes": screened.images_digest} if uses_boxes else {}),
-            "fields": object_digest(fields.to_pydict()),
-            "probes": object_digest([probe.name for probe in probes]),
-            **{f"probe {p.name}": object_digest(_declared(settings, p)) for p in probes},
-            **({"objects": object_digest(objects)} if objects else {}),
-        },
-        partial(compute, settings, model, probes, extension, screened.readable),
-        skips=[skip for skip in (*screened.skips, *skips) if skip.sample in samples],
-        tables={"fields": fields},
-        extension=extension,
-        recorded={
-            **identity.facts,
-            **objects,
-            "layout": layout,
-            "cluster_noun": noun,
-            "instructions": instructions,
-            "probes": [vars(description) for description in described],
-            "probe_code": code,
-            "contexts": taken_from_others,
-            "sample": note,
-            "input_warnings": [*warnings, *screened.warnings, *notes],
-        },
-        reads=identity.files,
-        by_design=BY_DESIGN,
-        files=("previews/[0-9]*.jpg", "previews/[0-9]*.json"),
-        verify=partial(_require_same_trials, settings, model, probes, blocks, code),
-    )
-    return job, probes, blocks
+def _require_answers(probes: Sequence[ReadyProbe], questions: Sequence[Question]) -> None:
+    for probe in probes if questions else ():
+        if "answer" in probe.takes and not any(question.answers for question in questions):
+            raise InputError(
+                f"The {probe.name} probe needs the expected answers, since a model's own answer "
+                "would favour its own image, and no record has one. Name their column with "
+                "--column answer=NAME."
+            )
+        if "choices" in probe.takes and not any(question.choices for question in questions):
+            raise InputError(
+                f"The {probe.name} probe needs questions with choices, and no record has any. Name "
+                "their column with --column choices=NAME, or leave the probe out."
+            )
 
 
-def _digests(
-    settings: Grounding,
-    questions: Sequence[Question],
-    scenes: Sequence[Scene],
-    instructions: Mapping[Kind, str],
-) -> dict[str, str]:
-    """The requests for descriptions have their own, so that mentions can be added to a run."""
-    digests = {}
-    for long, name in enumerate(("", " to describe")):
-        if own := [q for q in questions if (q.kind == "description") == long]:
-            shown = ((c, s) for c in of_kind(scenes, long=bool(long)) for s in c.samples)
-            images = [(sample.question.sample, c.digest, c.cluster) for c, sample in shown]
-            after = [text for kind, text in instructions.items() if (kind == "description") == long]
-            digests[f"questions{name}"] = questions_digest(own, settings.donors_by)
-            digests[f"images{name}"] = object_digest(sorted(images))
-            digests[f"instructions{name}"] = object_digest(after)
-    return digests
+def _needs(
+    settings: Grounding, probes: Sequence[ReadyProbe], questions: Sequence[Question]
+) -> dict[str, set[str]]:
+    """What each probe, and each part that a probe can do without, needs of a record."""
+    offered = {"label"} if any(question.label for question in questions) else set()
+    if any(q.boxes.written is not None or q.boxes.has_shape for q in questions):
+        offered |= {"boxes", "pixels"}
+    if any(question.answers for question in questions):
+        offered |= {"answer"}
+    needs = {}
+    for probe in probes:
+        needs[probe.name] = probe.takes | ({"boxes"} if settings.require_boxes else set())
+        for want in offered.intersection(probe.wants):
+            needs[wish(probe.name, want)] = needs[probe.name] | NEEDS[want]
+    return dict(sorted(needs.items()))
+
+
+def _worded(
+    settings: Grounding, probes: Sequence[ReadyProbe], scenes: Sequence[Scene]
+) -> tuple[str, list[ReadyProbe]]:
+    """What a cluster is called, and the probes with the image audit's words fitted to the data."""
+    clusters = defaultdict(set)
+    for scene in scenes:
+        clusters[scene.count].add(scene.cluster)
+    noun = {(): "image", (0,): "clip", (1,): "image"}.get(tuple(clusters), "image set")
+    wording = wording_for(clusters, noun, settings.frames)
+    return noun, [replace(p, **wording) if type(p.code) is ImageAudit else p for p in probes]
+
+
+def _note_on_heads_from(
+    settings: Grounding, model: str | None, scenes: Sequence[Scene]
+) -> list[str]:
+    if settings.heads_from is None:
+        return []
+    run = StoredRun(settings.heads_from)
+    if model and run.manifest["inputs"].get("model") != model:
+        raise InputError(
+            f"{run.path} is a run of another model, whose heads say nothing of this one's. Give "
+            "--heads-from a run of the same model."
+        )
+    both = {scene.cluster for scene in scenes}.intersection(run.table("samples")["cluster"])
+    note = f"The heads of vgrefine were chosen in a run that had {len(both):,} of these images."
+    return [note] if both else []
+
+
+def _annotated_photographs(tested: Sequence[Scene]) -> list[Scene]:
+    """The demo's, for vgrefine's survey. As one cluster, they all count towards one choice."""
+    present = [q for q in read_benchmark(demo.QUESTIONS).questions if not q.absent]
+    questions = [replace(q, sample=_FIRST_DEMO_SAMPLE + n) for n, q in enumerate(present)]
+    needs = {part: {"boxes"} for part in (VgRefine.name, wish(VgRefine.name, "boxes"))}
+    scenes = screen(demo.QUESTIONS, questions, demo.IMAGES, needs=needs, by=None, previews=0).scenes
+    digests = {scene.digest for scene in tested}
+    return [replace(scene, cluster="demo") for scene in scenes if scene.digest not in digests]
 
 
 def _object_names(settings: Grounding, questions: Sequence[Question]) -> dict[str, Any]:
@@ -203,63 +243,33 @@ def _object_names(settings: Grounding, questions: Sequence[Question]) -> dict[st
     return {"classes": classes, "synonyms": synonyms} if classes else {}
 
 
-def _worded(
+def _digests(
     settings: Grounding,
-    probes: Sequence[Probe],
-    described: Sequence[Description],
+    questions: Sequence[Question],
     scenes: Sequence[Scene],
-) -> tuple[str, list[Description]]:
-    """What a cluster is called, and the descriptions with the image audit's fitted to the data."""
-    clusters = defaultdict(set)
-    for scene in scenes:
-        clusters[scene.count].add(scene.cluster)
-    noun = {(): "image", (0,): "clip", (1,): "image"}.get(tuple(clusters), "image set")
-    wording = wording_for(clusters, noun, settings.frames)
-    pairs = zip(probes, described, strict=True)
-    return noun, [replace(own, **wording) if type(p) is ImageAudit else own for p, own in pairs]
+    instructions: Mapping[Kind, str],
+) -> dict[str, str]:
+    """The requests for descriptions have their own, so that mentions can be added to a run."""
+    digests = {}
+    for long, name in ((False, ""), (True, " to describe")):
+        if asked := [q for q in questions if (q.kind == "description") == long]:
+            shown = ((c, s) for c in of_kind(scenes, long=long) for s in c.samples)
+            images = [(sample.question.sample, c.digest, c.cluster) for c, sample in shown]
+            after = [text for kind, text in instructions.items() if (kind == "description") == long]
+            digests[f"questions{name}"] = questions_digest(asked, settings.donors_by)
+            digests[f"images{name}"] = object_digest(sorted(images))
+            digests[f"instructions{name}"] = object_digest(after)
+    return digests
 
 
-def _declared(settings: Grounding, probe: Probe) -> list[Any]:
-    """What must stay the same on a resume. A release may word its own probes anew."""
-    own = Description.of(probe)
-    words = vars(own) if is_users(probe) else None
-    functions = [readout.function or readout.name for readout in readouts_of(probe)]
-    if is_users(probe) and own.surveys:
-        functions.append(getattr(type(probe), "survey"))  # noqa: B009
-    controls = settings.controls if is_users(probe) or own.takes & {"label", "boxes"} else None
-    per_head = settings.per_head and any(readout.watches for readout in readouts_of(probe))
-    return [own.name, own.version, own.parameters, functions, words, controls, per_head]
-
-
-def _require_same_trials(
-    settings: Grounding,
-    model: Model,
-    probes: Sequence[Probe],
-    blocks: Sequence[Block],
-    code: str,
-    run: StoredRun,
-) -> None:
-    """A user's probe may be repaired between runs, if it still asks what it asked before."""
-    model.resume(run.recorded)
-    if code != UNKNOWN and code == run.recorded.get("probe_code", code):
-        return
-    own = {probe.name for probe in probes if is_users(probe)}
-    stored: dict[int, dict[str, str]] = {}
-    for result in sample_results(run):
-        digests = {found.part: "" for found in result.skips if found.part in own}
-        if rows := result.tables.get("trial_digests"):
-            digests |= {row["probe"]: row["digest"] for row in rows.to_pylist()}
-        stored |= {result.key: digests} if digests else {}
-    if not (own := own.intersection(name for digests in stored.values() for name in digests)):
-        return
-    probes = [probe for probe in probes if probe.name in own]
-    chosen = choices(probes, run.results(SURVEY), settings.seed)
-    lead_ins = run.recorded.get("lead_ins", {})
-    worker = Worker(settings, model.open(settings), probes, (), lead_ins, chosen)
-    for block in blocks:
-        if (sample := worker.first_changed(block, stored)) is not None:
-            raise InputError(
-                f"{run.path} holds another run: the probe {' or '.join(sorted(own))} has changed, "
-                f"and asks for other trials on sample {sample}. Restore it to resume, or choose "
-                "another --out."
-            )
+def _probe_digest(settings: Grounding, probe: ReadyProbe) -> str:
+    """Of what must stay the same on a resume. A release may word its own probes anew."""
+    words = probe.stored if probe.is_users else None
+    functions = [readout.function or readout.name for readout in probe.measures]
+    if probe.is_users and probe.surveys:
+        functions.append(type(probe.code).survey)
+    controls = settings.controls if probe.is_users or probe.takes & {"label", "boxes"} else None
+    per_head = settings.per_head and probe.watches
+    return object_digest(
+        [probe.name, probe.version, probe.parameters, functions, words, controls, per_head]
+    )

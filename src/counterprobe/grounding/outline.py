@@ -13,18 +13,18 @@ import numpy as np
 from scipy.special import stdtrit
 
 from counterprobe.grounding import job
+from counterprobe.grounding.blocks import Block
 from counterprobe.grounding.data.shown import images_of
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.edits import Positions
-from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.regions import Grid
 from counterprobe.grounding.method.runner import Identity, Message, Request
 from counterprobe.grounding.method.spans import Tokens
 from counterprobe.grounding.model.local import LocalModel
 from counterprobe.grounding.served.runner import Pictures
 from counterprobe.grounding.settings import Grounding
-from counterprobe.grounding.worker import Block
-from counterprobe.grounding.worker.plan import Asker, Plan
+from counterprobe.grounding.worker.asker import Asker
+from counterprobe.grounding.worker.plan import Plan
 from counterprobe.models.hub import loading_model, locate_model
 from counterprobe.options import checked
 from counterprobe.privacy import public
@@ -42,15 +42,15 @@ def dry_run(study: Grounding) -> str:
     model: Any = _Outline(study)
     prepared, probes, blocks = job.planned(study, model, reach=False)
     # These choose their trials by what the model does.
-    uncounted = {p.name for p in probes if Description.of(p).surveys or p.name == "mentions"}
-    asker = Asker(model, study, [probe for probe in probes if probe.name not in uncounted])
+    uncounted = {p.name for p in probes if p.surveys or p.describes}
+    asker = Asker(model, study, [probe for probe in probes if probe.name not in uncounted], {})
     passes, prompt, skips = set(), "", list(prepared.skips)
     planned = blocks[:: -(-len(blocks) // _BLOCKS_PLANNED) or 1]
     for plan in (plan for block in planned for plan in _plans(asker, block)):
         uncounted |= {skip.part for skip in plan.skips if skip.reason == _UNKNOWN.reason}
         skips += [s for s in plan.skips if s.part not in uncounted and len(planned) == len(blocks)]
         prompt = prompt or model.prompt_text(plan.message)
-        if plan.served and plan.question.kind != "description":
+        if plan.has_rows and plan.question.kind != "description":
             passes |= set(_passes(plan, is_served=study.server is not None))
     sizes, seen = _by_cluster(blocks), _by_cluster(planned)
     count = round(len(passes) * sizes.total() / max(seen.total(), 1))
@@ -74,7 +74,7 @@ def dry_run(study: Grounding) -> str:
         noun = prepared.recorded["cluster_noun"]
         lines.append(f"Expect no interval: a test needs at least {counted(FEWEST_CLUSTERS, noun)}.")
     elif sizes:
-        donors = study.donors if any("donors" in d.needs for _, d in asker.probes.values()) else 0
+        donors = study.donors if any("donors" in p.needs for p in asker.probes.values()) else 0
         apart, together = (100 * half for half in half_widths([*sizes.values()], donors))
         lines.append(
             f"Expect a 95 % interval of about ±{apart:.1f} points for "
@@ -108,9 +108,7 @@ def _by_cluster(blocks: Sequence[Block]) -> Counter[str]:
 
 
 def _plans(asker: Asker, block: Block) -> Iterator[Plan]:
-    loaded = [(scene, scene.image()) for scene in block.scenes]
-    for own in (own for own in loaded if not own[0].only_lends):
-        yield from (Plan(asker, own, one, loaded, block.places) for one in own[0].samples)
+    return Plan.each(asker, block, [(scene, scene.image()) for scene in block.scenes])
 
 
 def _passes(plan: Plan, *, is_served: bool) -> Iterator[Hashable]:

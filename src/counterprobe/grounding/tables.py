@@ -10,6 +10,8 @@ OVER_FLOOR = "target_vs_control_where_floor_exists"
 ATTENTION_SCORES = ("ratio", "kl", "js", "control_ratio", "control_kl", "control_js")
 WINDOW = ("first_layer", "last_layer")
 
+Tables = dict[str, pa.Table]
+
 ANSWER_SCORES = pa.schema(
     {
         "sample": pa.int64(),

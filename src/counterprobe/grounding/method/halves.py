@@ -11,7 +11,7 @@ import pyarrow as pa
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.probe import Description
+from counterprobe.grounding.method.probe import ReadyProbe
 from counterprobe.inputs.user_code import describe_failure
 from counterprobe.runs import Result
 from counterprobe.stats import random_stream
@@ -25,13 +25,13 @@ Surveyed = dict[str, Floats]
 
 @dataclass(frozen=True)
 class Choices:
-    second: frozenset[str]
-    """The clusters of the second half."""
+    first: frozenset[str]
+    """The clusters of the first half. Any that were not surveyed count as the second's."""
     made: Sequence[Any]
     """On the first half and on the second: what was chosen, or why nothing was."""
 
     def for_cluster(self, cluster: str) -> Any:
-        return self.made[cluster not in self.second]
+        return self.made[1 if cluster in self.first else 0]
 
 
 _NOTHING = Unusable("too_few_images", "The probe chooses on other images, and none can be used.")
@@ -51,7 +51,7 @@ def survey_table(cluster: str, values: Mapping[str, Any]) -> pa.Table:
 
 
 def halves(probe: str, results: Iterable[Result], seed: int) -> tuple[set[str], list[Surveyed]]:
-    """The clusters of the second half, and each half's values. Copies stay together."""
+    """The clusters of the first half, and each half's values. Copies stay together."""
     found: dict[str, list[dict[str, Floats]]] = defaultdict(list)
     for table in (result.tables[probe] for result in results if probe in result.tables):
         rows = zip(*(table[column] for column in ("name", "shape", "values")), strict=True)
@@ -66,22 +66,24 @@ def halves(probe: str, results: Iterable[Result], seed: int) -> tuple[set[str], 
     order = sorted(found, key=lambda cluster: random_stream(seed, "halves", cluster).random())
     parts = ([own for cluster in order[half::2] for own in found[cluster]] for half in (0, 1))
     stacked = [{n: np.stack([own[n] for own in p]) for n in (p[0] if p else ())} for p in parts]
-    return set(order[1::2]), stacked
+    return set(order[::2]), stacked
 
 
-def choices(probes: Iterable[Any], results: Iterable[Result], seed: int) -> dict[str, Choices]:
+def choices(
+    probes: Iterable[ReadyProbe], results: Iterable[Result], seed: int
+) -> dict[str, Choices]:
     stored = list(results)
-    return {p.name: _choices_of(p, stored, seed) for p in probes if Description.of(p).surveys}
+    return {p.name: _choices_of(p, stored, seed) for p in probes if p.surveys}
 
 
-def _choices_of(probe: Any, results: Sequence[Result], seed: int) -> Choices:
-    second, parts = halves(probe.name, results, seed)
+def _choices_of(probe: ReadyProbe, results: Sequence[Result], seed: int) -> Choices:
+    first, parts = halves(probe.name, results, seed)
     fault = _NOTHING
     skips = (skip for result in results for skip in result.skips if skip.part == probe.name)
-    if not parts[0] and (first := next(skips, None)):
-        fault = Unusable(first.reason, first.detail)
+    if not parts[0] and (skip := next(skips, None)):
+        fault = Unusable(skip.reason, skip.detail)
     try:
-        return Choices(frozenset(second), [probe.choose(p) if p else fault for p in parts])
+        return Choices(frozenset(first), [probe.code.choose(p) if p else fault for p in parts])
     except InputError:
         raise
     # The user's code can fail in any way.

@@ -1,20 +1,19 @@
-"""What a probe is, what the manifest stores of it, and how its trials are checked."""
+"""What a probe is, and what the manifest stores of it."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.edits import Patch, Trial, Variant
+from counterprobe.grounding.method.edits import Trial
 from counterprobe.grounding.method.readouts import READOUTS, OwnFunction, Readout, readout_of
+from counterprobe.grounding.method.runner import Signal
 from counterprobe.grounding.method.sample import Sample
-from counterprobe.grounding.settings import MOST_CONTROLS
-from counterprobe.grounding.tables import RESERVED_NAMES, WINDOW
-from counterprobe.inputs.user_code import describe_failure
+from counterprobe.grounding.tables import RESERVED_NAMES
 
 NEEDS = {
     "label": {"label"},
@@ -25,7 +24,6 @@ NEEDS = {
     "choices": {"answer", "choices"},
 }
 """What a probe can need, and what that takes of the records and the model."""
-MOST_VARIANTS = 100_000
 
 
 class Probe(Protocol):
@@ -53,6 +51,8 @@ class Description:
     """Of `NEEDS`. A record that lacks one is skipped."""
     wants: Sequence[str] = ()
     """Of `NEEDS` but the last two, for only some trials. `sample.has` says which are there."""
+    works_without_boxes: bool = False
+    """It `wants` boxes, but makes all its trials without them too, so their lack is no skip."""
     edits: Sequence[str] = ()
     """Those of `Ablate`, `Knockout` and so on that it uses, so that a model which does not offer
     them is refused at once, and not at the first sample."""
@@ -88,7 +88,7 @@ class Description:
                 f"{type(probe).__name__} is not a probe. A probe has a name, readouts and a "
                 "method trials(sample, rng); see docs/architecture.md."
             )
-        is_taken = is_users(probe) and name.lower() in RESERVED_NAMES
+        is_taken = _is_users(probe) and name.lower() in RESERVED_NAMES
         if not re.fullmatch(r"[A-Za-z]\w{0,59}", name, re.ASCII) or is_taken:
             raise InputError(
                 f"A probe cannot be called {name!r}. Its name becomes a file's, so use letters, "
@@ -98,7 +98,7 @@ class Description:
         for key in ("needs", "wants"):
             given[key] = sorted(_as_list(given.get(key, ())))
             known = [need for need in NEEDS if key == "needs" or need not in ("donors", "choices")]
-            known += [] if is_users(probe) else ["descriptions"]
+            known += [] if _is_users(probe) else ["descriptions"]
             _require_among(name, key, given[key], known)
         given.setdefault("surveys", hasattr(probe, "survey"))
         if given["surveys"] and not callable(getattr(probe, "choose", None)):
@@ -109,7 +109,7 @@ class Description:
         readouts = _as_list(given.get("readouts", ()))
         named = [readout for readout in readouts if not callable(readout)]
         _require_among(name, "readouts", named if readouts else [None], list(READOUTS))
-        given["readouts"] = names = [readout.name for readout in readouts_of(probe)]
+        given["readouts"] = names = [readout_of(readout).name for readout in readouts]
         if len(set(names)) < len(names):
             raise InputError(f"The probe {name} has two readouts of one name. Rename one.")
         if {"answer", "accuracy"} <= set(names):
@@ -133,6 +133,10 @@ class Description:
         return {part for need in self.needs for part in NEEDS[need]}
 
     @property
+    def uses_boxes(self) -> bool:
+        return not {"boxes", "pixels"}.isdisjoint([*self.needs, *self.wants])
+
+    @property
     def describes(self) -> bool:
         """Whether it is put to requests for a description, in place of the questions."""
         return "descriptions" in self.needs
@@ -144,17 +148,44 @@ class Description:
     def finding(self, readout: str, path: str | None = None) -> str | None:
         """The first readout's finding has the probe's name, as in `words` and `words_answer`."""
         name = self.name if path is None else f"{self.name}_{path}"
-        if (
-            path is not None
-            and path in self.paths
-            and not (name := self.paths[path].get("finding", ""))
-        ):
+        if path is not None and path in self.paths:
+            name = self.paths[path].get("finding", "")
+        if not name:
             return None
         return name if readout == self.readouts[0] else f"{name}_{readout}"
 
 
-def is_users(probe: Probe) -> bool:
-    return not type(probe).__module__.startswith(f"{__package__}.")
+@dataclass(frozen=True, kw_only=True)
+class ReadyProbe(Description):
+    """A probe that has been checked, as a run holds it: its description, with its code."""
+
+    code: Any
+
+    @classmethod
+    def of(cls, probe: Any) -> "ReadyProbe":
+        return cls(**vars(Description.of(probe)), code=probe)
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        """For the manifest."""
+        return {field.name: getattr(self, field.name) for field in fields(Description)}
+
+    @property
+    def is_users(self) -> bool:
+        return _is_users(self.code)
+
+    @cached_property
+    def measures(self) -> list[Readout]:
+        """Its `readouts` themselves."""
+        return [readout_of(given) for given in _as_list(self.code.readouts)]
+
+    @property
+    def signals(self) -> set[Signal]:
+        return {signal for readout in self.measures for signal in readout.signals}
+
+    @property
+    def watches(self) -> bool:
+        return any(readout.watches for readout in self.measures)
 
 
 def wish(probe: str, want: str) -> str:
@@ -162,91 +193,8 @@ def wish(probe: str, want: str) -> str:
     return f"{probe} {want}"
 
 
-def readouts_of(probe: Probe) -> list[Readout]:
-    return [readout_of(given) for given in _as_list(probe.readouts)]
-
-
-def checked_trials(
-    probe: Probe, sample: Sample, rng: np.random.Generator, place: str
-) -> list[Trial]:
-    """The probe's trials for this sample. A mistake in them is an `InputError` that names both."""
-    trials: list[Trial] = []
-    count, watches = 0, any(readout.watches for readout in readouts_of(probe))
-    try:
-        for trial in probe.trials(sample, rng) or ():
-            trials.append(trial)
-            if problem := _problem(trial, sample, watches):
-                raise failure(probe.name, sample.number, place, problem)
-            if (count := count + len(trial.variants)) > MOST_VARIANTS:
-                problem = f"asks for more than the limit of {MOST_VARIANTS:,} variants."
-                raise failure(probe.name, sample.number, place, problem)
-    except (Unusable, InputError):
-        raise
-    # The user's code can fail in any way.
-    except Exception as error:
-        problem = f"raised {describe_failure(error)}"
-        raise failure(probe.name, sample.number, place, problem) from error
-    if not trials and not sample.skipped:
-        problem = "yields no trial. To skip a sample, raise Unusable(reason, detail)."
-        raise failure(probe.name, sample.number, place, problem)
-    return trials
-
-
-def failure(probe: str, sample: int, place: str, problem: str) -> InputError:
-    return InputError(
-        f"On sample {sample} ({place}) the probe {probe} {problem} Finished samples are kept."
-    )
-
-
-def _problem(trial: Any, sample: Sample, watches: bool) -> str | None:
-    if not isinstance(trial, Trial):
-        return f"yields a {type(trial).__name__}, where a Trial is expected."
-    if not trial.controls:
-        return "yields a trial with no controls. To compare with no edit, give [Variant()]."
-    if len(trial.controls) > MOST_CONTROLS:
-        return f"yields a trial with more than the limit of {MOST_CONTROLS} controls."
-    window: list[Any] = [trial.at[key] for key in WINDOW if key in trial.at]
-    if not all(type(layer) is int for layer in window):
-        return "labels a trial with a first_layer or last_layer that is not a whole number."
-    if window != sorted(window):
-        return "labels a trial with a first_layer that is past its last_layer."
-    if taken := {"clean", "target", "control", "majority"}.intersection(trial.baselines):
-        return f"has a baseline called {taken.pop()}. Give it another name."
-    if watches and not all(
-        variant.selection and set(sample.image_tokens).issuperset(variant.selection)
-        for variant in (trial.target, *trial.controls)
-    ):
-        return "reads attention, so each variant must name image tokens, as in Variant(watch=...)."
-    return next(filter(None, (_variant_problem(v, sample) for v in trial.variants)), None)
-
-
-def _variant_problem(variant: Variant, sample: Sample) -> str | None:
-    if not variant.inner_edits:
-        return None
-    tokens = range(sample.answer_tokens[-1] + 1)
-    known = {"tokens": tokens, "source": tokens, "destination": tokens, "layers": sample.layers}
-    patched: set[tuple[int, int]] = set()
-    for edit in variant.inner_edits:
-        if any(isinstance(other, Variant) and other.rewording for other in vars(edit).values()):
-            return f"gives {type(edit).__name__} a variant with another text, which it cannot take."
-        for name, exist in known.items():
-            if (numbers := getattr(edit, name, None)) is None:
-                continue
-            if not numbers:
-                return f"gives {type(edit).__name__} no {name}."
-            if wrong := [n for n in (min(numbers), max(numbers)) if n not in exist]:
-                noun = "layer" if name == "layers" else "token"
-                return f"names {noun} {wrong[0]}, but the {noun}s are {exist[0]} to {exist[-1]}."
-        if isinstance(edit, Patch):
-            own = {(t, layer) for t in edit.tokens for layer in edit.layers or sample.layers}
-            if own & patched:
-                return "patches one token twice in one layer."
-            patched |= own
-            if any(isinstance(inner, Patch) for inner in edit.donor.edits):
-                return "patches from a variant that is itself patched."
-            if problem := _variant_problem(edit.donor, sample):
-                return problem
-    return None
+def _is_users(probe: Probe) -> bool:
+    return not type(probe).__module__.startswith(f"{__package__}.")
 
 
 def _as_list(value: Any) -> list[Any]:

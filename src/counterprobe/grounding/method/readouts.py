@@ -22,13 +22,14 @@ from counterprobe.grounding.method.measures import (
     relative_attention,
 )
 from counterprobe.grounding.method.runner import Layout, Reading, Signal
-from counterprobe.grounding.method.trial_rows import Row, Tables, extent, labelled, roles
+from counterprobe.grounding.method.trial_rows import Row, extent, labelled, roles
 from counterprobe.grounding.tables import (
     ANSWER_SCORES,
     ATTENTION_SCORES,
     CHOICE_SCORES,
     DISTANCES,
     READOUT_SCORES,
+    Tables,
     rows,
 )
 
@@ -64,7 +65,7 @@ class Readout:
     name: str
     function: OwnFunction | None = field(default=None, hash=False)
 
-    signals: ClassVar[Set[Signal]] = {"logits", "states"}
+    signals: ClassVar[frozenset[Signal]] = frozenset({"logits", "states"})
     watches: ClassVar[bool] = False
     """Whether it measures the image tokens that each variant names, against a reference prompt."""
     has_curve: ClassVar[bool] = False
@@ -154,7 +155,7 @@ class Readout:
 class Answer(Readout):
     """The expected answer's score, and whether the model gives it."""
 
-    signals: ClassVar[Set[Signal]] = {"answer"}
+    signals = frozenset({"answer"})
     # At even odds, 0.2 nats is five points, and 4 nats settles the answer.
     unit, margin, largest = "nats", 0.2, 4.0
     effects_table, subject, aspect = "answer_effects", "the expected answer", ""
@@ -230,7 +231,7 @@ class Accuracy(Answer):
 class State(Readout):
     """How far the last token's state moves from the clean pass's, in each layer."""
 
-    signals: ClassVar[Set[Signal]] = {"states"}
+    signals = frozenset({"states"})
     has_curve = True
     scale, unit, margin = "log", "×", 0.1
     rounds, aspect = True, "the hidden state"
@@ -289,7 +290,7 @@ class State(Readout):
 class Attention(Readout):
     """The share of the last token's attention that falls on the variant's image tokens."""
 
-    signals: ClassVar[Set[Signal]] = {"attention"}
+    signals = frozenset({"attention"})
     watches = has_curve = True
     scale, unit, margin = "log", "×", 0.1
     curve_tables, aspect = ("{probe}", "{probe}_controls"), ""

@@ -136,7 +136,7 @@ class Reading:
     @property
     def is_finite(self) -> bool:
         arrays = (self.log_p, self.states, self.logits, self.attention, self.head_effects)
-        finite = all(np.isfinite(array).all() for array in arrays if array is not None)
+        finite = all(np.isfinite(a).all() for a in (*arrays, *self.token_log_p) if a is not None)
         return finite and (self.states is None or bool(self.states.any(axis=-1).all()))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +20,6 @@ from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.edits import (
     CLEAN,
     Bias,
-    Contrast,
     Positions,
     ReplaceText,
     Selection,
@@ -35,7 +34,6 @@ from counterprobe.grounding.method.runner import (
     Message,
     Reading,
     Runner,
-    Signal,
     Unsupported,
 )
 from counterprobe.grounding.method.spans import exchanged, matched_spans
@@ -45,26 +43,6 @@ from counterprobe.stats import random_stream
 _CONTROLS = 16
 _CONTROLS_PER_PLACE = 4
 _EXCHANGES_TRIED = 8
-
-
-class Ask(NamedTuple):
-    """A pass that a probe reads before it chooses its trials."""
-
-    signal: Signal
-    variant: Variant = CLEAN
-    general: bool = False
-    blocked: Positions | None = None
-    """For the heads' effects: the tokens whose knockout is estimated. Empty means the image."""
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether it names no token, and so means the same for every question on the image."""
-        return not self.blocked and not _names_tokens(self.variant)
-
-
-def _names_tokens(variant: Variant) -> bool:
-    others = (edit.other for edit in variant.edits if isinstance(edit, Contrast))
-    return bool(variant.selection) or any(map(_names_tokens, others))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +80,9 @@ class Sample:
     _runner: Runner
     _settings: Grounding
     _declares_boxes: bool
-    _read: Callable[[Ask], Reading]
+    _read: Callable[..., Reading]
     _chosen: Any
-    skipped: list[tuple[str, Unusable]] = field(default_factory=list, init=False)
+    skipped: dict[str, Unusable] = field(default_factory=dict, init=False)
 
     @property
     def images(self) -> tuple[Image.Image, ...]:
@@ -195,7 +173,7 @@ class Sample:
         With `general`, under a request to describe the image.
         """
         self._inside(self.image_tokens)
-        return self._read(Ask("attention", general=general)).attention.astype(float)
+        return self._read("attention", general=general).attention.astype(float)
 
     def on_grid(self, values: ArrayLike) -> Floats:
         """Values over `image_tokens` on the last axis, summed into rows × columns of cells."""
@@ -206,14 +184,14 @@ class Sample:
         """`attention_layers` × heads: about how far the answer's score would fall if, in that one
         head, the `text_tokens` could not attend to these. It takes one backward pass."""
         blocked = () if (own := tuple(map(int, tokens))) == self.image_tokens else own
-        effects = self._read(Ask("answer", blocked=blocked)).head_effects
+        effects = self._read("answer", blocked=blocked).head_effects
         return -effects[np.array(self.attention_layers) - 1].astype(float)
 
     def scores(self, variant: Variant = CLEAN) -> dict[str, float]:
         """The log-probability of `yes` and `no`, or of each letter, among these answers."""
         if variant.rewording or any(isinstance(edit, Bias) for edit in variant.edits):
             raise ValueError("scores() takes no variant with a ReplaceText or a Bias")
-        reading = self._read(Ask("answer", variant))
+        reading = self._read("answer", variant=variant)
         if not reading.has_scores:
             raise Unusable(*NO_SCORES.args)
         names = np.array(Expected.of(self._question).named(len(reading.log_p), reading.right))
@@ -330,7 +308,7 @@ class Sample:
         try:
             yield
         except Unusable as fault:
-            self.skipped.append((part, fault))
+            self.skipped[part] = fault
 
     def _count(self, count: int | None) -> int:
         return count or self._settings.controls or _CONTROLS

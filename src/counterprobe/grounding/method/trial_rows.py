@@ -5,15 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import pyarrow as pa
-
 from counterprobe.grounding.method.edits import Trial, Variant
-from counterprobe.grounding.tables import (
-    WINDOW,
-    rows,
-)
+from counterprobe.grounding.tables import WINDOW, Tables, rows
 
-Tables = dict[str, pa.Table]
 Row = dict[str, Any]
 
 

@@ -80,7 +80,7 @@ class Viewing:
         scores = dict(zip(variants, self.scores(variants), strict=True))
         clean, on_grey = scores[CLEAN], scores[variants[1]]
         if method == "tokens":
-            mapped = np.zeros(self._pooling.shape)
+            mapped: Floats = np.zeros(self._pooling.shape)
             mapped.flat[list(cells)] = [scores[cell] - on_grey for cell in cells.values()]
         else:
             mapped = clean - self._painted_scores()

@@ -7,13 +7,7 @@ from PIL import Image
 
 from counterprobe.grounding.data.shown import Shown, each_changed
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.edits import (
-    Contrast,
-    NoiseImage,
-    Patch,
-    ReplaceImage,
-    Variant,
-)
+from counterprobe.grounding.method.edits import Contrast, NoiseImage, Patch, ReplaceImage, Variant
 from counterprobe.grounding.model.engine.passes import Pass, TokenEdit, TokenIds, prompt_length
 from counterprobe.grounding.model.prompt import Prompt
 from counterprobe.grounding.model.vision_language import VisionLanguageModel

@@ -8,54 +8,41 @@ from itertools import chain, islice
 from PIL.Image import Image
 
 from counterprobe.errors import InputError
+from counterprobe.grounding.blocks import Block
 from counterprobe.grounding.data.screening import Scene, skip
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected, shared_lead_in
 from counterprobe.grounding.method.donors import Loaded
 from counterprobe.grounding.method.edits import ReplaceImage, Variant
-from counterprobe.grounding.method.halves import Choices
-from counterprobe.grounding.method.probe import Probe
 from counterprobe.grounding.method.runner import (
     ImageRefused,
     Message,
     Reading,
     Request,
-    Runner,
     Unsupported,
 )
-from counterprobe.grounding.settings import Grounding
+from counterprobe.grounding.worker.asker import OUT_OF_MEMORY, Asker
 from counterprobe.grounding.worker.describing import describe
-from counterprobe.grounding.worker.plan import MOST_GENERATED, Asker, Block, Plan
-from counterprobe.grounding.worker.rows import OUT_OF_MEMORY, Rows
+from counterprobe.grounding.worker.plan import OPEN_ANSWER_TOKENS, Plan, Survey
+from counterprobe.grounding.worker.rows import Rows
 from counterprobe.runs import Result
-
-__all__ = ["Block", "Worker"]
 
 # Bounds the states, logits and images in memory, however many variants a block has.
 _VARIANTS_AT_ONCE = 256
 _VARIANTS_PER_IMAGE = 16
-_REHEARSED_PER_IMAGE = 8
 
+LeadIns = Mapping[str, str | Sequence[Scene]]
+"""For each kind of answer, its lead-in or the scenes to find that from, each with one question."""
 Step = tuple[Rows, Variant]
 
 
 class Worker:
-    def __init__(
-        self,
-        settings: Grounding,
-        runner: Runner,
-        probes: Sequence[Probe],
-        first: Sequence[Scene],
-        lead_ins: Mapping[str, str | Sequence[Scene]],
-        choices: Mapping[str, Choices] | None = None,
-    ) -> None:
-        """Every worker checks its runner on the `first` scenes, so that all come to the same.
+    _plan, _rehearsed_per_image = Plan, 8
 
-        `lead_ins` has each kind of answer's lead-in, or the scenes to find it from.
-        """
-        self.runner, self._asker = runner, Asker(runner, settings, probes)
+    def __init__(self, asker: Asker, first: Sequence[Scene], lead_ins: LeadIns) -> None:
+        """Every worker checks its runner on the `first` scenes, so that all come to the same."""
+        self._asker, self.runner = asker, asker.runner
         self._first, self._lead_ins = first, lead_ins
-        self._asker.choices = choices or {}
 
     def __call__(self, block: Block) -> Iterator[Result]:
         facts = self.runner.facts
@@ -67,16 +54,17 @@ class Worker:
             while True:
                 with suppress(ImageRefused):
                     for result in self._examine(block):
-                        yield replace(result, recorded=facts)
+                        may_fit_later = any(s.reason == OUT_OF_MEMORY.reason for s in result.skips)
+                        yield replace(result, recorded=facts, provisional=may_fit_later)
                     return
 
     def first_changed(self, block: Block, digests: Mapping[int, Mapping[str, str]]) -> int | None:
         """The first of these samples of which the user's probes now ask something else."""
-        if not any(s.question.sample in digests for scene in block.scenes for s in scene.samples):
+        if digests.keys().isdisjoint(block.assignments):
             return None
         with self.runner.working_on(len(block.scenes)):
-            self._asker.lead_ins = self._found_lead_ins()
-            for plan in self._plans(list(self._loaded(block.scenes)), block):
+            self._find_lead_ins()
+            for plan in Plan.each(self._asker, block, list(self._loaded(block.scenes))):
                 before, now = digests.get(plan.question.sample, {}), plan.digests
                 if any(now.get(name, "") != digest for name, digest in before.items()):
                     return plan.question.sample
@@ -87,14 +75,15 @@ class Worker:
         # Planning one refuses a probe that asks for too much, before the model is asked anything.
         first = list(islice(rehearsals, 1))
         self.runner.check(chain(first, rehearsals))
-        self._asker.lead_ins = self.runner.facts["lead_ins"] = self._found_lead_ins()
+        self._find_lead_ins()
+        self.runner.facts["lead_ins"] = self._asker.lead_ins
         for scene, image in islice(self._loaded(scenes), 1):
             message = self._asker.message(image, scene.samples[0].question)
             self.runner.facts["prompt"] = self.runner.prompt_text(message)
 
     def _load(self, scene: Scene) -> Loaded:
         image = scene.image()
-        if any("donors" in described.needs for _, described in self._asker.probes.values()):
+        if any("donors" in probe.needs for probe in self._asker.probes.values()):
             # An image that the processor refuses must not spoil the others of its block.
             self.runner.layout(Message(ReplaceImage(image), "?"))
         return scene, image
@@ -104,18 +93,12 @@ class Worker:
             with suppress(Unusable):
                 yield self._load(scene)
 
-    def _plans(self, loaded: Sequence[Loaded], block: Block) -> Iterator[Plan]:
-        for own in (own for own in loaded if not own[0].only_lends):
-            for assignment in own[0].samples:
-                stored = block.stored.get(assignment.question.sample, ())
-                yield Plan(self._asker, own, assignment, loaded, block.places, stored)
-
     def _rehearsals(self, scenes: Iterable[Scene]) -> Iterator[list[Request]]:
-        for own in self._loaded(scenes):
-            plans = []
-            for assignment in own[0].samples[:_REHEARSED_PER_IMAGE]:
+        for scene, shown in self._loaded(scenes):
+            few, plans = replace(scene, samples=scene.samples[: self._rehearsed_per_image]), []
+            for assignment in few.samples:
                 try:
-                    plans.append(Plan(self._asker, own, assignment, (), {}))
+                    plans.append(self._plan(self._asker, Block(()), (), (few, shown), assignment))
                 except Unsupported:
                     raise
                 # A probe's mistake is reported when its sample's turn comes.
@@ -125,21 +108,19 @@ class Worker:
                 # The sample that serves the most probes tests the most.
                 yield max(usable, key=lambda plan: len(plan.trials)).rehearsal()
 
-    def _found_lead_ins(self) -> dict[str, str]:
-        return {
+    def _find_lead_ins(self) -> None:
+        self._asker.lead_ins = {
             kind: given if isinstance(given, str) else self._lead_in(given)
             for kind, given in self._lead_ins.items()
         }
 
     def _lead_in(self, scenes: Sequence[Scene]) -> str:
-        """What the model writes before its answer. Each scene has one question, all of one kind."""
+        """What the model writes before its answer to these questions, which are of one kind."""
         kind = scenes[0].samples[0].question.kind
         messages = (self._asker.message(i, s.samples[0].question) for s, i in self._loaded(scenes))
-        requests = [Request(m, Expected(kind, ""), generate=MOST_GENERATED[True]) for m in messages]
-        with suppress(MemoryError):
-            readings = self.runner.read(requests)
-            return shared_lead_in(kind, [r.text for r in readings if isinstance(r, Reading)])
-        return ""
+        requests = [Request(m, Expected(kind, ""), generate=OPEN_ANSWER_TOKENS) for m in messages]
+        readings = self._asker.read(requests)
+        return shared_lead_in(kind, [r.text for r in readings if isinstance(r, Reading)])
 
     def _examine(self, block: Block) -> Iterator[Result]:
         loaded = []
@@ -149,21 +130,19 @@ class Worker:
             except Unusable as fault:
                 questions = (sample.question for sample in scene.samples if not scene.only_lends)
                 yield from (Result(q.sample, skips=[skip(q, fault)]) for q in questions)
+        yield from self._results(block, loaded)
+
+    def _results(self, block: Block, loaded: Sequence[Loaded]) -> Iterator[Result]:
         if block.described:
             blocks = [[own for own in loaded if own[0] in scenes] for scenes in block.described]
-            yield from describe([plan for own in blocks for plan in self._plans(own, block)])
+            yield from describe([p for own in blocks for p in Plan.each(self._asker, block, own)])
             return
         waiting: list[Step] = []
-        plans = self._plans(loaded, block)
-        while True:
-            try:
-                plan = next(plans, None)
-            except InputError:
+        for plan in _until_a_mistake(Plan.each(self._asker, block, loaded)):
+            if isinstance(plan, InputError):
                 yield from self._measure(waiting)
-                raise
-            if plan is None:
-                break
-            if not plan.served:
+                raise plan
+            if not plan.has_rows:
                 yield Result(plan.question.sample, skips=plan.skips)
                 continue
             rows = Rows(plan)
@@ -179,23 +158,30 @@ class Worker:
     def _measure(self, steps: Sequence[Step]) -> Iterator[Result]:
         steps = [(rows, variant) for rows, variant in steps if rows.pending]
         asked = [(r, v, *named) for r, v in steps for named in r.plan.requests(v).items()]
-        samples, readings = list(dict.fromkeys(rows for rows, _ in steps)), None
-        with suppress(MemoryError):
-            readings = self.runner.read([request for *_, request in asked])
-        if readings is not None:
-            for (rows, variant, role, _), reading in zip(asked, readings, strict=True):
-                rows.take(variant, role, reading)
-            for rows, _ in steps:
-                rows.pending -= 1
-            yield from (rows.result() for rows in samples if not rows.pending)
-        elif len(steps) > 1:
-            del asked
-            # Between samples where there are several, so that each is as it would be alone.
-            middle = [rows for rows, _ in steps].index(samples[len(samples) // 2])
-            yield from self._measure(steps[: middle or len(steps) // 2])
-            yield from self._measure(steps[middle or len(steps) // 2 :])
-        else:
-            yield replace(samples[0].abandoned(OUT_OF_MEMORY), provisional=True)
+        readings = self._asker.read([request for *_, request in asked])
+        for (rows, variant, role, _), reading in zip(asked, readings, strict=True):
+            rows.take(variant, role, reading)
+        for rows in dict.fromkeys(rows for rows, _ in steps):
+            if not rows.pending:
+                yield rows.result()
+
+
+class Surveyor(Worker):
+    """The first stage of a run with a probe that chooses on other images than it tests."""
+
+    _plan, _rehearsed_per_image = Survey, 1
+
+    def _results(self, block: Block, loaded: Sequence[Loaded]) -> Iterator[Result]:
+        for survey in Survey.each(self._asker, block, loaded):
+            yield Result(survey.question.sample, survey.tables, survey.skips)
+
+
+def _until_a_mistake(plans: Iterable[Plan]) -> Iterator[Plan | InputError]:
+    """So that the samples before a probe's mistake are still finished."""
+    try:
+        yield from plans
+    except InputError as mistake:
+        yield mistake
 
 
 def _weight(steps: Sequence[Step]) -> int:

@@ -3,86 +3,37 @@
 import hashlib
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass, field, is_dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import is_dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 from PIL import Image
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.data.question import Question
-from counterprobe.grounding.data.screening import (
-    LONGEST_QUESTION,
-    NO_FOCUS,
-    Assignment,
-    Scene,
-    skip,
-)
+from counterprobe.grounding.blocks import Block
+from counterprobe.grounding.data.screening import NO_FOCUS, Assignment, Scene, skip
 from counterprobe.grounding.data.shown import Clip, Shown, each_changed, images_of
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.answers import Expected, after_question, reworded
+from counterprobe.grounding.method.answers import Expected, reworded
 from counterprobe.grounding.method.donors import Loaded, donors_of
 from counterprobe.grounding.method.edits import CLEAN, ReplaceImage, Trial, Variant
-from counterprobe.grounding.method.halves import NO_CHOICES, Choices
-from counterprobe.grounding.method.places import Move
-from counterprobe.grounding.method.probe import (
-    NEEDS,
-    Description,
-    Probe,
-    checked_trials,
-    failure,
-    is_users,
-    readouts_of,
-    wish,
-)
+from counterprobe.grounding.method.halves import NO_CHOICES, survey_table
+from counterprobe.grounding.method.mistakes import blaming, checked_trials
+from counterprobe.grounding.method.probe import ReadyProbe, wish
 from counterprobe.grounding.method.probes import require_able
 from counterprobe.grounding.method.readouts import ANSWER, Readout
-from counterprobe.grounding.method.runner import Message, Request, Runner, Signal, Unsupported
-from counterprobe.grounding.method.sample import Ask, Sample
-from counterprobe.grounding.settings import Grounding
-from counterprobe.grounding.worker.ahead import Ahead
+from counterprobe.grounding.method.runner import Reading, Request, Signal, Unsupported
+from counterprobe.grounding.method.sample import Sample
+from counterprobe.grounding.tables import Tables
+from counterprobe.grounding.worker.asker import Ask, Asker
 from counterprobe.inputs.digests import object_digest
-from counterprobe.inputs.user_code import describe_failure
 from counterprobe.runs import Skip
 from counterprobe.stats import random_stream
 
-MOST_GENERATED = {True: 16, False: 4}
-"""Tokens of the clean answer, by whether it is an open one."""
+OPEN_ANSWER_TOKENS, _CLOSED_ANSWER_TOKENS = 16, 4
+"""How much of the clean answer is generated."""
 _MOST_REHEARSED = 6
-
-
-@dataclass(frozen=True)
-class Block:
-    """Scenes that are computed together: one, or those that are one another's donors."""
-
-    scenes: Sequence[Scene]
-    places: Mapping[int, Sequence[Move]] = field(default_factory=dict)
-    """By sample, from `borrowed_places`."""
-    described: Sequence[Sequence[Scene]] = ()
-    """Where the scenes are to be described in one batch: the blocks of donors that they form."""
-    stored: Mapping[int, Sequence[str]] = field(default_factory=dict)
-    """By sample, the probes whose results the folder already has."""
-
-    @property
-    def assignments(self) -> dict[int, Assignment]:
-        return {s.question.sample: s for c in self.scenes if not c.only_lends for s in c.samples}
-
-
-class Asker:
-    """What all the plans of one worker share."""
-
-    def __init__(self, runner: Runner, settings: Grounding, probes: Sequence[Probe]) -> None:
-        self.runner, self.settings = runner, settings
-        self.ahead = Ahead(runner, self.message)
-        self.choices: Mapping[str, Choices] = {}
-        self.probes = {probe.name: (probe, Description.of(probe)) for probe in probes}
-        self.lead_ins: dict[str, str] = {}
-
-    def message(self, shown: Shown, question: Question) -> Message:
-        after, lead_in = after_question(self.settings, question), self.lead_ins.get(question.kind)
-        focus = question.focus if len(question.images) > 1 else None
-        return Message(ReplaceImage(shown), question.text, after, lead_in or "", focus)
 
 
 class Plan:
@@ -91,16 +42,15 @@ class Plan:
     def __init__(
         self,
         asker: Asker,
+        block: Block,
+        loaded: Sequence[Loaded],
         own: Loaded,
         assignment: Assignment,
-        block: Sequence[Loaded],
-        places: Mapping[int, Sequence[Move]],
-        stored: Sequence[str] = (),
     ) -> None:
-        self.stored = stored
-        self.asker, (self.scene, self.shown), self._block = asker, own, block
+        self.asker, (self.scene, self.shown), self._loaded = asker, own, loaded
         self.assignment, self.question = assignment, assignment.question
-        self._moves = places.get(self.question.sample, ())
+        self.stored = block.stored.get(self.question.sample, ())
+        self._moves = block.places.get(self.question.sample, ())
         self.message = asker.message(self.shown, self.question)
         self.trials: dict[str, list[Trial]] = {}
         self.wanted: dict[Variant, dict[Readout, str]] = defaultdict(dict)
@@ -108,17 +58,25 @@ class Plan:
         self.held_against: dict[Variant, Variant] = {}
         """For a variant that is not measured from the clean pass, the one that it is."""
         self.skips: list[Skip] = []
-        self._made: dict[ReplaceImage, ReplaceImage] = {}
-        self._placed: dict[ReplaceImage, ReplaceImage] = {}
+        self._asked_ahead: dict[Ask, None] = {}
+        self._guarded_images: dict[ReplaceImage, ReplaceImage] = {}
+        self._placed_images: dict[ReplaceImage, ReplaceImage] = {}
         self._tested: set[Variant] = set()
         # A record that no probe takes, such as one about an absent object, is only answered.
-        self.served = not assignment.probes
+        self.has_rows = not assignment.probes
         """Whether it gets rows, if only because a probe skipped some part of it."""
         try:
             self._fill()
         except Unusable as fault:
-            self.served = False
-            self.skips.append(skip(self.question, fault))
+            self.has_rows = False
+            self.skip(fault)
+
+    @classmethod
+    def each(cls, asker: Asker, block: Block, loaded: Sequence[Loaded]) -> Iterator[Self]:
+        """One for each sample of these scenes, which are one another's donors."""
+        for scene, shown in loaded:
+            for assignment in () if scene.only_lends else scene.samples:
+                yield cls(asker, block, loaded, (scene, shown), assignment)
 
     @cached_property
     def expected(self) -> Expected:
@@ -127,7 +85,7 @@ class Plan:
 
     @cached_property
     def donors(self) -> list[Loaded]:
-        return donors_of(self.scene, self._block)
+        return donors_of(self.scene, self._loaded)
 
     @property
     def digests(self) -> dict[str, str]:
@@ -135,9 +93,12 @@ class Plan:
         asked = {
             name: [(t.at, t.partner, [*t.baselines], [*map(_content, t.variants)]) for t in trials]
             for name, trials in self.trials.items()
-            if is_users(self.asker.probes[name][0])
+            if self.asker.probes[name].is_users
         }
         return {n: hashlib.sha256(repr(own).encode()).hexdigest()[:16] for n, own in asked.items()}
+
+    def skip(self, fault: Unusable, part: str = "") -> None:
+        self.skips.append(skip(self.question, fault, part))
 
     def requests(self, variant: Variant) -> dict[str, Request]:
         """The variant's `own`. The clean one also brings what is `generated`, and a `reference`."""
@@ -147,27 +108,43 @@ class Plan:
             return {"own": self._request(variant, signals)}
         if "probabilities" in self.asker.runner.abilities.signals:
             signals.add("probabilities")
-        most = MOST_GENERATED[self.expected.kind == "open"]
+        most = OPEN_ANSWER_TOKENS if self.expected.kind == "open" else _CLOSED_ANSWER_TOKENS
         requests = {
             "own": self._request(CLEAN, signals),
             "generated": Request(self.message, self.expected, generate=most),
         }
         if any(readout.watches for readout in readouts):
             ask = Ask("attention", general=True)
-            requests["reference"] = self.asker.ahead.request(self.shown, self.question, ask)
+            requests["reference"] = self.asker.request(self.shown, self.question, ask)
         return requests
 
     def rehearsal(self) -> list[Request]:
-        """The clean request and one for each kind of edit, with all that the probes read."""
+        """The clean request, one for each kind of edit, and what the probes read ahead."""
         kinds = {}
-        for probe, trials in self.trials.items():
+        for name, trials in self.trials.items():
             for trial in (*trials[::-1], trials[len(trials) // 2]):
                 if trial.target.edits and trial.target.edits == trial.target.inner_edits:
-                    kinds[probe, trial.at.get("path")] = trial.target
-        probes = (probe for probe, _ in self.asker.probes.values())
-        signals = {s for probe in probes for r in readouts_of(probe) for s in r.signals}
+                    kinds[name, trial.at.get("path")] = trial.target
+        signals = ANSWER.signals.union(*(probe.signals for probe in self.asker.probes.values()))
         variants = CLEAN, *list(kinds.values())[-_MOST_REHEARSED:]
-        return [self._request(variant, signals | ANSWER.signals) for variant in variants]
+        asks = list(self._asked_ahead)[-_MOST_REHEARSED:]
+        return [
+            *(self._request(variant, signals) for variant in variants),
+            *(self.asker.request(self.shown, self.question, ask) for ask in asks),
+        ]
+
+    def donor_in(self, variant: Variant) -> Scene | None:
+        """The donor whose images the variant shows in their own places, be it only one of them."""
+        if not variant.replacement or callable(shown := variant.replacement.image):
+            return None
+        images = images_of(shown)
+        lenders = [
+            scene
+            for scene, lent in self.donors
+            if len(images) == len(images_of(lent))
+            and any(map(operator.is_, images, images_of(lent)))
+        ]
+        return lenders[0] if len(lenders) == 1 else None
 
     def _request(self, variant: Variant, signals: Set[Signal]) -> Request:
         message, expected = self.message, self.expected
@@ -202,100 +179,64 @@ class Plan:
                 raise Unusable(*NO_FOCUS[not self.scene.count].args)
             return [image if n == focus else own for n, own in enumerate(images_of(self.shown))]
 
-        return self._placed.setdefault(edit, ReplaceImage(made))
+        return self._placed_images.setdefault(edit, ReplaceImage(made))
 
     def _guarded(self, shown: ReplaceImage, variant: Variant) -> ReplaceImage:
         """A failure of a user's function that makes the image is reported as that probe's."""
         name = next(iter(self.wanted[variant].values()))
-        if not (callable(shown.image) and name and is_users(self.asker.probes[name][0])):
+        if not (callable(shown.image) and name and self.asker.probes[name].is_users):
             return shown
 
-        def made() -> Any:
-            try:
+        def made() -> Shown:
+            with blaming(name, self.question, passing=(Unusable, InputError, MemoryError)):
                 return shown.pixels()
-            except (Unusable, InputError, MemoryError):
-                raise
-            # The user's code can fail in any way.
-            except Exception as error:
-                raise self.failure(name, f"raised {describe_failure(error)}") from error
 
-        return self._made.setdefault(shown, ReplaceImage(made))
-
-    def donor_in(self, variant: Variant) -> Scene | None:
-        """The donor whose images the variant shows in their own places, be it only one of them."""
-        if not variant.replacement or callable(shown := variant.replacement.image):
-            return None
-        images = images_of(shown)
-        found = [
-            scene
-            for scene, lent in self.donors
-            if len(images) == len(own := images_of(lent)) and any(map(operator.is_, images, own))
-        ]
-        return found[0] if len(found) == 1 else None
-
-    def failure(self, probe: str, problem: str) -> InputError:
-        return failure(probe, self.question.sample, self.question.place, problem)
+        return self._guarded_images.setdefault(shown, ReplaceImage(made))
 
     def _fill(self) -> None:
-        if sum(map(len, self.question.answers)) > LONGEST_QUESTION:
-            detail = f"The answer is past the limit of {LONGEST_QUESTION:,} characters."
-            raise Unusable("answer_too_long", detail)
         # What cannot be asked at all is one skip, and not one for each probe.
         self.asker.runner.answer_tokens(self.message, self.expected)
         self.wanted[CLEAN][ANSWER] = ""
-        if self.question.kind == "description":
-            self._add_repairs()
-            return
-        for name in (name for name in self.asker.probes if name in self.assignment.probes):
+        is_long = self.question.kind == "description"
+        self.has_rows |= is_long
+        for name, probe in self.asker.probes.items():
             # A preview shows every probe's trials.
-            if name in self.stored and not self.assignment.preview:
-                continue
+            is_done = name in self.stored and not self.assignment.preview
             try:
-                self._add(*self.asker.probes[name])
+                if is_long:
+                    self._add_while_writing(probe)
+                elif name in self.assignment.probes and not is_done:
+                    self._add(probe)
             except Unusable as fault:
-                self.skips.append(skip(self.question, fault, name))
+                self.skip(fault, name)
 
-    def _add_repairs(self) -> None:
-        """Those that can act on a description, if there are annotations to judge them by."""
-        self.served = True
-        for name, (probe, described) in self.asker.probes.items():
-            if self.question.origin.classes and hasattr(probe, "while_writing"):
-                try:
-                    variant = probe.while_writing(self._sample(probe, described))
-                    self.trials[name] = [Trial(variant, [CLEAN])]
-                except Unusable as fault:
-                    self.skips.append(skip(self.question, fault, name))
+    def _add_while_writing(self, probe: ReadyProbe) -> None:
+        """A repair that can act on a description, if there are annotations to judge it by."""
+        if self.question.origin.classes and hasattr(probe.code, "while_writing"):
+            variant = probe.code.while_writing(self._sample(probe))
+            self.trials[probe.name] = [Trial(variant, [CLEAN])]
 
-    def _add(self, probe: Probe, described: Description) -> None:
-        name, question, readouts = probe.name, self.question, readouts_of(probe)
-        if "donors" in described.needs and not self.donors:
+    def _add(self, probe: ReadyProbe) -> None:
+        name, question, abilities = probe.name, self.question, self.asker.runner.abilities
+        if "donors" in probe.needs and not self.donors:
             raise Unusable("no_donor", "No other image of its block can be used.")
-        if "answer" in described.takes and not self.expected.answer:
+        if "answer" in probe.takes and not self.expected.answer:
             raise Unusable("missing_field", "The record has no expected answer.")
-        sample = self._sample(probe, described)
+        sample = self._sample(probe)
         identity = self.scene.digest, question.text, question.label.lower()
-        rng = random_stream(self.asker.settings.seed, described.stream or name, *identity)
+        rng = random_stream(self.asker.settings.seed, probe.stream or name, *identity)
         try:
-            trials = checked_trials(probe, sample, rng, question.place)
+            trials = checked_trials(probe, sample, question, rng)
         except Unsupported:
-            require_able(self.asker.runner.abilities, probe, ["tokens or layers"])
+            require_able(abilities, probe, ["tokens or layers"])
             raise
-        for part, fault in dict(sample.skipped).items():
-            self.skips.append(skip(question, fault, f"{name} {part}".strip()))
-        self.served = True
+        for part, fault in sample.skipped.items():
+            self.skip(fault, f"{name} {part}".strip())
+        self.has_rows = True
         if not trials:
             return
-        if sum(not t.at for t in trials) > 1 and (curves := [r for r in readouts if r.has_curve]):
-            problem = f"reads {curves[0].name} in several trials with no labels."
-            raise self.failure(name, f"{problem} Give each its `at`.")
         variants = [variant for trial in trials for variant in trial.variants]
-        edits = {type(edit).__name__ for variant in variants for edit in variant.inner_edits}
-        require_able(self.asker.runner.abilities, probe, edits)
-        for edit in {variant.rewording for variant in variants if variant.rewording}:
-            try:
-                reworded(question, edit)
-            except ValueError as error:
-                raise self.failure(name, f"has a ReplaceText that does not fit: {error}.") from None
+        require_able(abilities, probe, {type(e).__name__ for v in variants for e in v.inner_edits})
         unmasked = []
         for place in (place for trial in trials for place in trial.places or ()):
             if place.rewording:
@@ -305,24 +246,43 @@ class Plan:
         tested = (v for t in trials for v in (t.target, *t.controls) if v != CLEAN)
         self._tested |= {v for v in tested if len(v.edits) > 1 or not self.donor_in(v)}
         for variant in [CLEAN] if name in self.stored else [CLEAN, *unmasked, *variants]:
-            self.wanted[variant] |= dict.fromkeys(readouts, name)
+            self.wanted[variant] |= dict.fromkeys(probe.measures, name)
 
-    def _sample(self, probe: Probe, described: Description) -> Sample:
+    def _sample(self, probe: ReadyProbe) -> Sample:
         return Sample(
             # A user's probe may paint on its image, which every other pass shares.
-            each_changed(self.shown, Image.Image.copy) if is_users(probe) else self.shown,
-            [image for _, image in self.donors] if "donors" in described.needs else [],
-            {want for want in described.wants if wish(probe.name, want) in self.assignment.probes},
-            self.question,
-            self.scene,
-            self._moves,
-            self.message,
-            self.asker.runner,
-            self.asker.settings,
-            any("boxes" in NEEDS[need] for need in (*described.needs, *described.wants)),
-            partial(self.asker.ahead.read, (self.scene, self.shown), self.question),
-            self.asker.choices.get(probe.name, NO_CHOICES).for_cluster(self.scene.cluster),
+            shown=each_changed(self.shown, Image.Image.copy) if probe.is_users else self.shown,
+            donors=[image for _, image in self.donors] if "donors" in probe.needs else [],
+            has={want for want in probe.wants if wish(probe.name, want) in self.assignment.probes},
+            _question=self.question,
+            _scene=self.scene,
+            _moves=self._moves,
+            _message=self.message,
+            _runner=self.asker.runner,
+            _settings=self.asker.settings,
+            _declares_boxes=probe.uses_boxes,
+            _read=self._read_ahead,
+            _chosen=self.asker.choices.get(probe.name, NO_CHOICES).for_cluster(self.scene.cluster),
         )
+
+    def _read_ahead(self, signal: Signal, **how: Any) -> Reading:
+        ask = Ask(signal, **how)
+        reading = self.asker.read_ahead((self.scene, self.shown), self.question, ask)
+        self._asked_ahead[ask] = None
+        return reading
+
+
+class Survey(Plan):
+    """Asks each probe for its survey, in place of its trials."""
+
+    @cached_property
+    def tables(self) -> Tables:
+        return {}
+
+    def _add(self, probe: ReadyProbe) -> None:
+        with blaming(probe.name, self.question, "has a survey that raised"):
+            if probe.surveys and (values := probe.code.survey(self._sample(probe))):
+                self.tables[probe.name] = survey_table(self.scene.cluster, values)
 
 
 def _content(value: Any) -> Any:

@@ -1,12 +1,12 @@
 """The built-in probes, each in one file, and how a setting names a probe."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from counterprobe.errors import InputError
-from counterprobe.grounding.method.probe import Description, Probe, readouts_of
+from counterprobe.grounding.method.probe import Description, ReadyProbe
 from counterprobe.grounding.method.probes.attention import Attention
 from counterprobe.grounding.method.probes.crossed import Crossed
 from counterprobe.grounding.method.probes.fastv import FastV
@@ -30,7 +30,7 @@ _DIAGNOSES = ImageAudit, Order, Words, Regions, Attention, Pixels, Crossed, Flow
 BUILT_IN: dict[str, Any] = {probe.name: probe for probe in (*_DIAGNOSES, VgRefine, Vcd, FastV)}
 
 
-def chosen_probes(settings: Grounding, abilities: Abilities) -> list[Probe]:
+def chosen_probes(settings: Grounding, abilities: Abilities) -> list[ReadyProbe]:
     """The probes that the settings name, each made with the settings that it has a field for."""
     # A model that can mask no token can still be shown a painted picture.
     given: dict[str, Any] = {} if abilities.edits else {"mask": "paint"}
@@ -39,39 +39,37 @@ def chosen_probes(settings: Grounding, abilities: Abilities) -> list[Probe]:
     if settings.heads_from:
         # The heads say what the run is, wherever that folder lies.
         given["heads_from"] = _ranked_heads(settings.heads_from)
-    probes, taken = [], set()
-    for probe in settings.probes:
-        found: Any = BUILT_IN.get(probe, probe) if isinstance(probe, str) else probe
-        if reference := split_reference(found, "the probe"):
-            found = load_name(*reference, "probe")
-        if not hasattr(found, "trials") or isinstance(found, type):
-            own = given.keys() & _fields(found)
-            taken |= own
-            found = _made(found, {name: given[name] for name in own})
-        probes.append(found)
+    probes, taken = [], set[str]()
+    for named in settings.probes:
+        probe: Any = BUILT_IN.get(named, named) if isinstance(named, str) else named
+        if reference := split_reference(probe, "the probe"):
+            probe = load_name(*reference, "probe")
+        if not hasattr(probe, "trials") or isinstance(probe, type):
+            its_settings = {name: given[name] for name in given.keys() & _fields(probe)}
+            taken |= its_settings.keys()
+            probe = _made(probe, its_settings)
+        probes.append(ReadyProbe.of(probe))
     for name in sorted(given.keys() & set(FOR_PROBES) - taken):
         flag = declared(Grounding)[name][1].flag or f"--{name.replace('_', '-')}"
         takers = " or ".join(key for key, probe in BUILT_IN.items() if name in _fields(probe))
         raise InputError(f"{flag} has no effect on these probes. Add --probe {takers}.")
-    _require_distinct([Description.of(probe) for probe in probes])
+    _require_distinct(probes)
     for probe in probes:
-        require_able(abilities, probe, Description.of(probe).edits)
+        require_able(abilities, probe, probe.edits)
+    _require_effect(settings, probes)
     return probes
 
 
-def require_able(abilities: Abilities, probe: Probe, edits: Iterable[str]) -> None:
-    if lacking := _lacking(abilities, probe, edits):
+def require_able(abilities: Abilities, probe: ReadyProbe, edits: Iterable[str]) -> None:
+    if lacking := abilities.lacks(edits, probe.signals):
         painting = (Crossed("paint") if make is Crossed else make() for make in BUILT_IN.values())
-        able = [p.name for p in painting if not _lacking(abilities, p, Description.of(p).edits)]
+        others = map(ReadyProbe.of, painting)
+        able = [other.name for other in others if not abilities.lacks(other.edits, other.signals)]
         raise Unsupported(
             f"The {probe.name} probe needs the model's inside ({', '.join(lacking)}), which "
             f"{abilities.name} does not offer. These work: {', '.join(able)}, and any probe of "
             "your own that changes only the image or the text."
         )
-
-
-def _lacking(abilities: Abilities, probe: Probe, edits: Iterable[str]) -> list[str]:
-    return abilities.lacks(edits, (s for readout in readouts_of(probe) for s in readout.signals))
 
 
 def stored_probes(run: StoredRun) -> list[Description]:
@@ -108,7 +106,17 @@ def _made(maker: Any, settings: dict[str, Any]) -> Any:
         raise InputError(f"The probe {name} cannot be made: {describe_failure(error)}") from error
 
 
-def _require_distinct(probes: list[Description]) -> None:
+def _require_effect(settings: Grounding, probes: Sequence[ReadyProbe]) -> None:
+    if settings.paint and not any("pixels" in probe.needs or probe.is_users for probe in probes):
+        raise InputError("--paint has no effect here. Add --probe pixels, or --mask paint.")
+    if settings.per_head and not any(probe.watches for probe in probes):
+        raise InputError("--per-head scores attention heads. Add --probe attention.")
+    asks_for_donors = settings.donors_by is not None or settings.donors != Grounding.donors
+    if asks_for_donors and not any("donors" in probe.needs for probe in probes):
+        raise InputError("--donors and --donors-by have no effect here. Add --probe image.")
+
+
+def _require_distinct(probes: Sequence[Description]) -> None:
     seen: set[str] = set()
     for probe in probes:
         findings = (probe.finding(r, path) for r in probe.readouts for path in (None, *probe.paths))

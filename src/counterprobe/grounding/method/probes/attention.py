@@ -5,11 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterprobe.grounding import (
-    Sample,
-    Trial,
-    Variant,
-)
+from counterprobe.grounding import Sample, Trial, Variant
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,7 @@ from typing import ClassVar
 import numpy as np
 
 from counterprobe import InputError
-from counterprobe.grounding import (
-    Knockout,
-    Patch,
-    Sample,
-    Trial,
-    Variant,
-    grey,
-)
+from counterprobe.grounding import Knockout, Patch, Sample, Trial, Variant, grey
 
 _NEEDED = {"object>text": "boxes", "label>answer": "label"}
 

@@ -35,6 +35,7 @@ class Heads:
 
     name, version = "heads", 1
     needs, wants, readouts, edits = ("answer",), ("boxes",), ("answer",), (Knockout,)
+    works_without_boxes = True
     target, control = "blocking the chosen heads", "blocking random heads of the same layers"
     title = "Which attention heads read the image?"
     method = (

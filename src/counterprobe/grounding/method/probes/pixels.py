@@ -5,11 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterprobe.grounding import (
-    Sample,
-    Trial,
-    painted,
-)
+from counterprobe.grounding import Sample, Trial, painted
 
 _PAINTS = {"grey": "grey", "mean": "the image's mean colour", "blur": "a strong blur of the image"}
 

@@ -5,13 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from counterprobe.grounding import (
-    Ablate,
-    Knockout,
-    Sample,
-    Trial,
-    masked,
-)
+from counterprobe.grounding import Ablate, Knockout, Sample, Trial, masked
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class VgRefine:
 
     name, version, repair = "vgrefine", 1, True
     readouts, edits, chooses_by_result = ("answer",), (Knockout,), False
+    works_without_boxes = True
     target, control = "VGRefine's choice of cells", "the same mask shifted"
     title = "Attention refinement (VGRefine)"
 
@@ -40,7 +41,7 @@ class VgRefine:
 
     @property
     def method(self) -> str:
-        where = "in an earlier run" if self.heads_from else "on the other half of the images"
+        where = "in an earlier run" if self.heads_from else "on other images than those tested"
         return (
             "VGRefine (Liu et al., arXiv 2603.14323) divides each head's attention from the last "
             "token by its layer's mean under a request to describe the image, and averages the "
