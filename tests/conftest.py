@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,13 @@ from tests.report.chromium import open_browser
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Each run collects garbage, and would go through every object of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
