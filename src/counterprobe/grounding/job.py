@@ -24,6 +24,7 @@ from counterprobe.grounding.method.runner import Model
 from counterprobe.grounding.model.local import LocalModel
 from counterprobe.grounding.settings import Grounding
 from counterprobe.inputs.digests import object_digest
+from counterprobe.options import named_columns
 from counterprobe.runs import Job, StoredRun
 
 # Past any benchmark's own numbers.
@@ -132,7 +133,7 @@ def read_as(settings: Grounding, *, described: bool, may_lack_questions: bool = 
     return read_benchmark(
         settings.questions,
         layout=settings.layout,
-        columns=dict(settings.columns),  # type: ignore[arg-type]
+        columns=named_columns(settings.columns),
         images=settings.images,
         boxes=settings.boxes,
         shapes=settings.shapes,

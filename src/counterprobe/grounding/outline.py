@@ -46,7 +46,8 @@ def dry_run(study: Grounding) -> str:
     asker = Asker(model, study, [probe for probe in probes if probe.name not in uncounted], {})
     passes, prompt, skips = set(), "", list(prepared.skips)
     planned = blocks[:: -(-len(blocks) // _BLOCKS_PLANNED) or 1]
-    for plan in (plan for block in planned for plan in _plans(asker, block)):
+    loaded = ((block, [(scene, scene.image()) for scene in block.scenes]) for block in planned)
+    for plan in (plan for block, images in loaded for plan in Plan.each(asker, block, images)):
         uncounted |= {skip.part for skip in plan.skips if skip.reason == _UNKNOWN.reason}
         skips += [s for s in plan.skips if s.part not in uncounted and len(planned) == len(blocks)]
         prompt = prompt or model.prompt_text(plan.message)
@@ -76,12 +77,11 @@ def dry_run(study: Grounding) -> str:
     elif sizes:
         donors = study.donors if any("donors" in p.needs for p in asker.probes.values()) else 0
         apart, together = (100 * half for half in half_widths([*sizes.values()], donors))
-        lines.append(
-            f"Expect a 95 % interval of about ±{apart:.1f} points for "
-            + ("image_accuracy" if donors else "an accuracy")
-            + f", or up to ±{together:.1f} if an image's questions are right or wrong together."
-            * (together > 1.05 * apart)
-        )
+        measure = "image_accuracy" if donors else "an accuracy"
+        lines.append(f"Expect a 95 % interval of about ±{apart:.1f} points for {measure}")
+        if together > 1.05 * apart:
+            alike = "an image's questions are right or wrong together"
+            lines[-1] += f", or up to ±{together:.1f} if {alike}"
     return public("\n\n".join(line.strip(" ") for line in lines).rstrip(".") + ".")
 
 
@@ -89,7 +89,8 @@ def _cost(count: int, unit: str, uncounted: Sequence[str]) -> str:
     known = f"About {count:,} {unit}, and a few for self-checks."
     if not uncounted:
         return known
-    return f"{known * bool(count)} The {unit} of {listed(uncounted)} cannot be counted ahead."
+    unknown = f"The {unit} of {listed(uncounted)} cannot be counted ahead."
+    return f"{known} {unknown}" if count else unknown
 
 
 def half_widths(sizes: Sequence[int], donors: int) -> tuple[float, float]:
@@ -97,18 +98,14 @@ def half_widths(sizes: Sequence[int], donors: int) -> tuple[float, float]:
 
     The model is taken to be right half of the time, which gives the widest interval.
     """
-    reach = float(stdtrit(len(sizes) - 1, 0.975)) * math.sqrt(1 + (donors and 1 / donors)) / 2
+    spread = math.sqrt(1 + 1 / donors) / 2 if donors else 1 / 2
+    reach = float(stdtrit(len(sizes) - 1, 0.975)) * spread
     return reach / math.sqrt(sum(sizes)), reach * math.hypot(*sizes) / sum(sizes)
 
 
 def _by_cluster(blocks: Sequence[Block]) -> Counter[str]:
-    return Counter(
-        c.cluster for b in blocks for c in b.scenes if not c.only_lends for _ in c.samples
-    )
-
-
-def _plans(asker: Asker, block: Block) -> Iterator[Plan]:
-    return Plan.each(asker, block, [(scene, scene.image()) for scene in block.scenes])
+    scenes = (scene for block in blocks for scene in block.scenes if not scene.only_lends)
+    return Counter(scene.cluster for scene in scenes for _ in scene.samples)
 
 
 def _passes(plan: Plan, *, is_served: bool) -> Iterator[Hashable]:

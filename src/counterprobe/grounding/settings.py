@@ -20,6 +20,7 @@ from counterprobe.options import (
     Settings,
     Study,
     between_commas,
+    named_columns,
 )
 
 if TYPE_CHECKING:
@@ -421,13 +422,7 @@ class Grounding(ModelSettings, Study):
             if not (shares and all(0 < share < 1 for share in shares)):
                 raise InputError("--keep is a share between 0 and 1, such as 0.25 or 25%.")
             object.__setattr__(self, "keep", tuple(shares))
-        if not isinstance(self.columns, Mapping):
-            if wrong := [pair for pair in self.columns if not all(pair.partition("="))]:
-                raise InputError(f"--column takes FIELD=NAME, as in answer=gt, not {wrong[0]!r}.")
-            pairs = (pair.split("=", 1) for pair in self.columns)
-            object.__setattr__(
-                self, "columns", {field.strip(): name for field, name in pairs} or ()
-            )
+        object.__setattr__(self, "columns", named_columns(self.columns) or ())
         if len(self.instruction or "") + len(self.answer_prefix or "") > LONGEST_INSTRUCTION:
             raise InputError(
                 f"The instruction is past the limit of {LONGEST_INSTRUCTION:,} characters. "

@@ -11,6 +11,7 @@ ATTENTION_SCORES = ("ratio", "kl", "js", "control_ratio", "control_kl", "control
 WINDOW = ("first_layer", "last_layer")
 
 Tables = dict[str, pa.Table]
+Row = dict[str, Any]
 
 ANSWER_SCORES = pa.schema(
     {

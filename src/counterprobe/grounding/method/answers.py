@@ -81,7 +81,7 @@ class Expected:
         ours, others = self.spellings
         if self.kind == "yes_no":
             return [(ours if n < right else others)[0].lower() for n in range(candidates)]
-        return [*ours, *others][: candidates * (self.kind == "choice")]
+        return [*ours, *others][:candidates] if self.kind == "choice" else []
 
     def judge(self, text: str) -> bool | None:
         """Whether a written answer is right. `None` if it is none of those that can be given."""

@@ -1,6 +1,8 @@
 """The numbers that the probes report, as plain functions over arrays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,21 @@ def cosine_distance(first: ArrayLike, second: ArrayLike) -> Floats:
     first, second = _paired(first=first, second=second)
     # Half the squared chord is the same number, but loses no digits near 0 and is never negative.
     return ((_unit(first) - _unit(second)) ** 2).sum(axis=-1) / 2
+
+
+def between_disjoint(masks: Sequence[Sequence[int]], states: NDArray[Any]) -> Floats:
+    """By layer, the mean distance between the states of masks that share no token."""
+    sets = [set(tokens) for tokens in masks]
+    pairs = [(a, b) for a, b in combinations(range(len(sets)), 2) if sets[a].isdisjoint(sets[b])]
+    if not pairs:
+        return np.full(states.shape[1], np.nan)
+    by_layer = _unit(states.astype(float).swapaxes(0, 1))
+    # One product per layer instead of a difference per pair. Centring keeps the small digits.
+    by_layer -= by_layer.mean(axis=1, keepdims=True)
+    products = by_layer @ by_layer.swapaxes(1, 2)
+    a, b = np.transpose(pairs)
+    halved_chords = (products[:, a, a] + products[:, b, b]) / 2 - products[:, a, b]
+    return np.maximum(halved_chords, 0).mean(axis=1)
 
 
 def at_floor(target: NDArray[Any], controls: NDArray[Any], noise: ArrayLike) -> Bools:

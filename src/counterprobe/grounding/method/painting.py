@@ -7,9 +7,11 @@ import numpy as np
 from PIL import Image, ImageFilter, ImageStat
 
 from counterprobe.arrays import Bools
+from counterprobe.grounding.data.boxes import Box
+from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.edits import GREY, ReplaceImage, Variant
 from counterprobe.grounding.method.places import Move
-from counterprobe.grounding.method.regions import Grid, shifts
+from counterprobe.grounding.method.regions import CROPPED_OUT, Grid, draw, shifts
 
 # Controls are looked for in steps of this fraction of the image's longer side.
 _STEPS = 160
@@ -40,6 +42,27 @@ def _paint(image: Image.Image, area: Area, paint: str) -> Image.Image:
         colour = tuple(map(round, ImageStat.Stat(image).mean)) if paint == "mean" else GREY
         layer = Image.new("RGB", image.size, colour)
     return Image.composite(layer, image, area.pixels())
+
+
+def matched_areas(
+    shape: Bools, others: Bools, view: Box, cap: int, rng: np.random.Generator, avoid_others: bool
+) -> tuple[Area, list[Area]]:
+    """The shape, and up to `cap` shifts of it inside the model's `view`."""
+    # Paint where a crop removes it hides nothing, so a control there would flatter the target.
+    seen = np.zeros_like(shape)
+    left, top, right, bottom = (max(round(edge), 0) for edge in view)
+    seen[top:bottom, left:right] = True
+    if not (shape & seen).any():
+        raise Unusable(*CROPPED_OUT)
+    taken = shape | others if avoid_others else shape
+    if not (moves := draw(free_moves(shape & seen, taken, seen, others), cap, rng)):
+        raise Unusable(
+            "no_control",
+            f"The object covers {shape.mean():.0%} of the image, and its shape fits nowhere else "
+            "without overlap.",
+        )
+    visible = Image.fromarray(shape & seen)
+    return Area(Image.fromarray(shape)), [Area(visible, move) for move in moves]
 
 
 def free_moves(shape: Bools, taken: Bools, seen: Bools, others: Bools) -> list[Move]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from counterprobe.errors import InputError
 from counterprobe.grounding.method.edits import Trial
-from counterprobe.grounding.method.readouts import READOUTS, OwnFunction, Readout, readout_of
+from counterprobe.grounding.method.readout import OwnFunction, Readout
+from counterprobe.grounding.method.readouts import READOUTS, readout_of
 from counterprobe.grounding.method.runner import Signal
 from counterprobe.grounding.method.sample import Sample
 from counterprobe.grounding.tables import RESERVED_NAMES

@@ -1,155 +1,34 @@
-"""What is measured on each variant, and the table rows that one sample's measurements make."""
+"""The built-in readouts: the answer, the state and attention."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence, Set
-from dataclasses import asdict, dataclass, field, replace
-from itertools import combinations
-from typing import Any, ClassVar, Literal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import log_softmax
 
-from counterprobe.arrays import Floats, as_floats
-from counterprobe.grounding.data.question import Question
-from counterprobe.grounding.method.answers import Expected, reworded
-from counterprobe.grounding.method.edits import CLEAN, Bias, Selection, Trial, Variant
-from counterprobe.grounding.method.letters import by_letter
+from counterprobe.arrays import Floats
+from counterprobe.grounding.method.edits import CLEAN, Selection, Trial, Variant
+from counterprobe.grounding.method.judging import judged
 from counterprobe.grounding.method.measures import (
     attention_scores,
+    between_disjoint,
     cosine_distance,
     relative_attention,
 )
-from counterprobe.grounding.method.runner import Layout, Reading, Signal
-from counterprobe.grounding.method.trial_rows import Row, extent, labelled, roles
+from counterprobe.grounding.method.readout import Kept, OwnFunction, by_layer, labelled, roles
+from counterprobe.grounding.method.readout import Readout as Readout
+from counterprobe.grounding.method.runner import Layout, Reading
 from counterprobe.grounding.tables import (
     ANSWER_SCORES,
     ATTENTION_SCORES,
     CHOICE_SCORES,
     DISTANCES,
-    READOUT_SCORES,
+    Row,
     Tables,
     rows,
 )
-
-_LONGEST_UNMATCHED = 500
-
-OwnFunction = Callable[[Any, Any], Any]
-"""Of the last token's logits and its states by layer."""
-
-
-@dataclass
-class Kept:
-    """What the readouts keep of one sample's readings, of which there may be thousands."""
-
-    question: Question
-    layout: Layout | None
-    attention_layers: Sequence[int]
-    per_head: bool
-    curves: Set[Variant]
-    """The variants of trials with no labels, whose layers get tables of their own."""
-    values: dict["Readout", dict[Variant, Any]] = field(default_factory=lambda: defaultdict(dict))
-    reference: Floats | None = None
-    """The attention under a request to describe the image, as layers × heads × cells."""
-
-    def on_cells(self, reading: Reading) -> Floats:
-        attention = reading.attention.astype(float)
-        return self.layout.by_cell(attention) if self.layout and self.layout.grid else attention
-
-
-@dataclass(frozen=True)
-class Readout:
-    """A measure of each variant. This one is a user's function; the built-in ones extend it."""
-
-    name: str
-    function: OwnFunction | None = field(default=None, hash=False)
-
-    signals: ClassVar[frozenset[Signal]] = frozenset({"logits", "states"})
-    watches: ClassVar[bool] = False
-    """Whether it measures the image tokens that each variant names, against a reference prompt."""
-    has_curve: ClassVar[bool] = False
-    """Whether a trial with no labels goes to tables of its own, as a curve over the layers."""
-    scale: ClassVar[Literal["linear", "log"]] = "linear"
-    unit: ClassVar[str] = ""
-    margin: ClassVar[float | None] = None
-    """An effect within this is negligible. On the log scale, 0.1 is a factor of 1.1."""
-    table: ClassVar[str] = "readout_scores"
-    schema: ClassVar[pa.Schema] = READOUT_SCORES
-    largest: ClassVar[float] = 1.0
-    """With a margin, the effect that a rare image is taken to reach. For a ratio, its log."""
-    rounds: ClassVar[bool] = False
-    """Whether it has a noise floor that depends on the model's precision."""
-    effects_table: ClassVar[str] = "readout_effects"
-    curve_tables: ClassVar[tuple[str, ...]] = ()
-    """The targets' and the controls'. `{probe}` stands for the probe's name."""
-    measures: ClassVar[tuple[str, ...]] = ()
-    """The columns of the first. The target's own value leads."""
-    control_measure: ClassVar[str] = ""
-    claim: ClassVar[str] = "{target} lowers {name} {how} than {control}"
-    unedited_claim: ClassVar[str] = "{target} raises {name} {how} than {control}"
-    """A finding's words, for a target with and without an edit. `how` is such as `more`."""
-    subject: ClassVar[str] = ""
-    """What an effect is on, in place of the name."""
-    aspect: ClassVar[str] = "{name}"
-    """What a finding's heading adds to its probe's."""
-    method: ClassVar[str] = ""
-    caveat: ClassVar[str] = ""
-
-    def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Any:
-        """What its rows will need of this reading."""
-        assert self.function is not None
-        values = as_floats(self.function(reading.logits.copy(), reading.states.copy()), self.name)
-        if values.shape not in ((), (len(reading.states),)) or not np.isfinite(values).all():
-            raise ValueError("it must give a finite number, or one per layer")
-        return values
-
-    def measure(self, kept: Kept, variant: Variant) -> list[Row]:
-        """The variant's `score`, once or for each `layer`."""
-        values = kept.values[self][variant]
-        return _by_layer(values) if values.ndim else [{"score": float(values)}]
-
-    def curve(self, kept: Kept, probe: str, trial: Trial) -> Tables:
-        raise NotImplementedError
-
-    def tables(
-        self, kept: Kept, probe: str, trials: Sequence[Trial], notes: Callable[[Variant], Row]
-    ) -> Iterator[Tables]:
-        """One sample's rows. `notes` adds to those of a variant, such as its donor."""
-        scores, places = self._first_rows(kept), []
-        for labels, trial in labelled(trials):
-            if self.has_curve and not trial.at:
-                yield self.curve(kept, probe, trial)
-            else:
-                for which, variant in roles(trial.target, trial.controls, trial.baselines):
-                    own = labels | which | notes(variant)
-                    scores += [own | row for row in self.measure(kept, variant)]
-            if trial.places is not None:
-                for which, variant in roles(trial.target, trial.places, {}):
-                    measured = self.measure(kept, variant)
-                    if which["draw"] is not None:
-                        measured = self._at_place(kept, variant, measured)
-                    places += [labels | which | row for row in measured]
-        whose = {"sample": kept.question.sample, "probe": probe, "readout": self.name}
-        for name, found, schema in (
-            (self.table, scores, self.schema),
-            ("place_scores", places, READOUT_SCORES),
-        ):
-            if found:
-                yield {name: pa.Table.from_pylist([row | whose for row in found], schema)}
-
-    def _first_rows(self, kept: Kept) -> list[Row]:
-        return []
-
-    def _at_place(self, kept: Kept, place: Variant, own: list[Row]) -> list[Row]:
-        """Only what the edit does counts, and not what the moving of words did before it."""
-        if self.scale == "log" or not place.rewording or own[0]["score"] is None:
-            return own
-        before, clean = (self.measure(kept, v) for v in (Variant(place.rewording), CLEAN))
-        return [
-            {"layer": a.get("layer"), "score": a["score"] - b["score"] + c["score"]}
-            for a, b, c in zip(own, before, clean, strict=True)
-        ]
 
 
 class Answer(Readout):
@@ -170,27 +49,7 @@ class Answer(Readout):
     table, schema = "answer_scores", ANSWER_SCORES
 
     def keep(self, kept: Kept, variant: Variant, reading: Reading, clean: Reading) -> Row:
-        edit = variant.rewording
-        expected = Expected.of(reworded(kept.question, edit) if edit else kept.question)
-        names = expected.named(len(reading.log_p), reading.right)
-        for bias in (dict(edit.nats) for edit in variant.edits if isinstance(edit, Bias) and names):
-            reading = replace(reading, log_p=reading.log_p + [bias.get(a, 0) for a in names])
-        letters = by_letter(expected, reading, kept.question.choices) if expected.answer else []
-        return self._judged(expected, reading, clean) | {"letters": letters}
-
-    def _judged(self, expected: Expected, reading: Reading, clean: Reading) -> Row:
-        score = None
-        if len(reading.log_p):
-            score, correct = expected.score(reading.log_p, reading.likeliest, reading.right)
-            if not reading.only_bounds:
-                return {"score": score, "correct": correct}
-        if reading.logits is not None and not expected.answer:
-            own = clean.logits.argmax()
-            score = float(log_softmax(reading.logits.astype(float))[own])
-            return {"score": score, "correct": bool(reading.logits.argmax() == own)}
-        right = expected.judge(reading.text) if expected.answer else reading.text == clean.text
-        unmatched = reading.text[-_LONGEST_UNMATCHED:] if right is None else None
-        return {"score": score, "correct": bool(right), "unmatched": unmatched}
+        return judged(kept.question, variant, reading, clean)
 
     def measure(self, kept: Kept, variant: Variant) -> list[Row]:
         return [kept.values[self][variant]]
@@ -249,7 +108,7 @@ class State(Readout):
         return cosine_distance(clean.states, reading.states), whole
 
     def measure(self, kept: Kept, variant: Variant) -> list[Row]:
-        return _by_layer(kept.values[self][variant][0])
+        return by_layer(kept.values[self][variant][0])
 
     def curve(self, kept: Kept, probe: str, trial: Trial) -> Tables:
         question, (to_target, target) = kept.question, kept.values[self][trial.target]
@@ -270,8 +129,8 @@ class State(Readout):
                 clean_vs_target=to_target,
                 clean_vs_control=from_clean.mean(axis=0),
                 target_vs_control=from_target.mean(axis=0),
-                control_vs_control=_between_controls(chosen, controls),
-                **extent(trial),
+                control_vs_control=between_disjoint(chosen, controls),
+                **_extent(trial),
             ),
             "controls": rows(
                 question.sample,
@@ -306,7 +165,7 @@ class Attention(Readout):
         return kept.on_cells(reading)
 
     def measure(self, kept: Kept, variant: Variant) -> list[Row]:
-        return _by_layer(self._scores(kept, variant)["ratio"], kept.attention_layers)
+        return by_layer(self._scores(kept, variant)["ratio"], kept.attention_layers)
 
     def curve(self, kept: Kept, probe: str, trial: Trial) -> Tables:
         summary, controls = self._summary(kept, trial, per_head=False)
@@ -315,7 +174,7 @@ class Attention(Readout):
         each = {"control": np.arange(count)[:, None], "layer": layer, **controls}
         tables = {
             probe: rows(
-                question.sample, layer.shape, **names, controls=count, **summary, **extent(trial)
+                question.sample, layer.shape, **names, controls=count, **summary, **_extent(trial)
             ),
             f"{probe}_controls": rows(question.sample, (count, len(layer)), **each),
         }
@@ -376,24 +235,8 @@ def readout_of(given: str | OwnFunction) -> Readout:
     return Readout(f"own_{name}" if name in READOUTS else name, given)
 
 
-def _by_layer(values: Floats, layers: Sequence[int] = ()) -> list[Row]:
-    numbered = zip(layers or range(1, len(values) + 1), values.tolist(), strict=True)
-    return [{"layer": layer, "score": value} for layer, value in numbered]
-
-
-def _between_controls(chosen: Sequence[Selection], states: Any) -> Floats:
-    sets = [set(tokens) for tokens in chosen]
-    pairs = [(a, b) for a, b in combinations(range(len(sets)), 2) if sets[a].isdisjoint(sets[b])]
-    if not pairs:
-        return np.full(states.shape[1], np.nan)
-    by_layer = states.astype(float).swapaxes(0, 1)
-    by_layer /= np.linalg.norm(by_layer, axis=-1, keepdims=True)
-    # One product per layer instead of a difference per pair. Centring keeps the small digits.
-    by_layer -= by_layer.mean(axis=1, keepdims=True)
-    products = by_layer @ by_layer.swapaxes(1, 2)
-    a, b = np.transpose(pairs)
-    halved_chords = (products[:, a, a] + products[:, b, b]) / 2 - products[:, a, b]
-    return np.maximum(halved_chords, 0).mean(axis=1)
+def _extent(trial: Trial) -> Row:
+    return {"tokens": len(trial.target.selection), "shifted": trial.target.selection.shifted}
 
 
 def cells_of(tokens: Selection, layout: Layout) -> Sequence[int]:

@@ -16,6 +16,8 @@ from counterprobe.grounding.method.edits import Positions
 Cells = Bools
 T = TypeVar("T")
 
+CROPPED_OUT = "cropped_out", "The model's centre crop removes the object."
+
 # A box that ends on a cell's edge must not spill over it by a rounding error.
 _EDGE = 1e-9
 
@@ -76,7 +78,7 @@ def matched_cells(
     Controls keep off the `others` objects where they can, and with `avoid_others` always.
     """
     if not target.any():
-        raise Unusable("cropped_out", "The model's centre crop removes the object.")
+        raise Unusable(*CROPPED_OUT)
     # Masking padding hides nothing, so a control there would flatter the target.
     outside = grid.cells([(0, 0, *size)]) & ~target
     rows, columns = np.nonzero(target)

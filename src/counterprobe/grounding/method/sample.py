@@ -12,7 +12,7 @@ from PIL import Image
 
 from counterprobe.arrays import Bools, Floats
 from counterprobe.grounding.data.boxes import Box, Boxes
-from counterprobe.grounding.data.question import Kind, Question
+from counterprobe.grounding.data.question import Question
 from counterprobe.grounding.data.screening import NO_FOCUS, Scene
 from counterprobe.grounding.data.shown import Shown, images_of
 from counterprobe.grounding.data.unusable import Unusable
@@ -25,9 +25,9 @@ from counterprobe.grounding.method.edits import (
     Selection,
     Variant,
 )
-from counterprobe.grounding.method.painting import Area, free_moves
+from counterprobe.grounding.method.painting import Area, matched_areas
 from counterprobe.grounding.method.places import Move
-from counterprobe.grounding.method.regions import Cells, Grid, draw, matched_cells
+from counterprobe.grounding.method.regions import CROPPED_OUT, Cells, Grid, matched_cells
 from counterprobe.grounding.method.runner import (
     NO_SCORES,
     Layout,
@@ -82,7 +82,14 @@ class Sample:
     _declares_boxes: bool
     _read: Callable[..., Reading]
     _chosen: Any
-    skipped: dict[str, Unusable] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        record = self._question
+        self.number, self.question, self.label = record.sample, record.text, record.label
+        self.kind, self.choices = record.kind, record.choices
+        self.answer = record.answer
+        """The expected one: `yes`, `no`, a choice's letter or any text. Empty if there is none."""
+        self.skipped: dict[str, Unusable] = {}
 
     @property
     def images(self) -> tuple[Image.Image, ...]:
@@ -93,31 +100,6 @@ class Sample:
     def image(self) -> Image.Image:
         """Its only image or, among several, the one that its boxes are on."""
         return self.images[self._focus()]
-
-    @property
-    def number(self) -> int:
-        return self._question.sample
-
-    @property
-    def question(self) -> str:
-        return self._question.text
-
-    @property
-    def label(self) -> str:
-        return self._question.label
-
-    @property
-    def kind(self) -> Kind:
-        return self._question.kind
-
-    @property
-    def answer(self) -> str:
-        """The expected one: `yes`, `no`, a choice's letter or any text. Empty if there is none."""
-        return self._question.answer
-
-    @property
-    def choices(self) -> tuple[str, ...]:
-        return self._question.choices
 
     @property
     def layers(self) -> Positions:
@@ -148,7 +130,7 @@ class Sample:
     @property
     def object_tokens(self) -> Selection:
         if not (cells := np.flatnonzero(self._cells(self._question.boxes)).tolist()):
-            raise Unusable("cropped_out", "The model's centre crop removes the object.")
+            raise Unusable(*CROPPED_OUT)
         return self.region(cells)
 
     @property
@@ -284,23 +266,11 @@ class Sample:
         self, rng: np.random.Generator, count: int | None = None, *, avoid_annotations: bool = False
     ) -> tuple[Area, list[Area], list[Area]]:
         """For `painted`: the object, up to `count` shifts of it, and its trial's `places`."""
-        shape, others, count = self.pixels, self.other_pixels, self._count(count)
-        # Paint where a crop removes it hides nothing, so a control there would flatter the target.
-        seen = np.zeros_like(shape)
-        left, top, right, bottom = (max(round(edge), 0) for edge in self.view)
-        seen[top:bottom, left:right] = True
-        if not (shape & seen).any():
-            raise Unusable("cropped_out", "The model's centre crop removes the object.")
-        taken = shape | others if avoid_annotations else shape
-        if not (moves := draw(free_moves(shape & seen, taken, seen, others), count, rng)):
-            raise Unusable(
-                "no_control",
-                f"The object covers {shape.mean():.0%} of the image, and its shape fits nowhere "
-                "else without overlap.",
-            )
-        whole, visible = Image.fromarray(shape), Image.fromarray(shape & seen)
-        places = [Area(whole, move) for move in self._places(count)]
-        return Area(whole), [Area(visible, move) for move in moves], places
+        count = self._count(count)
+        area, controls = matched_areas(
+            self.pixels, self.other_pixels, self.view, count, rng, avoid_others=avoid_annotations
+        )
+        return area, controls, [Area(area.mask, move) for move in self._places(count)]
 
     @contextmanager
     def optional(self, part: str = "") -> Iterator[None]:

@@ -67,7 +67,8 @@ def exchanged(
     for own in sorted(partner):
         text += tokens.question[done : own[0]]
         other = tokens.question[slice(*partner[own])]
-        moved += [(len(text), len(text) + len(other))] * (own in ours)
+        if own in ours:
+            moved.append((len(text), len(text) + len(other)))
         text, done = text + other, own[1]
     return text + tokens.question[done:], moved
 

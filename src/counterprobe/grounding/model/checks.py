@@ -1,6 +1,6 @@
 """Proof, on a user's own weights, that masks and geometry reach the model as they should."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,16 +37,10 @@ class Check:
     detail: str
 
 
+_GEOMETRY = "a painted patch changes the expected tokens"
 _REPORT = "report it to us with the model's config.json"
 _PRECISION = f"Try --dtype float32. If it still fails, trust no probe, and {_REPORT}."
 _NO_CELLS = f"Use only the words, image and pixels probes, and {_REPORT}."
-_WHAT_TO_DO = {
-    "an empty mask changes nothing": _PRECISION,
-    "a mask changes the state": _PRECISION,
-    "fast equals plain": f"That takes longer, so {_REPORT}.",
-    "masking every image token hides the image": _NO_CELLS,
-    "a painted patch changes the expected tokens": f"Boxes would mask other tokens. {_NO_CELLS}",
-}
 
 
 def run_checks(model: VisionLanguageModel) -> list[Check]:
@@ -81,14 +75,14 @@ class _Checks:
 
     def all(self) -> Iterator[Check]:
         has_tokens, has_grid = len(self._prompt.image_tokens) > 0, self._prompt.grid is not None
-        checks: dict[str, tuple[Callable[[], tuple[Any, str]], bool]] = {
-            "an empty mask changes nothing": (self._empty_mask, True),
-            "a mask changes the state": (self._real_masks, True),
-            "fast equals plain": (self._engines_agree, True),
-            "masking every image token hides the image": (self._image_is_hidden, has_tokens),
-            "a painted patch changes the expected tokens": (self._geometry, has_grid),
-        }
-        for name, (check, applies) in checks.items():
+        slower, misplaced = f"That takes longer, so {_REPORT}.", "Boxes would mask other tokens."
+        for name, check, applies, advice in (
+            ("an empty mask changes nothing", self._empty_mask, True, _PRECISION),
+            ("a mask changes the state", self._real_masks, True, _PRECISION),
+            ("fast equals plain", self._engines_agree, True, slower),
+            ("masking every image token hides the image", self._is_hidden, has_tokens, _NO_CELLS),
+            (_GEOMETRY, self._geometry, has_grid, f"{misplaced} {_NO_CELLS}"),
+        ):
             if not applies:
                 yield Check(name, "skipped", "the image's layout is unknown; --probe words works")
                 continue
@@ -103,7 +97,7 @@ class _Checks:
             if passed:
                 yield Check(name, "passed", detail)
             else:
-                yield Check(name, "failed", f"{detail.rstrip('.')}. {_WHAT_TO_DO[name]}")
+                yield Check(name, "failed", f"{detail.rstrip('.')}. {advice}")
 
     def _ask(self, image: Image.Image) -> Prompt:
         return self._model.prompt(image, _QUESTION, INSTRUCTIONS["localization"])
@@ -119,9 +113,8 @@ class _Checks:
     def _real_masks(self) -> tuple[Any, str]:
         states = np.stack([reading.states for reading in self._readings])
         moved = cosine_distance(states[0], states[1:]).max(axis=1).min()
-        return moved > NOISE_FLOOR[
-            self._model.precision
-        ], f"the state moved by at least {moved:.1e}"
+        passed = moved > NOISE_FLOOR[self._model.precision]
+        return passed, f"the state moved by at least {moved:.1e}"
 
     def _engines_agree(self) -> tuple[Any, str]:
         # A second image of another shape shows what a model keeps from the first.
@@ -151,7 +144,7 @@ class _Checks:
             gaps.append(agreement.by_layer.max())
         return True, f"within {max(gaps):.1e}, for every kind of edit"
 
-    def _image_is_hidden(self) -> tuple[Any, str]:
+    def _is_hidden(self) -> tuple[Any, str]:
         other = self._ask(_backdrop(_WIDE).point(lambda level: 255 - level))
         everything = (Ablate(self._prompt.image_tokens.tolist()),)
         passes = [Pass(p, e, states=True) for p in (self._prompt, other) for e in ((), everything)]

@@ -1,5 +1,6 @@
 """The runner of a model in this process: requests become tokens, and passes of an engine."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -9,15 +10,21 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from counterprobe.arrays import Floats
-from counterprobe.errors import InputError, RunError
+from counterprobe.errors import InputError, RunError, printable
 from counterprobe.grounding.data.unusable import Unusable
 from counterprobe.grounding.method.answers import Expected
 from counterprobe.grounding.method.edits import Ablate, Positions, Variant
 from counterprobe.grounding.method.runner import EVERYTHING, Message, Reading, Request
 from counterprobe.grounding.model.answering import Speller
-from counterprobe.grounding.model.engine.choice import choose_engine
+from counterprobe.grounding.model.engine.fast import FastEngine
 from counterprobe.grounding.model.engine.noise import rounding_noise
-from counterprobe.grounding.model.engine.passes import Engine, NoAttention, Pass, prompt_length
+from counterprobe.grounding.model.engine.passes import (
+    Engine,
+    NoAttention,
+    Pass,
+    compare,
+    prompt_length,
+)
 from counterprobe.grounding.model.engine.plain import PlainEngine
 from counterprobe.grounding.model.prompt import Prompt
 from counterprobe.grounding.model.vision_language import VisionLanguageModel
@@ -27,6 +34,8 @@ from counterprobe.models.loading import borrowing
 
 _IMAGES_REMEMBERED = 3
 _NOISE_IMAGES = 2
+
+_log = logging.getLogger("counterprobe")
 
 
 class LocalRunner:
@@ -195,7 +204,22 @@ class LocalRunner:
                     "Masking the target leaves this model's state unchanged, so the mask does "
                     "not reach it. Run `counterprobe check` on the model."
                 )
-        if choice := choose_engine(self.model, passes, plain, self._batch_size):
-            self.engine = choice.engine
-            self.facts |= choice.facts
-        return choice is not None
+        fast = FastEngine(self.model, self._batch_size)
+        try:
+            agreement = compare(fast.read(passes), plain, self.model.precision)
+            fault = agreement.fault
+        except NoAttention as error:
+            fault = str(error)
+        # An unknown architecture can fail in any way, and the plain engine still serves it.
+        except Exception as error:
+            if is_out_of_memory(error):
+                return False
+            fault = f"it raised {type(error).__name__}: {error}"[:300]
+        if fault is None:
+            self.engine = fast
+            self.facts |= {"engine": "fast", "engine_gap": agreement.by_layer}
+        else:
+            warning = "The fast engine does not match the plain one (%s). Using plain."
+            _log.warning(warning, printable(fault))
+            self.facts |= {"engine": "plain", "engine_fault": fault}
+        return True

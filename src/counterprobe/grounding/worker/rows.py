@@ -1,6 +1,7 @@
 """From one sample's readings to its rows in the run's tables."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,11 +11,11 @@ from scipy.special import logsumexp
 
 from counterprobe.grounding.data.screening import skip
 from counterprobe.grounding.data.unusable import Unusable
-from counterprobe.grounding.method.edits import CLEAN, Bias, Variant
+from counterprobe.grounding.method.edits import CLEAN, Bias, Trial, Variant
 from counterprobe.grounding.method.mistakes import blaming
-from counterprobe.grounding.method.readouts import ANSWER, ATTENTION, Kept
+from counterprobe.grounding.method.readout import Kept
+from counterprobe.grounding.method.readouts import ANSWER, ATTENTION
 from counterprobe.grounding.method.runner import NO_SCORES, Reading
-from counterprobe.grounding.method.trial_rows import control_cell_rows
 from counterprobe.grounding.report.previews import preview_files
 from counterprobe.grounding.tables import CLEAN_ANSWERS, Tables, rows
 from counterprobe.grounding.worker.asker import NOT_FINITE, OUT_OF_MEMORY
@@ -98,7 +99,7 @@ class Rows:
                 continue
             for readout in plan.asker.probes[name].measures:
                 parts += readout.tables(self._kept, name, trials, self._donor)
-            parts.append(control_cell_rows(question.sample, name, trials))
+            parts.append(_control_cell_rows(question.sample, name, trials))
         if plan.trials and not done:
             return Result(question.sample, skips=plan.skips)
         for name, digest in plan.digests.items():
@@ -130,3 +131,11 @@ class Rows:
         if scene := self.plan.donor_in(variant):
             return {"donor": scene.samples[0].question.sample, "donor_cluster": scene.cluster}
         return {}
+
+
+def _control_cell_rows(sample: int, probe: str, trials: Sequence[Trial]) -> Tables:
+    """How many of the control regions' cells lie on other annotated objects."""
+    regions = {c.selection.cells: c.selection.on_objects for t in trials for c in t.controls}
+    known = {cells: count for cells, count in regions.items() if count is not None}
+    counts = {"cells": sum(map(len, known)), "on_objects": sum(known.values())}
+    return {"control_cells": rows(sample, (1,), probe=probe, **counts)} if known else {}
