@@ -20,10 +20,11 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.calibration_codes import arguments_and_families
-from counterprobe.codes import Training, fit_tokenizer
-from counterprobe.codes.data.sequences import as_sequences
-from counterprobe.codes.method.scoring import Fold, design_of
-from counterprobe.codes.model.encoder import Encoder, plan_encoder
+from counterprobe.codes import Codes, Training, fit_tokenizer
+from counterprobe.codes.data.reading import as_sequences
+from counterprobe.codes.method.design import design_of
+from counterprobe.codes.method.scoring import Fold, looks_backwards
+from counterprobe.codes.model.encoder import SequenceEncoder
 from counterprobe.codes.results.comparisons import accuracies, comparisons_of
 from counterprobe.stats import contrast, random_stream
 from tests.codes import generated
@@ -45,8 +46,8 @@ def transformers(texts):
     with tempfile.TemporaryDirectory() as folder:
         generated.bert_folder(folder, "ACGU")
         found = as_sequences(texts, "rna")
-        plan = plan_encoder(folder, found, layer=-1, window=None, check_alphabet=True)
-        return [quantised(Encoder(plan, "cpu", 1024, n).embed, texts, n) for n in range(POOL)]
+        encoder = SequenceEncoder(Codes(found, folder, batch_tokens=1024), found)
+        return [quantised(encoder.started(n).embed, texts, n) for n in range(POOL)]
 
 
 def mixers(weight):
@@ -99,18 +100,23 @@ def draw(case, texts, family, seed):
     kept = np.isin(family, rng.permutation(np.unique(family))[: case.families])
     rows = np.repeat(kept, [len(text) for text in texts])
     sequences = as_sequences(np.array(texts)[kept], "rna", family[kept])
-    fold = Fold(design_of(sequences, K, "family", 1, max(TWINS), seed, "fast"), 0)
+    design = design_of(sequences, K, "family", 1, max(TWINS), seed, "fast")
+
+    def fold(codes):
+        return Fold(design, 0, looks_backwards(design, 0, codes))
+
     target, *twins = rng.permutation(POOL)[: 1 + max(TWINS)]
-    controls = [fold.untrained(case.twins(texts)[twin][rows], n) for n, twin in enumerate(twins)]
-    own = fold.score(case.target(texts)[target][rows])
+    real, untrained = case.target(texts)[target][rows], [case.twins(texts)[n][rows] for n in twins]
+    controls = [fold(codes).untrained(codes, n)["controls"] for n, codes in enumerate(untrained)]
+    own = fold(real).score(real, [1])
     within = own["controls"].query("control == 'transfer'")
     return own["groups"], pd.concat([within, *controls]), rows.sum()
 
 
 def verdicts(groups, controls, seed):
     """The two practices that the finding replaces, and then the finding."""
-    target, drawn = accuracies(groups, controls)
-    one = drawn["pretraining"][:, :1]
+    drawn = accuracies({"groups": groups, "controls": controls})
+    target, one = drawn["codes"][:, 0], drawn["pretraining"][:, :1]
     yield {1: "above", 0: "unclear", -1: "below"}[np.sign(target.mean() - one.mean())]
     yield contrast(target, one, scale="linear", seed=seed).verdict[0]
     for twins in TWINS:
@@ -118,7 +124,7 @@ def verdicts(groups, controls, seed):
         with patch("counterprobe.stats.student.FEWEST_DRAWS", min(TWINS)):
             frames = {"groups": groups, "controls": controls[controls["draw"] < twins]}
             found = comparisons_of([frames], {"k": K, "alphabet": "rna", "labels": {}}, seed)
-        yield found["pretraining"].verdict
+        yield found["pretraining"].result.verdict[0]
 
 
 def main():
@@ -139,8 +145,8 @@ def main():
         for seed in range(arguments.draws):
             groups, controls, letters = draw(case, texts, np.array(family), seed)
             tally.update(zip(columns, verdicts(groups, controls, seed), strict=True))
-            target, drawn = accuracies(groups, controls)
-            twins = drawn["pretraining"].mean(axis=0)
+            drawn = accuracies({"groups": groups, "controls": controls})
+            target, twins = drawn["codes"], drawn["pretraining"].mean(axis=0)
             sizes.append((letters, target.mean(), twins.mean(), twins.std(ddof=1)))
         letters, *shares = np.mean(sizes, axis=0)
         cells = [f"{letters:,.0f}", "{:.1f}, {:.1f} ± {:.1f}".format(*100 * np.array(shares))] + [

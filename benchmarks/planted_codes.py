@@ -11,7 +11,8 @@ import warnings
 import numpy as np
 
 from counterprobe.codes import Training, fit_tokenizer, held_out, read_sequences, transfer
-from counterprobe.codes.data.sequences import as_sequences, rows_of
+from counterprobe.codes.data.reading import as_sequences
+from counterprobe.codes.data.sequences import rows_of
 from counterprobe.stats import random_stream
 
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from transformers import AutoModel, AutoTokenizer
 
 from counterprobe import InputError
-from counterprobe.codes import embed
-from counterprobe.codes.data.sequences import as_sequences
-from counterprobe.codes.model.encoder import Encoder, plan_encoder
+from counterprobe.codes import Codes, embed
+from counterprobe.codes.data.reading import as_sequences
+from counterprobe.codes.model.encoder import SequenceEncoder
 from counterprobe.codes.model.network import windows
 from tests.codes import generated
 
@@ -45,7 +45,7 @@ def test_a_long_sequence_is_read_in_windows(rna_encoder, corpus):
 
 @given(st.integers(1, 300), st.integers(8, 50))
 def test_windows_cover_each_letter_once_with_context(length, size):
-    found = windows(length, size)
+    found = [(start, start + own.start, start + own.stop) for start, own in windows(length, size)]
     assert [place for _, first, last in found for place in range(first, last)] == list(
         range(length)
     )
@@ -75,10 +75,8 @@ def test_a_run_of_unknown_letters_does_not_shift_the_rest(rna_encoder):
 
 def test_the_twin_has_other_weights_that_its_seed_fixes(rna_encoder):
     found = as_sequences(["ACGU"], "auto")
-    plan = plan_encoder(rna_encoder, found, layer=-1, window=None, check_alphabet=True)
-    own, twin, again, other = (
-        Encoder(plan, "cpu", 64, seed).embed(found.texts) for seed in (None, 5, 5, 6)
-    )
+    encoder = SequenceEncoder(Codes(found, rna_encoder), found)
+    own, twin, again, other = (encoder.started(seed).embed(found.texts) for seed in (None, 5, 5, 6))
     assert (twin == again).all()
     assert not np.allclose(twin, own)
     assert not np.allclose(twin, other)

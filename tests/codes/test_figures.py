@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from counterprobe.codes.report.figures import sweep_figure
+from counterprobe.codes.report.figures import curve_figure
 from counterprobe.codes.report.logos import letter_heights
 
 
@@ -16,7 +16,7 @@ def test_a_logo_shows_information_less_the_small_sample_bias():
 
 def test_no_bar_is_drawn_where_there_is_no_test():
     sweep = pd.DataFrame({"vocabulary": [2, 4], "low": [0.1, -np.inf], "high": [0.3, np.inf]})
-    sweep = sweep.assign(accuracy=0.3, control_accuracy=0.1, effect=0.2)
-    bounded, unbounded = sweep_figure(sweep, 3).axes[0].collections[0].get_segments()
+    sweep = sweep.assign(value=0.3, control=0.1, effect=0.2)
+    bounded, unbounded = curve_figure(sweep, "3-mer accuracy").axes[0].collections[0].get_segments()
     assert (100 * bounded[:, 1]).tolist() == pytest.approx([20, 40])
     assert not len(unbounded)

@@ -202,7 +202,11 @@ def test_records_need_no_sequence(tmp_path, name, labels, speaker):
 @pytest.mark.parametrize(
     ("change", "settings", "message"),
     [
-        (lambda words: words[1:], {}, "48 of the 48 records .* do not fit .* labels for"),
+        (
+            lambda words: words[1:],
+            {},
+            "do not fit the labels of 48 of the 48 records .* labels for",
+        ),
         (lambda words: words * 0, {}, "'word' has only one class, '0'"),
         (as_intervals, {}, "Give --rate"),
         (as_intervals, {"rate": 100}, "times in seconds, and check --rate"),

@@ -36,7 +36,7 @@ def test_each_limit_is_refused_before_any_work(tmp_path):
 
 
 def test_too_many_labels_are_refused_without_reading_on(tmp_path, monkeypatch):
-    monkeypatch.setattr("counterprobe.codes.data.layouts.MOST_LETTERS", 8)
+    monkeypatch.setattr("counterprobe.codes.settings.MOST_LETTERS", 8)
     (path := tmp_path / "a.jsonl").write_text('{"word": [1, 2, 1, 2]}\n' * 2)
     assert len(read_sequences(path)) == 2
     # The last line would be refused for another reason, if it were reached.
@@ -46,7 +46,7 @@ def test_too_many_labels_are_refused_without_reading_on(tmp_path, monkeypatch):
 
 
 def test_too_many_letters_are_refused_without_reading_on(tmp_path, monkeypatch):
-    monkeypatch.setattr("counterprobe.codes.data.layouts.MOST_LETTERS", 8)
+    monkeypatch.setattr("counterprobe.codes.settings.MOST_LETTERS", 8)
     path = tmp_path / "a.fa"
     path.write_text(">a\nAC-GU\n>b\nACGU\n")
     assert len(read_sequences(path)) == 2

@@ -16,7 +16,7 @@ import counterprobe
 from counterprobe import InputError, Run, RunError
 from counterprobe.cli import app
 from counterprobe.codes import Codes, Tokenizer, Training, embed, held_out, read_sequences
-from counterprobe.codes.model.speech import plan_speech
+from counterprobe.codes.model.speech import SpeechEncoder
 from counterprobe.codes.report.opening import opening
 from counterprobe.codes.report.page import describe
 from counterprobe.codes.worker import Worker
@@ -172,8 +172,8 @@ def test_frames_are_those_of_a_plain_pass_and_long_recordings_keep_their_count(s
     expected = model(**inputs, output_hidden_states=True).hidden_states[1][0].detach()
 
     def frames(window):
-        plan = plan_speech(model, layer=1, window=window, processor=extractor)
-        return plan.start("cpu", 1, None).embed([path])
+        settings = Codes([], model, processor=extractor, layer=1, window=window)
+        return SpeechEncoder(settings).started().embed([path])
 
     np.testing.assert_allclose(frames(None), expected, atol=1e-5)
     assert frames(16).shape == expected.shape

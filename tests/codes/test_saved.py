@@ -8,8 +8,8 @@ import torch
 from counterprobe import InputError
 from counterprobe.codes import Codes
 from counterprobe.codes.data import arrays as saved
-from counterprobe.codes.data.alignment import align
-from counterprobe.codes.data.sequences import as_sequences
+from counterprobe.codes.data.matching import match
+from counterprobe.codes.data.reading import as_sequences
 from tests.codes import generated
 
 
@@ -32,21 +32,21 @@ ARRAYS = {"x": np.arange(12, dtype=np.float16).reshape(4, 3), "sid": np.array([0
 def test_each_format_is_read_and_a_cut_file_refused(tmp_path, name):
     path = tmp_path / name
     WRITERS[name](path, ARRAYS)
-    x, sid = saved.open_embeddings(path)
+    x, sid = saved.from_file(path, "x")
     assert (x.tolist(), sid.tolist()) == (ARRAYS["x"].tolist(), [0, 0, 1, 1])
     cut = tmp_path / f"cut-{name}"
     cut.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(InputError, match=f"cut-{name}"):
-        saved.open_embeddings(cut)
+        saved.from_file(cut, "x")
 
 
 def test_only_packed_arrays_have_a_size_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(saved, "LARGEST_UNPACKED", 10)
     for name in ("a.npz", "packed.npz"):
         WRITERS[name](tmp_path / name, ARRAYS | {"x": np.zeros((4, 1 << 16))})
-    assert isinstance(saved.open_embeddings(tmp_path / "a.npz")[0].base, mmap.mmap)
+    assert isinstance(saved.from_file(tmp_path / "a.npz", "x")[0].base, mmap.mmap)
     with pytest.raises(InputError, match="unpacks to more"):
-        saved.open_embeddings(tmp_path / "packed.npz")
+        saved.from_file(tmp_path / "packed.npz", "x")
 
 
 def test_embeddings_with_a_changed_byte_are_refused(tmp_path):
@@ -55,13 +55,13 @@ def test_embeddings_with_a_changed_byte_are_refused(tmp_path):
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
     with pytest.raises(InputError, match="damaged"):
-        saved.open_embeddings(path)
+        saved.from_file(path, "x")
 
 
 def test_a_large_matrix_stored_by_column_is_mapped(tmp_path, monkeypatch):
     monkeypatch.setattr("counterprobe.inputs.npz._SMALLEST_BY_COLUMN", 1)
     WRITERS["columns.npz"](tmp_path / "a.npz", ARRAYS)
-    x = saved.open_embeddings(tmp_path / "a.npz")[0]
+    x = saved.from_file(tmp_path / "a.npz", "x")[0]
     assert isinstance(x.base, mmap.mmap)
     assert x.tolist() == ARRAYS["x"].tolist()
 
@@ -80,21 +80,21 @@ def test_loading_runs_no_code(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.array([payload]), sid=[0])
     for name in ("a.pt", "a.npz"):
         with pytest.raises(InputError, match="could run code"):
-            saved.open_embeddings(tmp_path / name)
+            saved.from_file(tmp_path / name, "x")
     assert not payload.path.exists()
 
 
 def test_rows_may_come_in_any_order_of_sequences():
     sequences = as_sequences(["AC", "GGU", "ACGU"], "auto")
-    aligned = align(sequences, np.array([1, 0, 1, 1, 0, 1, 0, 0, 1, 2]), None, "f", 3)
-    assert aligned.rows.tolist() == [4, 6, 2, 3, 5]
-    assert [(skip.sample, skip.reason) for skip in aligned.sequences.skips] == [(2, "row_count")]
+    kept, rows = match(sequences, None, np.array([1, 0, 1, 1, 0, 1, 0, 0, 1, 2]), "f")
+    assert rows.tolist() == [4, 6, 2, 3, 5]
+    assert [(skip.sample, skip.reason) for skip in kept.skips] == [(2, "row_count")]
 
 
 def test_a_sequence_that_lacks_the_others_special_rows_is_skipped():
     sequences = as_sequences(["AC", "GGU", "ACGU"], "auto")
-    aligned = align(sequences, np.repeat([0, 1, 2], [4, 5, 4]), None, "f", 3)
-    assert [skip.sample for skip in aligned.sequences.skips] == [2]
+    kept, _ = match(sequences, None, np.repeat([0, 1, 2], [4, 5, 4]), "f")
+    assert [skip.sample for skip in kept.skips] == [2]
 
 
 def spoilt(x, sid):

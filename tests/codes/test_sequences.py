@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from counterprobe import InputError
 from counterprobe.codes import read_sequences
 from counterprobe.codes.data.labels import pairing
-from counterprobe.codes.data.sequences import read
+from counterprobe.codes.data.reading import read
 
 TEXTS = st.lists(st.text("ACGU", min_size=1, max_size=30), min_size=1, max_size=4)
 SAVED = st.fixed_dictionaries(

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from counterprobe import InputError
-from counterprobe.codes.data.sequences import as_sequences, rows_of
+from counterprobe.codes.data.reading import as_sequences
+from counterprobe.codes.data.sequences import rows_of
 from counterprobe.codes.method.splits import leaks, make_split
 from tests.codes import generated
 

@@ -11,7 +11,8 @@ from benchmarks import calibration_codes as known
 from counterprobe import InputError
 from counterprobe.codes import held_out, transfer
 from counterprobe.codes.results.comparisons import compare, comparisons_of
-from counterprobe.codes.results.findings import findings_of, usual_rule
+from counterprobe.codes.results.findings import findings_of
+from counterprobe.codes.results.summary import usual_rule
 from counterprobe.stats import contrast
 from tests.codes import generated
 
@@ -228,7 +229,7 @@ def pretraining(target, twins):
     )
     facts = {"k": 3, "unit": "family", "alphabet": "rna", "labels": {}, "candidates": [{}]}
     found = comparisons_of([{"groups": groups, "controls": controls}], facts, seed=0)
-    return findings_of(found, facts, {})["pretraining"]
+    return findings_of(found, facts, {}, "forward")["pretraining"]
 
 
 def test_pretraining_must_exceed_the_luck_of_the_twins():

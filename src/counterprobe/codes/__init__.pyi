@@ -1,5 +1,5 @@
+from .data.reading import read_sequences as read_sequences
 from .data.sequences import Sequences as Sequences
-from .data.sequences import read_sequences as read_sequences
 from .functions import Transfer as Transfer
 from .functions import held_out as held_out
 from .functions import transfer as transfer

@@ -1,26 +1,25 @@
 """The RNAQwen protocol for testing codes, with the `transfer` finding beside its rule."""
 
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from counterprobe.arrays import Integers
-from counterprobe.codes.data import layouts
-from counterprobe.codes.data.alignment import align
-from counterprobe.codes.data.arrays import open_embeddings, require_finite
-from counterprobe.codes.data.sequences import Sequences, from_records, rows_of
-from counterprobe.codes.method.knowledge import facts_of, measure
-from counterprobe.codes.method.scoring import UNSEEN, Design, Fold
+from counterprobe.codes.data import arrays, layouts
+from counterprobe.codes.data.matching import match
+from counterprobe.codes.data.reading import from_records
+from counterprobe.codes.data.sequences import Sequences, rows_of
+from counterprobe.codes.method.design import Design, facts_of
+from counterprobe.codes.method.measuring import measure
+from counterprobe.codes.method.scoring import UNSEEN, Fold
 from counterprobe.codes.method.splits import Split
 from counterprobe.codes.model.quantisers import fit
-from counterprobe.codes.results.conclusion import summarise
-from counterprobe.codes.results.findings import lift, usual_rule
+from counterprobe.codes.results.summary import lift, summarise, usual_rule
 from counterprobe.codes.settings import Training
 from counterprobe.codes.tables import Candidate
 from counterprobe.errors import InputError
-from counterprobe.runs import Finding, Skip
+from counterprobe.report import number, percent
 
 _SEQUENCES = 256
 _K = 6
@@ -29,47 +28,49 @@ _GLOBAL_SHUFFLES = 5
 _TRANSFER_SHUFFLES = 20
 
 
-@dataclass(frozen=True)
-class CodeTransfer:
-    figures: dict[str, float]
-    """What the protocol writes to its file."""
-    rule: str
-    finding: Finding
-    leakage: float
-    skips: tuple[Skip, ...]
-
-
-def code_transfer(data: Path, embeddings: Path, device: str) -> CodeTransfer:
-    x, sid = open_embeddings(embeddings)
-    picked = pick_sequences(data)
-    aligned = align(picked, sid, None, str(embeddings), picked.total, special_rows=(2,))
-    require_finite(str(embeddings), x, aligned.rows, sid[aligned.rows])
-    rows = rows_of(aligned.sequences)
-    design = Design(rows, protocol_split(aligned.sequences), _K, _TRANSFER_SHUFFLES, seed=0)
-    train = aligned.rows[design.per_row(design.split.fold) < 0]
+def code_transfer(data: Path, embeddings: Path, device: str) -> tuple[dict[str, float], list[str]]:
+    """The figures that the protocol writes to its file, and the lines to print."""
+    x, sid = arrays.from_file(embeddings, "x")
+    records, rows = match(pick_sequences(data), x, sid, str(embeddings), extras=(2,))
+    arrays.require_finite(str(embeddings), x, rows, sid)
+    ids = [entry.id for entry in records.entries]
+    design = Design(
+        ids, rows_of(records), {}, protocol_split(records), _K, _TRANSFER_SHUFFLES, seed=0
+    )
     training = Training(standardise=False, starts=1)
-    tokenizer = fit(x, train, training, "fsq", _AUTOENCODER_SEED, device)
-    codes = tokenizer.encode(x, aligned.rows)
+    tokenizer = fit(x, rows[~design.held_out(0)], training, "fsq", _AUTOENCODER_SEED, device)
+    codes = tokenizer.encode(x, rows)
 
     figures = protocol_figures(Fold(design, 0), codes, tokenizer.vocabulary)
-    facts = facts_of(design, {}, [Candidate()])
-    found = summarise([measure(design, 0, codes, {}, explain=False)], facts, 0).findings
-    rule = usual_rule(figures["acc"], figures["ctrl"], figures["base"])
-    skips = tuple(skip for skip in aligned.sequences.skips if not skip.part)
-    return CodeTransfer(figures, rule, found["transfer"], facts["leakage"], skips)
+    facts = facts_of(design, [Candidate()])
+    transfer = summarise([measure(design, 0, codes, explain=False)], facts, 0).findings["transfer"]
+    shares = (
+        f"{key} {percent(figures[key], precise=True)}" for key in ("acc", "ctrl", "base", "cov")
+    )
+    return figures, [
+        *(
+            f"Dropped sequence {s.sample} ({s.place}): {s.detail}"
+            for s in records.skips
+            if not s.part
+        ),
+        f"{', '.join(shares)}, lift {number(figures['lift'])}",
+        "U is read as U (the same letter as T). Figures that count U as A are not comparable.",
+        f"Usual rule: {usual_rule(figures['acc'], figures['ctrl'], figures['base'])}",
+        f"transfer: {transfer.verdict}. {transfer.text}",
+        f"The protocol splits at random: {percent(facts['leakage'])} of the held-out sequences "
+        "share a 20-mer with training. `counterprobe codes` keeps homologues on one side.",
+    ]
 
 
 def pick_sequences(data: Path) -> Sequences:
     """256 records, evenly spaced in order of length. `sid` counts these."""
-    layout = layouts.layout_of(data)
-    read = layouts.table(data, {}, None) if layout == "table" else layouts.READERS[layout](data)
-    records = [record for record in read if "sequence" in record.fields]
+    every = layouts.records_of(data, layouts.layout_of(data), {}, None)
+    records = [record for record in every if record.fields.get("sequence")]
     if not records:
         raise InputError(f"{data} has no record with a sequence. The protocol needs RNAs.")
     records.sort(key=lambda record: len(str(record.fields["sequence"])))
-    picks = [int(i * (len(records) - 1) / (_SEQUENCES - 1)) for i in range(_SEQUENCES)]
-    found = from_records(str(data), [records[pick] for pick in picks], "rna")
-    return replace(found, source=f"the protocol's selection from {data}")
+    picks = [records[int(i * (len(records) - 1) / (_SEQUENCES - 1))] for i in range(_SEQUENCES)]
+    return from_records(f"the protocol's selection from {data}", picks, "rna", [], {})
 
 
 def protocol_split(sequences: Sequences) -> Split:
@@ -81,7 +82,8 @@ def protocol_split(sequences: Sequences) -> Split:
     families = [entry.family for entry in sequences.entries]
     labels = families if all(families) else sequences.texts
     names, group = np.unique(np.array(labels, dtype=object), return_inverse=True)
-    return Split("random", "family" if all(families) else "sequence", tuple(names), group, fold, 1)
+    unit = "family" if all(families) else "sequence"
+    return Split("random", unit, tuple(names), group, fold, 1, group)
 
 
 def protocol_figures(fold: Fold, codes: Integers, vocabulary: int) -> dict[str, float]:

@@ -7,12 +7,14 @@ import numpy as np
 
 from counterprobe.arrays import Bools, as_array
 from counterprobe.codes.data import arrays
-from counterprobe.codes.data.alignment import align, with_copies_marked
-from counterprobe.codes.data.sequences import as_sequences, labels_of, rows_of
-from counterprobe.codes.method.knowledge import facts_of, measure
-from counterprobe.codes.method.scoring import combined, design_of, require_scorable
+from counterprobe.codes.data.matching import match
+from counterprobe.codes.data.reading import as_sequences
+from counterprobe.codes.data.sequences import rows_of
+from counterprobe.codes.method.design import design_of, facts_of
+from counterprobe.codes.method.measuring import measure
+from counterprobe.codes.method.scoring import combined
 from counterprobe.codes.method.splits import make_split
-from counterprobe.codes.results.conclusion import summarise
+from counterprobe.codes.results.summary import summarise
 from counterprobe.codes.settings import AlphabetName, Folds, Rate, Shuffles, SpecialRow, SplitKind
 from counterprobe.codes.tables import codebook_candidates, joined
 from counterprobe.errors import InputError
@@ -83,22 +85,18 @@ def transfer(
     if sequences is None and sid is not None and labels:
         owners = arrays.whole_numbers(sid, "sid")
         labels = {name: _by_record(values, owners, name) for name, values in labels.items()}
-    found = as_sequences(sequences, alphabet, families, labels)
-    values, owners = arrays.in_memory(codes, sid, found, "codes")
-    aligned = align(found, owners, special_row, "codes", found.total, rate=rate)
-    chosen = arrays.checked_codes(values, aligned.rows, "codes")
-    kept = with_copies_marked(aligned.sequences, values, aligned.rows)
-    design, classes = design_of(kept, k, split, folds, shuffles, seed, engine), labels_of(kept)
-    require_scorable(design, classes)
-    candidates = codebook_candidates(chosen.shape[1])
-    every = range(design.split.folds)
+    records = as_sequences(sequences, alphabet, families, labels)
+    values, owners = arrays.from_memory(codes, sid, records, "codes")
+    records, rows = match(records, values, owners, "codes", special_row, rate)
+    design = design_of(records, k, split, folds, shuffles, seed, engine)
+    chosen, candidates = arrays.checked_codes(values, rows, "codes"), codebook_candidates(values)
     frames = [
-        joined(measure(design, fold, own, classes, explain=explain) for fold in every)
+        joined(measure(design, fold, own, explain=explain) for fold in range(design.split.folds))
         for own in (combined(chosen[:, candidate.codebooks]) for candidate in candidates)
     ]
-    outcome = summarise(frames, facts_of(design, classes, candidates) | {"rate": rate}, seed)
-    left_out = [f"Left out {s.part or 'the sequence'} at {s.place}: {s.detail}" for s in kept.skips]
-    warnings = [*outcome.warnings, *aligned.warnings, *left_out]
+    outcome = summarise(frames, facts_of(design, candidates) | {"rate": rate}, seed)
+    skips = (f"Left out {s.part or 'the sequence'} at {s.place}: {s.detail}" for s in records.skips)
+    warnings = [*outcome.warnings, *records.warnings, *skips]
     return Transfer(outcome.findings, outcome.metrics, outcome.tables, warnings)
 
 
@@ -131,11 +129,11 @@ def held_out(
     Fit a tokenizer on the other rows, so that it has never seen the sequences it is judged on.
     With under 24 groups `transfer` holds out the others in turn too; a run then fits one for each.
     """
-    found = as_sequences(sequences, alphabet, families)
-    if not found.has_letters:
+    records = as_sequences(sequences, alphabet, families)
+    if not records.has_letters:
         raise InputError(
             "held_out needs sequences. For records with labels alone, run Codes(records, "
             "embeddings=x), which fits its tokenizer on the training rows."
         )
-    rows = rows_of(found)
-    return np.repeat(make_split(found, rows, split, 1, seed).fold == 0, rows.lengths)
+    rows = rows_of(records)
+    return np.repeat(make_split(records, rows, split, 1, seed).fold == 0, rows.lengths)

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from counterprobe.arrays import Integers
 from counterprobe.codes.data import arrays
-from counterprobe.codes.data.alignment import RATE_NEEDS_TIMES, align, with_copies_marked, with_rows
-from counterprobe.codes.data.sequences import Label, Sequences, labels_of, read
-from counterprobe.codes.method.knowledge import facts_of
-from counterprobe.codes.method.scoring import Design, design_of, require_scorable
+from counterprobe.codes.data.matching import RATE_NEEDS_TIMES, match, with_copies_marked
+from counterprobe.codes.data.reading import read
+from counterprobe.codes.data.sequences import Sequences
+from counterprobe.codes.method.design import Design, design_of, facts_of
 from counterprobe.codes.method.splits import TooFewGroupsError
-from counterprobe.codes.settings import MOST_LETTERS, Codes, levels_for
-from counterprobe.codes.tables import FOLDS, SWEEP, Candidate, codebook_candidates, untrained_stage
-from counterprobe.codes.worker import Fit, GivenCodes, GivenEmbeddings, RawEmbeddings, Worker
+from counterprobe.codes.settings import Codes, levels_for
+from counterprobe.codes.tables import FOLDS, SWEEP, UNTRAINED, Candidate, codebook_candidates
+from counterprobe.codes.worker import Embeddings, Fit, Worker
 from counterprobe.errors import InputError
 from counterprobe.inputs.digests import file_digest, object_digest
 from counterprobe.runs import SAMPLES, Job, Result, Task, Work
@@ -31,10 +31,7 @@ from counterprobe.runs.folder import JOURNALS
 from counterprobe.stats import random_stream
 
 if TYPE_CHECKING:
-    from counterprobe.codes.model.encoder import EncoderPlan
-    from counterprobe.codes.model.speech import SpeechPlan
-
-Plan: TypeAlias = "EncoderPlan | SpeechPlan"
+    from counterprobe.codes.model.network import Encoder
 
 _LETTERS_PER_TASK = 16_384
 _FRAMES_PER_TASK = 2048
@@ -45,38 +42,36 @@ _SAMPLES_PER_TASK = 1024
 class _Input:
     """The records that can be used, and where their codes come from."""
 
-    sequences: Sequences
-    source: Plan | GivenEmbeddings | GivenCodes
-    name: str
-    warnings: Sequence[str] = ()
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    records: Sequences
+    design: Design
+    source: Encoder | Embeddings | Integers
+    candidates: Sequence[Candidate]
+    digests: dict[str, str]
+    facts: dict[str, Any]
 
 
 def prepare(settings: Codes) -> Job:
-    found = _read(settings, settings.limit)
-    # Settings and labels are refused before a model is looked for, or a huge file is read through.
-    if settings.encoder is not None and found.has_letters:
-        design, given = _design(settings, found), _from_sequences(settings, found)
+    records = _read(settings, settings.limit)
+    given = (_from_arrays if settings.encoder is None else _from_encoder)(settings, records)
+    records = given.records
+    if (path := _path(settings.sequences)) and path.is_file():
+        digest = file_digest(path)
     else:
-        given = (_from_arrays if settings.encoder is None else _from_recordings)(settings, found)
-        design = _design(settings, given.sequences)
-    found, source, labels = given.sequences, given.source, labels_of(given.sequences)
-    require_scorable(design, labels)
-    if isinstance(source, GivenEmbeddings):
-        x, rows = source.open(None)
-        arrays.require_finite(given.name, x, rows, design.per_row(_samples(found)))
-    candidates = _candidates(settings, source)
-    recorded = facts_of(design, labels, candidates) | {"input_warnings": given.warnings}
-    recorded |= {"source": given.name, "records": Path(found.source).name, **given.facts}
-    recorded |= {"layout": found.layout, "grouped_by": found.grouped_by}
+        content = [(e.sample, e.id, e.text, e.family, e.labels) for e in records.entries]
+        digest = object_digest(repr((records.alphabet.name, content)).encode())
+    facts = facts_of(given.design, given.candidates) | given.facts
+    facts |= {"records": Path(records.source).name, "layout": records.layout}
+    facts |= {"grouped_by": records.grouped_by, "input_warnings": records.warnings}
+    main, swept = _fits(settings, given.candidates, given.design.split.folds)
+    files = [name for fit in main + swept for name in (fit.tokenizer_file, fit.codes_file) if name]
     return Job(
-        found.total,
-        _digests(settings, given),
-        partial(_compute, settings, found, design, labels, source, candidates),
-        skips=found.skips,
-        recorded=recorded,
+        records.total,
+        {"sequences": digest, **given.digests},
+        partial(_compute, settings, given, main, swept),
+        skips=records.skips,
+        recorded=facts,
         reads=[*filter(None, map(_path, (settings.embeddings, settings.encoder)))],
-        files=() if isinstance(source, GivenCodes) else _files(candidates),
+        files=files if settings.codes is None else (),
     )
 
 
@@ -89,12 +84,12 @@ def _path(given: Any) -> Path | None:
     return Path(given).expanduser() if isinstance(given, str | Path) else None
 
 
-def _design(settings: Codes, found: Sequences) -> Design:
+def _design(settings: Codes, records: Sequences) -> Design:
     try:
         how = settings.k, settings.split, settings.folds, settings.shuffles
-        return design_of(found, *how, settings.seed, settings.engine)
+        return design_of(records, *how, settings.seed, settings.engine)
     except TooFewGroupsError as error:
-        if found.total != settings.limit:
+        if records.total != settings.limit:
             raise
         raise InputError(
             f"--limit {settings.limit} takes the first records, and in a file that is sorted by "
@@ -103,176 +98,108 @@ def _design(settings: Codes, found: Sequences) -> Design:
         ) from None
 
 
-def _from_arrays(settings: Codes, found: Sequences) -> _Input:
-    kind = "embeddings" if settings.codes is None else "codes"
-    is_cut = found.total == settings.limit
-    if path := _path(given := getattr(settings, kind)):
-        name = str(path)
-        values, sid = arrays.open_codes(path) if kind == "codes" else arrays.open_embeddings(path)
+def _from_arrays(settings: Codes, records: Sequences) -> _Input:
+    kind, key = ("embeddings", "x") if settings.codes is None else ("codes", "codes")
+    is_cut, path = records.total == settings.limit, _path(getattr(settings, kind))
+    if path:
+        values, sid = arrays.from_file(path, key)
     else:
         # An array without sid has rows for all the records, whatever the limit.
-        whole = _read(settings, None) if is_cut else found
-        name, (values, sid) = kind, arrays.in_memory(given, None, whole, kind)
-    records = max(found.total, min(sid.max(initial=0) + 1, MOST_LETTERS) * is_cut)
-    aligned = align(found, sid, settings.special_row, name, records, rate=settings.rate)
-    source: GivenCodes | GivenEmbeddings
+        whole = _read(settings, None) if is_cut else records
+        values, sid = arrays.from_memory(getattr(settings, kind), None, whole, key)
+    name, special_row = str(path or kind), settings.special_row
+    records, rows = match(records, values, sid, name, special_row, settings.rate, is_cut=is_cut)
+    # Settings and labels are refused before a huge file is read through.
+    design = _design(settings, records)
+    source: Embeddings | Integers
     if kind == "codes":
-        source = GivenCodes(arrays.checked_codes(values, aligned.rows, name))
+        source, candidates = arrays.checked_codes(values, rows, name), codebook_candidates(values)
     else:
-        source = GivenEmbeddings(path.resolve() if path else values, aligned.rows)
-    kept = with_copies_marked(aligned.sequences, values, aligned.rows)
-    return _Input(kept, source, name, aligned.warnings, {"rate": settings.rate})
+        arrays.require_finite(name, values, rows, sid)
+        source = Embeddings(path.resolve() if path else values, rows)
+        candidates = [Candidate(None, quantiser) for quantiser in settings.quantisers]
+    digests = {kind: file_digest(path) if path else object_digest([values, sid])}
+    facts = {"source": name, "rate": settings.rate}
+    return _Input(records, design, source, candidates, digests, facts)
 
 
-def _from_sequences(settings: Codes, found: Sequences) -> _Input:
-    from counterprobe.codes.model.encoder import plan_encoder
+def _from_encoder(settings: Codes, records: Sequences) -> _Input:
+    encoder: Encoder
+    if records.has_letters:
+        if settings.rate is not None:
+            raise InputError(RATE_NEEDS_TIMES)
+        # Settings and labels are refused before a model is looked for.
+        design = _design(settings, records)
+        from counterprobe.codes.model.encoder import SequenceEncoder
 
-    if settings.rate is not None:
-        raise InputError(RATE_NEEDS_TIMES)
-    plan = plan_encoder(
-        settings.encoder,
-        found,
-        layer=settings.layer,
-        window=settings.window,
-        check_alphabet=settings.check_alphabet,
-        processor=settings.processor,
-    )
-    return _Input(
-        found, plan, plan.network.name, facts={"window": plan.window, "spelling": plan.spelling}
-    )
-
-
-def _from_recordings(settings: Codes, found: Sequences) -> _Input:
-    from counterprobe.codes.model.speech import listen, plan_speech
-
-    if settings.asks_for_untrained:
-        raise InputError("--twins compares k-mers, and these records have none. Leave it out.")
-    plan = plan_speech(
-        settings.encoder, layer=settings.layer, window=settings.window, processor=settings.processor
-    )
-    heard, frames = listen(found, Path(found.source).parent, plan, settings.rate)
-    kept, warnings = with_rows(heard, frames, plan.rate, plan.network.name)
-    sounds = object_digest([(entry.sample, entry.content) for entry in kept.entries])
-    facts = {"window": plan.window, "rate": plan.rate, "recordings": sounds}
-    return _Input(with_copies_marked(kept), plan, plan.network.name, warnings, facts)
-
-
-def _digests(settings: Codes, given: _Input) -> dict[str, str]:
-    found, source = given.sequences, given.source
-    if (path := _path(settings.sequences)) and path.is_file():
-        inputs = {"sequences": file_digest(path)}
+        encoder = SequenceEncoder(settings, records)
+        digests, facts = {}, dict[str, Any](spelling=encoder.spelling)
     else:
-        content = [(e.sample, e.id, e.text, e.family, e.labels) for e in found.entries]
-        inputs = {"sequences": object_digest(repr((found.alphabet.name, content)).encode())}
-    # Under timed labels, the same rows can be divided among the records in other ways.
-    owners = np.array([(entry.sample, entry.length) for entry in found.entries])
-    if isinstance(source, GivenCodes):
-        path = _path(settings.codes)
-        inputs["codes"] = file_digest(path) if path else object_digest([source.codes, owners])
-    elif isinstance(source, GivenEmbeddings):
-        given_rows = [source.x, source.rows, owners]
-        inputs["embeddings"] = (
-            file_digest(source.x) if _path(source.x) else object_digest(given_rows)
-        )
-    else:
-        network = source.network
-        inputs["encoder"] = network.identity
-        if network.loaded is not None:
-            inputs["processor"] = _processor_digest(network.processor())
-        if not found.has_letters:
-            inputs["recordings"] = given.facts["recordings"]
-    return inputs
+        if settings.asks_for_untrained:
+            raise InputError("--twins compares k-mers, and these records have none. Leave it out.")
+        from counterprobe.codes.model.speech import SpeechEncoder
+
+        encoder = SpeechEncoder(settings)
+        records = encoder.listen(records)
+        digests = {"recordings": object_digest([(e.sample, e.content) for e in records.entries])}
+        design, facts = _design(settings, with_copies_marked(records)), {"rate": encoder.rate}
+    layers = encoder.layers if len(encoder.layers) > 1 else [None]
+    candidates = [Candidate(layer, kind) for kind in settings.quantisers for layer in layers]
+    facts |= {"source": encoder.name, "window": encoder.window}
+    return _Input(records, design, encoder, candidates, encoder.digests() | digests, facts)
 
 
-def _processor_digest(processor: Any) -> str:
-    if hasattr(processor, "sampling_rate"):
-        return object_digest(processor.to_dict())
-    # A tokenizer's own state changes with each call, so take its vocabulary and what it does.
-    tokens = processor("ACGUT acgut MKLE")["input_ids"]
-    vocabulary = sorted(processor.get_vocab().items())
-    return object_digest([vocabulary, list(tokens), processor.model_max_length])
+def _fits(
+    settings: Codes, candidates: Sequence[Candidate], folds: int
+) -> tuple[list[Fit], list[Fit]]:
+    """Each candidate's, and those of the further sizes."""
+    main, swept, training = [], [], settings.training
+    ends = ["", *(f"-fold{fold}" for fold in range(1, folds))]
+    for (number, candidate), fold in itertools.product(enumerate(candidates), range(folds)):
+        layer = "" if candidate.layer is None else f"-layer{candidate.layer}"
+        stem = "{}" if len(candidates) == 1 else f"layers/{{}}{layer}-{candidate.quantiser}"
+        stem += ends[fold]
+        files = f"{stem.format('tokenizer')}.safetensors", f"{stem.format('codes')}.npz"
+        main.append(Fit(number * folds + fold, fold, candidate, training, *files))
+    sizes = sorted(set(settings.sweep) - {math.prod(training.levels)})
+    for size, fold in itertools.product(sizes, range(folds)):
+        file = f"sweep/tokenizer-{size}{ends[fold]}.safetensors"
+        resized = replace(training, levels=levels_for(size))
+        swept.append(Fit(size * folds + fold, fold, candidates[0], resized, file))
+    return main, swept
 
 
-def _samples(sequences: Sequences) -> Integers:
-    return np.array([entry.sample for entry in sequences.entries])
+def _compute(settings: Codes, given: _Input, main: list[Fit], swept: list[Fit], work: Work) -> None:
+    records, design, source = given.records, given.design, given.source
+    encoder = None if isinstance(source, Embeddings | np.ndarray) else source
 
+    def score(stage: str, fits: Sequence[Fit], label: str, worker: Worker) -> None:
+        work.map(stage, [Task([fit.key], fit) for fit in fits], lambda: worker, label=label)
 
-def _candidates(settings: Codes, source: Plan | GivenEmbeddings | GivenCodes) -> list[Candidate]:
-    if isinstance(source, GivenCodes):
-        return codebook_candidates(source.codes.shape[1])
-    several = not isinstance(source, GivenEmbeddings) and len(source.layers) > 1
-    layers = source.layers if several else [None]  # type: ignore[union-attr]
-    return [Candidate(layer, kind) for kind in settings.quantisers for layer in layers]
-
-
-def _saved_as(candidate: Candidate, candidates: Sequence[Candidate]) -> str:
-    layer = "" if candidate.layer is None else f"-layer{candidate.layer}"
-    return "{}" if len(candidates) == 1 else f"layers/{{}}{layer}-{candidate.quantiser}"
-
-
-def _files(candidates: Sequence[Candidate]) -> list[str]:
-    return ["sweep/tokenizer-*.safetensors"] + [
-        f"{_saved_as(candidate, candidates).format(kind)}{fold}.{suffix}"
-        for candidate in candidates
-        for kind, suffix in (("codes", "npz"), ("tokenizer", "safetensors"))
-        for fold in ("", "-fold*")
-    ]
-
-
-def _compute(
-    settings: Codes,
-    sequences: Sequences,
-    design: Design,
-    labels: Mapping[str, Label],
-    source: Plan | GivenEmbeddings | GivenCodes,
-    candidates: Sequence[Candidate],
-    work: Work,
-) -> None:
-    worker = partial(Worker, design=design, samples=_samples(sequences), device=settings.device)
-    folds, training = design.split.folds, settings.training
-
-    def fit(stage: str, fits: Sequence[Fit], start: Callable[[], Worker], label: str) -> None:
-        work.map(stage, [Task([fit.key], fit) for fit in fits], start, label=label)
-
-    ready: GivenEmbeddings | RawEmbeddings | GivenCodes
-    if isinstance(source, GivenEmbeddings | GivenCodes):
-        ready, plan = source, None
-    else:
-        ready, plan = _encode(settings, sequences, source, work, None), source
-    main = [
-        Fit(number * folds + fold, fold, candidate, training, _saved_as(candidate, candidates))
-        for number, candidate in enumerate(candidates)
-        for fold in range(folds)
-    ]
-    fit(FOLDS, main, partial(worker, ready, labels=labels, explain=True), "Fitting and scoring")
-    _store_samples(sequences, design, work)
-
-    swept = [
-        Fit(size * folds + fold, fold, candidates[0], replace(training, levels=levels_for(size)))
-        for size in sorted(set(settings.sweep) - {math.prod(training.levels)})
-        for fold in range(folds)
-    ]
+    ready = source if encoder is None else _encode(settings, records, encoder, work, None)
+    worker = Worker(ready, design, records.samples, settings.device)  # type: ignore[arg-type]
+    score(FOLDS, main, "Fitting and scoring", worker)
+    _store_samples(records, design, work)
     # Without letters, the sweep is about the first label.
-    headline = {} if design.k else dict(itertools.islice(labels.items(), 1))
-    fit(SWEEP, swept, partial(worker, ready, labels=headline), "Sweeping the vocabulary")
+    first = {} if design.k else dict(itertools.islice(design.labels.items(), 1))
+    sweeper = replace(worker, design=replace(design, labels=first))
+    score(SWEEP, swept, "Sweeping the vocabulary", sweeper)
 
-    if plan is None:
+    if encoder is None:
         return
     remove(_raw_path(work, None))
     for draw in range(settings.twins if design.k else 0):
-        stage = untrained_stage(draw)
-        if len(list(work.results(stage))) < len(main):
-            ready = _encode(settings, sequences, plan, work, draw)
-            fits = [replace(each, saved_as=None, untrained=draw) for each in main]
+        if len(list(work.results(stage := UNTRAINED.format(draw)))) < len(main):
+            ready = _encode(settings, records, encoder, work, draw)
             label = f"Scoring untrained encoder {draw + 1} of {settings.twins}"
-            fit(stage, fits, partial(worker, ready), label)
+            score(stage, main, label, replace(worker, source=ready, untrained=draw))
         # Once they are scored, an untrained encoder's embeddings only take up the disk.
         remove(_raw_path(work, draw))
         work.forget(_encode_stage(draw))
 
 
 def _encode_stage(untrained: int | None) -> str:
-    return "encode" if untrained is None else f"encode-{untrained_stage(untrained)}"
+    return "encode" if untrained is None else f"encode-{UNTRAINED.format(untrained)}"
 
 
 def _raw_path(work: Work, untrained: int | None) -> Path:
@@ -281,61 +208,56 @@ def _raw_path(work: Work, untrained: int | None) -> Path:
 
 
 def _encode(
-    settings: Codes, sequences: Sequences, plan: Plan, work: Work, untrained: int | None
-) -> RawEmbeddings:
+    settings: Codes, records: Sequences, encoder: Encoder, work: Work, untrained: int | None
+) -> Embeddings:
     """Embed every record, and join the pieces into one file that can be mapped."""
-    inputs = [entry.text or str(entry.audio) for entry in sequences.entries]
-    heard = [] if sequences.has_letters else [*map(Path, inputs)]
-    before = np.cumsum([0, *(entry.length for entry in sequences.entries)])
-    per_task = _LETTERS_PER_TASK if sequences.has_letters else _FRAMES_PER_TASK
+    inputs = [entry.text or str(entry.audio) for entry in records.entries]
+    heard = [] if records.has_letters else [*map(Path, inputs)]
+    before = np.cumsum([0, *records.lengths])
+    per_task = _LETTERS_PER_TASK if records.has_letters else _FRAMES_PER_TASK
     starts = np.unique(before[:-1] // per_task, return_index=True)[1].tolist()
     tasks = [
         Task([start], (start, inputs[start:end]), reads=heard[start:end])
-        for start, end in zip(starts, [*starts[1:], len(inputs)], strict=True)
+        for start, end in itertools.pairwise([*starts, len(inputs)])
     ]
     stage, seed, label = _encode_stage(untrained), None, "Encoding"
     if untrained is not None:
         seed = int(random_stream(settings.seed, "twin", untrained).integers(1 << 31))
         label = f"Encoding with untrained encoder {untrained + 1} of {settings.twins}"
-    batch_tokens = settings.batch_tokens if settings.engine == "fast" else 1
-    work.map(
-        stage, tasks, partial(_encoder, plan, settings.device, batch_tokens, seed), label=label
-    )
+    work.map(stage, tasks, partial(_start_encoding, encoder, seed), label=label)
 
     path = _raw_path(work, untrained)
     remove(path)
     with replacing(path) as scratch, scratch.open("wb") as file:
         for result in work.results(stage):
             file.write(result.tables["x"]["x"].to_numpy().data)
-    return RawEmbeddings(path.resolve(), int(before[-1]), plan.layers)
+    return Embeddings(path.resolve(), np.arange(before[-1]), encoder.layers)
 
 
-def _encoder(
-    plan: Plan, device: str, batch_tokens: int, seed: int | None
+def _start_encoding(
+    encoder: Encoder, seed: int | None
 ) -> Callable[[tuple[int, list[str]]], Iterator[Result]]:
-    encoder = plan.start(device, batch_tokens, seed)
+    ready = encoder.started(seed)
 
     def embed(task: tuple[int, list[str]]) -> Iterator[Result]:
-        x = encoder.embed(task[1])
-        facts = {"device": str(encoder.device), "width": x.shape[1] // len(plan.layers)}
-        yield Result(task[0], {"x": pa.table({"x": x.ravel()})}, recorded=facts)
+        yield Result(task[0], {"x": pa.table({"x": ready.embed(task[1]).ravel()})})
 
     return embed
 
 
-def _store_samples(sequences: Sequences, design: Design, work: Work) -> None:
+def _store_samples(records: Sequences, design: Design, work: Work) -> None:
     """The table `sequences`, a row per sample."""
     split = design.split
     columns = {
-        "sample": [entry.sample for entry in sequences.entries],
-        "id": [entry.id for entry in sequences.entries],
+        "sample": records.samples,
+        "id": design.ids,
         "group": [split.names[group] for group in split.group],
         "fold": split.fold,
-        "letters" if design.k else "rows": design.rows.lengths,
+        "letters" if design.k else "rows": records.lengths,
     }
     if design.k:
         targeted = design.rows.sequence[design.rows.kmers(design.k) >= 0]
-        columns["targets"] = np.bincount(targeted, minlength=len(sequences))
+        columns["targets"] = np.bincount(targeted, minlength=len(records))
     table = pa.table(columns)
     pieces = (table[n : n + _SAMPLES_PER_TASK] for n in range(0, len(table), _SAMPLES_PER_TASK))
     tasks = [Task(piece["sample"].to_pylist(), piece) for piece in pieces]

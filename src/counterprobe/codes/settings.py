@@ -168,6 +168,13 @@ def require_levels(levels: Sequence[int]) -> None:
         )
 
 
+def require_few_letters(count: int, place: str, unit: str = "letters") -> None:
+    if count > MOST_LETTERS:
+        raise InputError(
+            f"{place}: past the limit of {MOST_LETTERS:,} {unit}. Use a sample, or --limit."
+        )
+
+
 def require_centres(vocabulary: int) -> None:
     require_within("For k-means, the vocabulary", vocabulary, 2, MOST_CENTRES)
 

@@ -1,20 +1,24 @@
 """What a run stores: its stages, their tables, and the sets of codes that they are about."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+from scipy.special import entr
+
+from counterprobe.arrays import Integers
 
 Frames = dict[str, pd.DataFrame]
 """Tables by name."""
 
 FOLDS = "folds"
 SWEEP = "sweep"
+UNTRAINED = "twin-{}"
 LETTER = ""
 """Stands for the input's own letters where a label's name could stand."""
-ENDING = "_ending"
-"""Ends the name of a frame about the k-mer that ends at a row, not the one that starts there."""
 QUANTISERS = {"fsq": "FSQ", "kmeans": "k-means"}
 ONE_SIDED = (
     "The label “{}” is on only one side of the split, so it cannot be scored. Label records of "
@@ -26,26 +30,18 @@ STUCK = (
 )
 
 
-def untrained_stage(draw: int) -> str:
-    return f"twin-{draw}"
-
-
 def joined(parts: Iterable[Mapping[str, pd.DataFrame]]) -> Frames:
     """Each table's pieces, one below the other."""
-    pieces: dict[str, list[pd.DataFrame]] = {}
+    pieces = defaultdict(list)
     for part in parts:
         for name, frame in part.items():
-            pieces.setdefault(name, []).append(frame)
-    return {
-        name: pd.concat(own, ignore_index=True) if len(own) > 1 else own[0].reset_index(drop=True)
-        for name, own in pieces.items()
-    }
+            pieces[name].append(frame)
+    return {name: pd.concat(own, ignore_index=True) for name, own in pieces.items()}
 
 
-def facing(frames: Frames, backwards: bool) -> Frames:
-    """The frames under their plain names, for one direction of the k-mer."""
-    turned = {n.removesuffix(ENDING): own for n, own in frames.items() if n.endswith(ENDING)}
-    return frames | turned if backwards else frames
+def entropy(counts: Integers) -> float:
+    """In bits."""
+    return float(entr(counts / counts.sum()).sum() / math.log(2))
 
 
 @dataclass(frozen=True)
@@ -72,8 +68,9 @@ class Candidate:
         return quantiser if self.layer is None else f"layer {self.layer} with {quantiser}"
 
 
-def codebook_candidates(count: int) -> list[Candidate]:
-    """Each codebook alone, and then each prefix of them."""
+def codebook_candidates(codes: Integers) -> list[Candidate]:
+    """Of rows × codebooks: each codebook alone, and then each prefix of them."""
+    count = codes.shape[1]
     alone = [(number, number) for number in range(1, count + 1)]
     prefixes = [(1, last) for last in range(2, count + 1)]
     return [Candidate(first_codebook=first, last_codebook=last) for first, last in alone + prefixes]

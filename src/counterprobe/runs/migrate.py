@@ -72,7 +72,12 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
     if found["study"] == "codes":
         facts, unknown = found["recorded"], {"entropy": 0, "varies_in_groups": True}
         facts.setdefault("candidates", [{}])
-        facts["folds"] = found["settings"]["folds"]
+        settings = found["settings"]
+        facts.setdefault(
+            "source", settings["encoder"] or settings["embeddings"] or settings["codes"]
+        )
+        facts.setdefault("records", settings["sequences"])
+        facts |= {"folds": settings["folds"], "rate": settings.get("rate"), "by_position": False}
         facts["labels"] = {name: unknown | own for name, own in facts.get("labels", {}).items()}
     if found["study"] == "evidence":
         found["settings"] = _EVIDENCE_SETTINGS | found["settings"]

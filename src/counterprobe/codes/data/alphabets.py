@@ -12,6 +12,11 @@ from counterprobe.codes.settings import MOST_KMERS
 
 # Random protein is about 35 % A, C, G, T and N; real nucleotides are nearly 100 %.
 _NUCLEOTIDE_SHARE = 0.85
+# No protein this long is nearly all A, C, G, T and N.
+_SURELY_NUCLEOTIDES = 60
+
+GAPS = "-._~"
+NO_GAPS = str.maketrans("", "", GAPS)
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,22 @@ class Alphabet:
         if self.name == "protein":
             return text
         return text.replace("T", "U") if self.name == "rna" else text.replace("U", "T")
+
+    def fault_of(self, text: str) -> str | None:
+        """Why `text` is not written in this alphabet, if it is not."""
+        if strange := set(text) - set(self.letters + self.ambiguous):
+            remedy = "Correct the sequence, or name another alphabet."
+            if strange & set("()"):
+                remedy = (
+                    "A structure goes in a column structure, or below with --layout dot-bracket."
+                )
+            elif strange & set("&:/+"):
+                remedy = "If it joins chains or strands, give each a record of its own."
+            return f"{min(strange)!a} is not a letter of {self.name}. {remedy}"
+        is_long = len(text) >= _SURELY_NUCLEOTIDES
+        if self.name == "protein" and is_long and looks_like_nucleotides(text):
+            return "These are nucleotides, and the alphabet is protein."
+        return None
 
     def numbers(self, text: str) -> NDArray[np.int8]:
         """Each letter's number in the alphabet, and −1 for an ambiguous one."""
@@ -65,7 +86,8 @@ def choose_alphabet(name: str, texts: Sequence[str]) -> Alphabet:
     Nucleotides count as RNA however they are spelt, so that T and U give identical results.
     """
     if name == "auto":
-        votes = [looks_like_nucleotides(text) for text in texts]
+        ungapped = (text.translate(NO_GAPS) for text in texts)
+        votes = [looks_like_nucleotides(text) for text in ungapped if text]
         name = "rna" if 2 * sum(votes) >= len(votes) else "protein"
     return ALPHABETS[name]
 

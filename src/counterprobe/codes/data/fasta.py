@@ -115,8 +115,8 @@ def _pdb_entries(path: Path) -> Iterator[tuple[int, str, str, list[str]]]:
 
 
 def _record(start: int, name: str, sequence: str, structure: str = "") -> Record:
-    fields = {"id": name, "sequence": sequence, "structure": structure}
-    return Record(f"line {start}", {key: value for key, value in fields.items() if value})
+    fields = {"id": name or None, "sequence": sequence, "structure": structure or None}
+    return Record(f"line {start}", fields)
 
 
 def _entries(
@@ -136,8 +136,8 @@ def _entries(
             if start and not _ANNOTATION.match(name):
                 yield start, name, body
             # RNAstructure puts the energy before the name.
-            title = re.sub(r"^(>|#Name:)\s*((ENERGY|dG) = \S+)?", "", line).split() * named
-            start, name, ended, size = number, next(iter(title), ""), False, 0
+            title = re.sub(r"^(>|#Name:)\s*((ENERGY|dG) = \S+)?", "", line).split()
+            start, name, ended, size = number, title[0] if named and title else "", False, 0
             body = [] if named else [line]
         elif not line or line.startswith((";", "#")) or line in ("//", "@"):
             continue
@@ -214,3 +214,11 @@ def _protein_and_states(body: list[str]) -> tuple[str, str] | None:
     protein, states = "".join(upper), "".join(lower)
     fits = list(map(len, upper)) == list(map(len, lower)) and protein.isalpha()
     return (protein, states) if fits and _STATES.fullmatch(states) else None
+
+
+READERS = {
+    "fasta": fasta,
+    "fasta-states": fasta_states,
+    "dot-bracket": dot_bracket,
+    "pdb-ss": pdb_ss,
+}

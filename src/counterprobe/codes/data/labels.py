@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from counterprobe.codes.data.alphabets import GAPS
 from counterprobe.inputs.records import parsed
 
 Classes = list[str | None]
@@ -43,6 +44,49 @@ class Interval(NamedTuple):
     start: float
     end: float
     label: str | None
+
+
+def per_letter(name: str, value: Any, written: str, is_protein: bool) -> Classes:
+    """Labels for each letter of `written`, or for its gaps too, as one per letter."""
+    present = [letter not in GAPS for letter in written]
+    lengths = len(written), sum(present)
+    items: list[Any] | None = None
+    if name == "structure" and isinstance(value, str) and not re.match(r"\[['\"]", value):
+        # Its brackets and commas are marks, unless only a list would fit. An energy may follow.
+        items = list(re.sub(r"\s+\(?\s*[-+]?\d+\.\d+\)?$", "", value))
+    if items is None or len(items) not in lengths:
+        listed = as_list(name, value, lengths)
+        items = listed if items is None or len(listed) in lengths else items
+    if len(items) == sum(present):
+        present = [True] * len(items)
+    elif len(items) != len(written):
+        raise ValueError(f"{name} has {len(items)} labels for {sum(present)} letters.")
+    classes = classes_of(name, items)
+    # A protein's structure is helix, strand or coil, which are labels as they stand.
+    if name == "structure" and not is_protein:
+        marks = "".join(mark or "" for mark in classes)
+        if len(marks) == len(classes) and re.search(r"[.()<>:,_-]", marks):
+            classes = [*pairing(marks, present)]
+    return list(itertools.compress(classes, present))
+
+
+def per_row_or_timed(
+    fields: Mapping[str, Any], names: Sequence[str]
+) -> tuple[dict[str, Classes], dict[str, list[Interval]]]:
+    """Of a record without letters: its labels with a class for each row, and those by time."""
+    labels, intervals = {}, {}
+    for name in (name for name in names if name in fields):
+        if "start" in fields and "end" in fields and np.isscalar(fields[name]):
+            raise ValueError(
+                "each interval is a record of its own. Give one record per recording, with a list "
+                f"of [start, end, label] in {name}."
+            )
+        items = as_list(name, fields[name])
+        if are_intervals(items):
+            intervals[name] = intervals_of(name, items)
+        elif items:
+            labels[name] = classes_of(name, items)
+    return labels, intervals
 
 
 def as_list(name: str, value: Any, lengths: Container[int] = ()) -> list[Any]:

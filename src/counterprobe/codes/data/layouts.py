@@ -5,25 +5,21 @@ import itertools
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from counterprobe.codes.data import fasta
-from counterprobe.codes.settings import MOST_LETTERS
+from counterprobe.codes.data import alignments, fasta
+from counterprobe.codes.data.alignments import CLUSTAL, STOCKHOLM
+from counterprobe.codes.settings import MOST_LETTERS, require_few_letters
 from counterprobe.errors import InputError
 from counterprobe.inputs.records import MissingColumns, Record, read_records
 from counterprobe.inputs.tables import parquet_files
 from counterprobe.inputs.text import read_lines
 
-GAPS = "-._~"
-
 _LINES_OF_SIGNATURE = 50
 _CHARACTERS_THAT_TELL = 200_000
-_STRUCTURE = "secondary_structure"
-_STOCKHOLM = re.compile(r"#\s*STOCKHOLM\b", re.IGNORECASE)
-_CLUSTAL = re.compile(r"(?i)CLUSTAL|(MUSCLE|PROBCONS|MSAPROBS|Kalign|Biopython)\b.*\b(align|\d)")
+_ALIGNMENTS = {"stockholm": alignments.stockholm, "clustal": alignments.clustal}
 # How a file starts, and the name that we and Biopython have for its layout.
 _SIGNATURES = {
     r"@.*\n[A-Za-z.\n-]+\n\+": "fastq",
@@ -79,11 +75,11 @@ def layout_of(path: Path, heading: str | None = None) -> str:
             raise InputError(f"{path} is {kind}, which is not read. {way_out}")
     name = re.escape(heading or "sequence")
     header = re.compile(rf'(?i)(?![#;]).*([,;\t])\s*"?{name}"? *($|\1)')
-    if _CLUSTAL.match(start) and "\n>" not in start and not header.match(head[0]):
+    if CLUSTAL.match(start) and "\n>" not in start and not header.match(head[0]):
         return "clustal"
     separator = None
     for line, below in itertools.pairwise([*start.splitlines(), ""]):
-        if _STOCKHOLM.match(line) or line.startswith("#=G"):
+        if STOCKHOLM.match(line) or line.startswith("#=G"):
             return "stockholm"
         # Names pasted into a spreadsheet often keep their >.
         if line.startswith(">") and not (separator and separator in line):
@@ -95,8 +91,19 @@ def layout_of(path: Path, heading: str | None = None) -> str:
     return "table"
 
 
-def table(path: Path, columns: Mapping[str, str], limit: int | None) -> Iterable[Record]:
-    """JSON Lines, JSON, CSV or Parquet. `columns` has the column of each field that was named."""
+def records_of(
+    path: Path, layout: str, columns: Mapping[str, str], limit: int | None
+) -> Iterator[Record]:
+    """At least the first `limit`. `columns` has the column of each field that was named."""
+    if layout == "table":
+        return iter(_table(path, columns, limit))
+    if layout in _ALIGNMENTS:
+        return _ALIGNMENTS[layout](path, limit)
+    return fasta.READERS[layout](path) if layout in fasta.READERS else _by_biopython(path, layout)
+
+
+def _table(path: Path, columns: Mapping[str, str], limit: int | None) -> list[Record]:
+    """JSON Lines, JSON, CSV or Parquet."""
     heading, sizes = columns.get("sequence", "sequence"), Counter[str]()
 
     def keep(name: str, value: Any) -> Any:
@@ -126,123 +133,40 @@ def table(path: Path, columns: Mapping[str, str], limit: int | None) -> Iterable
         ) from None
 
 
-def require_few_letters(count: int, place: str, unit: str = "letters") -> None:
-    if count > MOST_LETTERS:
-        raise InputError(
-            f"{place}: past the limit of {MOST_LETTERS:,} {unit}. Use a sample, or --limit."
-        )
+class _OpenFile(io.TextIOBase):
+    """A file's lines as Biopython wants them. `held` counts the characters of one record."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.held = path, 0
+        self._lines = itertools.dropwhile(str.isspace, read_lines(path))
+
+    def read(self, size: int | None = 0) -> str:
+        """Biopython reads nothing, to learn whether the file is text."""
+        return ""
+
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        line = next(self._lines, "").rstrip("\x1a\0")
+        self.held += len(line)
+        if self.held > 4 * MOST_LETTERS:
+            raise InputError(
+                f"{self._path} has a record past the limit of {4 * MOST_LETTERS:,} characters. Cut "
+                "it into shorter sequences, and use a sample of them."
+            )
+        return line
 
 
-def _by_biopython(layout: str, path: Path) -> Iterator[Record]:
+def _by_biopython(path: Path, layout: str) -> Iterator[Record]:
     from Bio import SeqIO
 
-    text = io.StringIO()
-    for line in itertools.dropwhile(str.isspace, read_lines(path)):
-        text.write(line.rstrip("\x1a\0"))
-        if text.tell() > 4 * MOST_LETTERS:
-            raise InputError(
-                f"{path} is past the limit of {4 * MOST_LETTERS:,} characters for the {layout} "
-                "layout. Use a sample of the sequences, or convert it to FASTA."
-            )
-    text.seek(0)
+    file = _OpenFile(path)
     try:
-        for number, found in enumerate(SeqIO.parse(text, layout), 1):
-            yield Record(f"record {number}", {"id": found.id, "sequence": str(found.seq)})
+        for number, record in enumerate(SeqIO.parse(file, layout), 1):
+            file.held = 0
+            yield Record(f"record {number}", {"id": record.id, "sequence": str(record.seq)})
+    except InputError:
+        raise
     except (ValueError, AssertionError, IndexError) as error:
         raise InputError(
             f"{path} cannot be read as {layout} ({str(error)[:200]}). Check that it is whole and "
             "holds the sequences, or name another --layout."
         ) from None
-
-
-def _clustal(path: Path) -> Iterator[Record]:
-    """Without their counts of letters and lines of conservation, its blocks are Stockholm's."""
-    lines: list[tuple[int, str]] = []
-    for number, line in itertools.dropwhile(lambda n: not n[1], enumerate(fasta.lines_of(path), 1)):
-        # A row may be named after its aligner, but a title stands alone or goes on in words.
-        if row := lines and re.fullmatch(r"(\S+\s+[A-Za-z.*~?-]+)(\s+\d+)?", line):
-            lines.append((number, row[1] if line.strip("*:. \t") else ""))
-        elif not lines or _CLUSTAL.match(line):
-            yield from _alignment(path, lines, None)
-            lines = [(number, "")]
-        else:
-            lines.append((number, line if line.strip("*:.+ \t") else ""))
-    yield from _alignment(path, lines, None)
-
-
-def _stockholm(path: Path) -> Iterator[Record]:
-    lines: list[tuple[int, str]] = []
-    about: dict[str, str] = {}
-    begun = closed = False
-    for number, line in enumerate(fasta.lines_of(path), 1):
-        if line == "//" or _STOCKHOLM.match(line):
-            # What precedes a header without a closing // is a title, or an alignment cut short.
-            if line == "//" or begun:
-                yield from _alignment(path, lines, about.get("AC") or about.get("ID", ""))
-            lines, about, begun, closed = [], {}, line != "//", line == "//"
-        elif tag := re.match(r"(?i)#=GF\s+(AC|ID)\s+(\S+)", line):
-            about[tag[1].upper()] = tag[2]
-        else:
-            lines.append((number, line))
-    if closed and (stray := [number for number, line in lines if line[:1] not in "#"]):
-        raise InputError(
-            f"{path}, line {stray[0]}: text below the last //. Remove it, or if it is an "
-            "alignment, end it with // too."
-        )
-    yield from _alignment(path, lines, about.get("AC") or about.get("ID", ""))
-
-
-def _alignment(path: Path, lines: list[tuple[int, str]], family: str | None) -> Iterator[Record]:
-    """Biopython joins the blocks, once the tags have its spelling and each row has its own name."""
-    from Bio import AlignIO
-
-    tidy, places, seen = ["# STOCKHOLM 1.0"], dict[str, int](), Counter[str]()
-    for number, line in lines:
-        if not line:
-            seen.clear()
-        elif not line.startswith("#"):
-            name, *columns = line.split()
-            seen[name] += 1
-            places.setdefault(f"{seen[name]}:{name}", number)
-            tidy.append(f"{seen[name]}:{name} {''.join(columns)}")
-        elif own := re.fullmatch(r"(?i)#=G(?:R\s+(\S+)\s+SS|C\s+SS_cons)\s+(\S+)", line):
-            seen[tag := f"#=GR 1:{own[1]} SS" if own[1] else "#=GC SS_cons"] += 1
-            tidy += [f"{tag} {own[2]}"] * (seen[tag] == 1)
-    if not places:
-        return
-    where = f"alignment from line {min(places.values())}"
-    try:
-        aligned = AlignIO.read(io.StringIO("\n".join(tidy)), "stockholm")
-    except (ValueError, TypeError):
-        raise InputError(
-            f"{path}, the {where}: its rows differ in length. Every row and structure needs a name "
-            "and the same number of columns; check that the file is whole."
-        ) from None
-    letters: dict[str, str] = {}
-    for row in aligned:
-        name, place = row.id.partition(":")[2], f"line {places[row.id]}"
-        fields = {"id": name, "sequence": str(row.seq)}
-        # In Stockholm, a hit that was found twice may be aligned in two ways, and counts once.
-        if family is not None:
-            ungapped = re.sub(f"[{GAPS}]", "", fields["sequence"]).upper()
-            if letters.setdefault(name, ungapped) != ungapped:
-                raise InputError(
-                    f"{path}, {place}: {name!r} names two different rows of one block. Rename "
-                    "one, or put an empty line between the blocks."
-                )
-            fields["family"] = family or where
-        if marks := {**aligned.column_annotations, **row.letter_annotations}.get(_STRUCTURE):
-            fields["structure"] = marks
-        if family is None or row.id.startswith("1:"):
-            yield Record(place, fields)
-
-
-READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
-    "fasta": fasta.fasta,
-    "fasta-states": fasta.fasta_states,
-    "dot-bracket": fasta.dot_bracket,
-    "pdb-ss": fasta.pdb_ss,
-    "stockholm": _stockholm,
-    "clustal": _clustal,
-} | {layout: partial(_by_biopython, layout) for layout in _SIGNATURES.values()}
-"""Every layout but `table`."""

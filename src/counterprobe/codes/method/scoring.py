@@ -1,185 +1,126 @@
 """The table from codes to k-mers, its held-out accuracy, and the same under each shuffle."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
-from counterprobe.arrays import Array, Bools, Integers
-from counterprobe.codes.data.alphabets import NO_LETTERS, Rows
-from counterprobe.codes.data.sequences import Label, Sequences, rows_of
-from counterprobe.codes.method.controls import Clock, Shuffler, clocks_of, global_shuffles, pools_of
-from counterprobe.codes.method.splits import Split, make_split
-from counterprobe.codes.tables import ONE_SIDED
-from counterprobe.errors import InputError
-from counterprobe.options import require_within
+from counterprobe.arrays import Array, Integers
+from counterprobe.codes.method.controls import global_shuffles
+from counterprobe.codes.method.design import Design, Groups
+from counterprobe.codes.tables import Frames
 from counterprobe.stats import random_stream
 
 UNSEEN = -1
-
-
-@dataclass(frozen=True, eq=False)
-class Design:
-    """All that the test needs except the codes."""
-
-    rows: Rows
-    split: Split
-    k: int
-    """0 where the records have no letters."""
-    shuffles: int
-    seed: int
-    engine: str = "fast"
-    ids: Sequence[str] = ()
-
-    def __post_init__(self) -> None:
-        alphabet = self.rows.alphabet
-        if alphabet == NO_LETTERS:
-            if self.k:
-                raise InputError("--k is for sequences, and these records have none. Leave it out.")
-            return
-        require_within(f"For {alphabet.name}, k", self.k, 1, alphabet.longest_k)
-        sides = self.per_row(self.split.fold)[self.rows.kmers(self.k) >= 0]
-        for fold in range(self.split.folds):
-            if (sides == fold).all() or not (sides == fold).any():
-                raise InputError(
-                    f"No sequence on one side of the split has {self.k} unambiguous letters in a "
-                    "row. Use longer sequences or a smaller k."
-                )
-
-    def per_row(self, values: Integers) -> Integers:
-        return np.repeat(values, self.rows.lengths)
-
-    def held_out(self, fold: int) -> Bools:
-        return self.per_row(self.split.fold) == fold
-
-    def shuffler(self, chosen: Bools) -> Shuffler:
-        """Permutes values of the `chosen` rows among those of one sequence and one letter."""
-        strata = self.rows.sequence * (self.rows.alphabet.size + 1) + self.rows.letters + 1
-        return Shuffler(strata[chosen])
-
-    @property
-    def speakers(self) -> Integers:
-        """The groups within which records without letters exchange their codes."""
-        split = self.split
-        return split.named if split.unit == "record" and split.named is not None else split.group
-
-    @property
-    def directions(self) -> Sequence[bool]:
-        """Whether the k-mer lies behind its row, as it does for a causal model."""
-        return (False, True) if self.k > 1 else (False,)
-
-    @cached_property
-    def clocks(self) -> list[Clock]:
-        return self._clocks(self.rows.letters + 1 if self.k else 0)
-
-    @cached_property
-    def bare_clocks(self) -> list[Clock]:
-        """Without regard to the letter, a row finds an exact equal even in little data."""
-        return self._clocks(0) if self.k else []
-
-    def _clocks(self, letters: Any) -> list[Clock]:
-        # Homologues agree in far more than position, so a pool has one member of each family.
-        members = pd.Series(self.split.group).groupby(self.split.group).cumcount().to_numpy()
-        pools = members if self.k else pools_of(self.speakers)
-        return clocks_of(self.rows.lengths, pools, letters, random_stream(self.seed, "clocks"))
-
-
-def design_of(
-    sequences: Sequences,
-    k: int | None,
-    split: str,
-    folds: int | None,
-    shuffles: int,
-    seed: int,
-    engine: str,
-) -> Design:
-    rows = rows_of(sequences)
-    k = sequences.alphabet.default_k if k is None else k
-    parts, ids = make_split(sequences, rows, split, folds, seed), [e.id for e in sequences.entries]
-    return Design(rows, parts, k, shuffles, seed, engine, ids)
-
-
-def require_scorable(design: Design, labels: Mapping[str, Label]) -> None:
-    """Where labels are all that there is to find, each needs rows on both sides of a fold."""
-    folds = design.per_row(design.split.fold)
-    for name, label in () if design.k else labels.items():
-        sides = np.unique(folds[label.values >= 0])
-        if len(sides) < 2:
-            raise InputError(ONE_SIDED.format(name))
+# In standard errors. Codes that know nothing, or as much of both sides, keep the usual direction.
+_LEAD_TO_TURN = 3
 
 
 class Fold:
-    """The rows that have a k-mer, split into training and held-out ones."""
+    """The rows that have a k-mer, split into training and held-out ones.
+
+    A row's k-mer starts there, or `backwards` ends there. Without letters, all have the empty one.
+    """
 
     def __init__(self, design: Design, number: int, backwards: bool = False) -> None:
         self.design, self.number, self.backwards = design, number, backwards
-        kmers = np.roll(design.rows.kmers(design.k), (design.k - 1) * backwards)
+        kmers = np.roll(design.rows.kmers(design.k), design.k - 1 if backwards else 0)
         self.targeted = kmers >= 0
         self.kmers = kmers[self.targeted]
         held_out = design.held_out(number)[self.targeted]
         self.train, self.test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
         self._train_kmers, self._test_kmers = self.kmers[self.train], self.kmers[self.test]
-        groups = design.per_row(design.split.group)[self.targeted][self.test]
-        present, self._group = np.unique(groups, return_inverse=True)
-        self.groups = np.array(design.split.names, dtype=object)[present]
-        self.rows = np.bincount(self._group)
+        self._groups = Groups(design, np.flatnonzero(self.targeted)[self.test])
 
     def table(self, train_codes: Integers, vocabulary: int) -> Integers:
-        return TABLES[self.design.engine](train_codes, self._train_kmers, vocabulary)
+        make = fast_table if self.design.engine == "fast" else plain_table
+        return make(train_codes, self._train_kmers, vocabulary)
 
-    def score(self, codes: Integers) -> dict[str, pd.DataFrame]:
-        """The tables `groups` and `controls`, from one code per row of the design."""
-        every, vocabulary = compact(codes)
-        codes = every[self.targeted]
-        guesses = self._guesses(codes, vocabulary)
-        commonest = self.table(np.zeros(len(self.train), dtype=np.int64), 1)
-        groups = {
-            "fold": self.number,
-            "group": self.groups,
-            "rows": self.rows,
-            "hits": self._count(guesses == self._test_kmers),
-            "covered": self._count(guesses != UNSEEN),
-            "constant_hits": self._count(commonest == self._test_kmers),
-        }
-        shuffles, seed = self.design.shuffles, self.design.seed
-        rng = random_stream(seed, "shuffle", self.number)
-        # Folds share their real codes, so they must share the shuffled ones to vary as much.
-        within = self.design.shuffler(self.targeted).draws(
-            codes, shuffles, random_stream(seed, "transfer")
-        )
+    def score(self, codes: Integers, letters: Iterable[int]) -> Frames:
+        """From one code per row of the design, and for codes that store so many `letters`."""
+        design, (used, every) = self.design, np.unique(codes, return_inverse=True)
+        codes, vocabulary = every[self.targeted], len(used)
         train, test = codes[self.train], codes[self.test]
-        noise = global_shuffles(train, shuffles, rng)
-        placed = (own[self.targeted] for each in self.design.clocks for own in each.draws(every))
+        table, rows = self.table(train, vocabulary), np.bincount(train, minlength=vocabulary)
+        groups = self._groups.table.assign(covered=self._groups.sum(table[test] != UNSEEN))
+        book = pd.DataFrame({"code": used, "rows": rows})
+        if not design.k:
+            return self._numbered(groups=groups, codebook=book[rows > 0])
+
+        book["kmer"] = design.rows.alphabet.spell(table, design.k)
+        book["kmer_rows"] = np.bincount(train[table[train] == self._train_kmers], None, vocabulary)
+        groups["hits"], groups["constant_hits"] = self._hits(codes), self._hits(0 * codes)
+        groups["direction"] = "backward" if self.backwards else "forward"
+        ladder = (
+            self._groups.table.assign(letters=count, hits=self._hits(self._storing(count)))
+            for count in letters
+        )
+        noise = global_shuffles(
+            train, design.shuffles, random_stream(design.seed, "shuffle", self.number)
+        )
+        # Folds share their real codes, so they must share the shuffled ones to vary as much.
+        within = design.shuffler(self.targeted).draws(
+            codes, design.shuffles, random_stream(design.seed, "transfer")
+        )
+        placed = (own[self.targeted] for clock in design.clocks for own in clock.draws(every))
         controls = [
-            self.as_control("shuffle", (self.table(own, vocabulary)[test] for own in noise)),
-            self.as_control("transfer", (self._guesses(own, vocabulary) for own in within)),
-            self.as_control("position", (self._guesses(own, vocabulary) for own in placed)),
+            self._control("shuffle", (self.table(own, vocabulary)[test] for own in noise)),
+            self._control("transfer", (self._guesses(own, vocabulary) for own in within)),
+            self._control("position", (self._guesses(own, vocabulary) for own in placed)),
         ]
-        return {"groups": pd.DataFrame(groups), "controls": pd.concat(controls, ignore_index=True)}
+        return self._numbered(
+            groups=groups,
+            codebook=book[rows > 0],
+            letter_hits=pd.concat(ladder),
+            controls=pd.concat(controls),
+        )
 
-    def as_control(self, name: str, guesses: Iterator[Integers]) -> pd.DataFrame:
-        """Rows of the table `controls`, from each draw's guesses at the held-out k-mers."""
-        hits = [self._count(own == self._test_kmers) for own in guesses]
-        about = {"fold": self.number, "group": np.tile(self.groups, len(hits)), "control": name}
-        draws = np.repeat(np.arange(len(hits)), len(self.groups))
-        return pd.DataFrame(about | {"draw": draws, "hits": np.concatenate(hits)})
-
-    def untrained(self, codes: Integers, draw: int) -> pd.DataFrame:
+    def untrained(self, codes: Integers, draw: int) -> Frames:
+        """An untrained encoder's codes as one more draw in the table `controls`."""
         guesses = self._guesses(*compact(codes[self.targeted]))
-        return self.as_control("pretraining", iter([guesses])).assign(draw=draw)
+        return self._numbered(controls=self._control("pretraining", [guesses]).assign(draw=draw))
 
-    def hits(self, codes: Integers) -> Integers:
-        """Each group's hits, from one code per row that has a k-mer."""
-        return self._count(self._guesses(*compact(codes)) == self._test_kmers)
+    def _storing(self, letters: int) -> Integers:
+        """Codes that store exactly so many letters, from the row's own one on."""
+        size, k = self.design.rows.alphabet.size, self.design.k
+        return self.kmers % size**letters if self.backwards else self.kmers // size ** (k - letters)
 
     def _guesses(self, codes: Integers, vocabulary: int) -> Integers:
         return self.table(codes[self.train], vocabulary)[codes[self.test]]
 
-    def _count(self, chosen: Bools) -> Integers:
-        return np.bincount(self._group[chosen], minlength=len(self.groups))
+    def _hits(self, codes: Integers) -> Integers:
+        return self._groups.sum(self._guesses(*compact(codes)) == self._test_kmers)
+
+    def _control(self, name: str, guesses: Iterable[Integers]) -> pd.DataFrame:
+        hits = (each == self._test_kmers for each in guesses)
+        return self._groups.sums("hits", hits).assign(control=name)
+
+    def _numbered(self, **frames: pd.DataFrame) -> Frames:
+        for frame in frames.values():
+            frame.insert(0, "fold", self.number)
+        return frames
+
+
+def looks_backwards(design: Design, fold: int, codes: Integers) -> bool:
+    """Whether the codes go better with the k-mer that ends at them, as a causal model's do.
+
+    Only training rows are asked, so the held-out ones face one test and need no correction. Each
+    counts the rows of other groups that share its code and its k-mer, in either direction.
+    """
+    if design.k < 2:
+        return False
+    kmers, codes = design.rows.kmers(design.k), compact(codes)[0]
+    starts = np.flatnonzero((kmers >= 0) & ~design.held_out(fold))
+    group = design.per_row(design.split.group)[starts]
+
+    def agreement(rows: Integers) -> Array:
+        pair = compact(codes[rows] << 32 | kmers[starts])[0]
+        pair_in_group = compact(pair * len(design.split.names) + group)[0]
+        # The logarithm keeps a few repeats, such as poly-A, from outvoting all else.
+        return np.log1p(np.bincount(pair)[pair] - np.bincount(pair_in_group)[pair_in_group])
+
+    lead = pd.Series(agreement(starts + design.k - 1) - agreement(starts)).groupby(group).mean()
+    return bool(lead.mean() > _LEAD_TO_TURN * lead.sem())
 
 
 def compact(codes: Integers) -> tuple[Integers, int]:
@@ -236,6 +177,3 @@ def fast_table(codes: Integers, kmers: Integers, vocabulary: int) -> Integers:
 
 def _run_starts(values: Integers) -> Integers:
     return np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
-
-
-TABLES = {"fast": fast_table, "plain": plain_table}

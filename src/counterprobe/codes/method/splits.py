@@ -30,10 +30,10 @@ class Split:
     fold: Integers
     """The fold in which each sequence is held out, or −1."""
     folds: int
+    speakers: Integers
+    """Within these, records without letters exchange their codes, even if the split is random."""
     joined: int = 0
     """How many groups were joined to another, because they share a record or a stretch of one."""
-    named: Integers | None = None
-    """The groups that the records name, such as speakers, even where the split ignores them."""
 
 
 class TooFewGroupsError(InputError):
@@ -74,8 +74,8 @@ def make_split(sequences: Sequences, rows: Rows, kind: str, folds: int | None, s
         dealt = np.arange(len(group)) if lettered else np.unique(originals, return_inverse=True)[1]
     part = _deal(np.bincount(dealt), parts, random_stream(seed, "split"))[dealt]
     fold = np.where(part < folds, part, -1)
-    named = _families(sequences)[1] if all(families) else None
-    return Split(kind, unit, names, group, fold, folds, apart - len(names), named)
+    speakers = _families(sequences)[1] if unit == "record" and all(families) else group
+    return Split(kind, unit, names, group, fold, folds, speakers, apart - len(names))
 
 
 def _remedy(unit: str, joined: bool) -> str:

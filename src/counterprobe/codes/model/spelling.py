@@ -9,6 +9,7 @@ import numpy as np
 
 from counterprobe.arrays import Integers
 from counterprobe.codes.data.alphabets import Alphabet
+from counterprobe.codes.data.sequences import Sequences
 from counterprobe.errors import InputError
 from counterprobe.report import percent
 
@@ -77,13 +78,13 @@ def _spans(tokenizer: Any, ids: list[int], text: str, step: int) -> list[tuple[i
 
 
 def choose_spelling(
-    tokenizer: Any, name: str, texts: Sequence[str], alphabet: Alphabet, *, check_alphabet: bool
+    tokenizer: Any, name: str, records: Sequences, check_alphabet: bool
 ) -> Spelling:
     """The spelling in which the tokenizer knows most letters. Too few known is an error."""
-    vocabulary = tokenizer.get_vocab()
+    texts, alphabet = records.texts, records.alphabet
     nucleotides = alphabet.name != "protein"
     if check_alphabet and nucleotides:
-        known = {piece.lstrip("#▁Ġ").upper() for piece in vocabulary}
+        known = {piece.lstrip("#▁Ġ").upper() for piece in tokenizer.get_vocab()}
         if set(_ONLY_IN_PROTEIN) <= known:
             raise InputError(
                 f"{name} is an encoder for protein or for text, and these sequences are "

@@ -1,18 +1,26 @@
 """The codes study's figures. Every one draws its control."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from textwrap import fill
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
+from counterprobe.codes.tables import QUANTISERS
 from counterprobe.report import shortened
+from counterprobe.report.drawing import draw_effects, legend_below
 from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, log_axis, percent_axis
 
 _CLASSES_SHOWN = 32
+_ALONG = {
+    "vocabulary": "Vocabulary size",
+    "last_codebook": "Codebook",
+    "layer": "Layer",
+    "codes": "Quantiser",
+}
 
 
 def gain_figure(pairs: pd.DataFrame, gains: pd.DataFrame, measure: str, unit: str) -> Figure:
@@ -22,41 +30,30 @@ def gain_figure(pairs: pd.DataFrame, gains: pd.DataFrame, measure: str, unit: st
     groups, effects = figure.subplots(1, 2, width_ratios=(1, 1.15))
     values = pairs[["value", "control"]].to_numpy()
     reach = (min(values.min() * 1.05, 0), max(values.max(), 1e-4) * 1.05)
-    groups.plot(reach, reach, color=CONTROL, linewidth=1, label="No better than the control")
+    groups.plot(reach, reach, "--", color=CONTROL, linewidth=1.2)
     groups.scatter(
         pairs["control"], pairs["value"], s=14, color=TARGET, alpha=0.6, linewidths=0,
-        clip_on=False, label=f"A held-out {unit}",
+        clip_on=False, label=f"a held-out {unit}",
     )  # fmt: skip
     groups.set(xlim=reach, ylim=reach, title=shortened(measure, 36))
     groups.set_xlabel(f"Control ({'bits' if in_bits else '%'})")
     groups.set_ylabel(f"Real codes ({'bits' if in_bits else '%'})")
-    # Inside the axes, the legend's dot would pass for data.
-    figure.legend(loc="outside lower left", ncols=2)
 
-    effects.axvline(0, color=CONTROL, linewidth=1)
-    for row, found in enumerate(gains.itertuples()):
-        colour = TARGET if found.verdict in ("above", "below") else NEUTRAL
-        if tested := np.isfinite(found.high):
-            effects.plot([found.low, found.high], [row, row], color=colour)
-        effects.plot(found.effect, row, "o", color=colour)
-        effects.annotate(
-            found.verdict if tested else "no test", (found.effect, row), (0, 6),
-            textcoords="offset points", ha="center", fontsize=8, color=colour,
-        )  # fmt: skip
-    effects.set_yticks(range(len(gains)), [fill(shortened(name, 50), 24) for name in gains["name"]])
-    effects.set(ylim=(len(gains) - 0.5, -0.6), title="Gain over the control")
+    draw_effects(effects, gains, [fill(shortened(name, 50), 24) for name in gains.iloc[:, 0]])
+    effects.set_title("Gain over the control")
     effects.set_xlabel(f"{'Bits' if in_bits else 'Points of accuracy'}, with 95 % interval")
     effects.margins(x=0.12)
     for axis in () if in_bits else (groups.xaxis, groups.yaxis, effects.xaxis):
         percent_axis(axis)
+    legend_below(figure)
     return figure
 
 
-def offsets_figure(offsets: pd.DataFrame, k: int, backwards: bool) -> Figure:
+def offsets_figure(offsets: pd.DataFrame, k: int, direction: str) -> Figure:
     """The gain has a panel of its own, since the code's own letter often dwarfs it."""
     figure = Figure(figsize=(6.4, 4.2))
     bits, gain = figure.subplots(2, sharex=True)
-    span = (0.5 - k, 0.5) if backwards else (-0.5, k - 0.5)
+    span = -0.5 if direction == "forward" else 0.5 - k, 0.5 if direction == "backward" else k - 0.5
     for axes in (bits, gain):
         axes.axvspan(*span, color=NEUTRAL, alpha=0.08, linewidth=0, label=f"The {k}-mer")
     _against_control(bits, offsets["offset"], offsets, "bits", "control_bits")
@@ -64,7 +61,7 @@ def offsets_figure(offsets: pd.DataFrame, k: int, backwards: bool) -> Figure:
     bits.set_ylabel("Held-out bits")
     gain.set(xlabel="Offset of the letter from the code's position", ylabel="Bits over the control")
     mark_offsets(gain, [offset for offset in offsets["offset"] if k <= 8 or offset % 2 == 0])
-    figure.legend(*bits.get_legend_handles_labels(), loc="outside upper right", ncols=3)
+    legend_below(figure)
     return figure
 
 
@@ -72,40 +69,35 @@ def mark_offsets(axes: Axes, offsets: Sequence[int]) -> None:
     axes.set_xticks(offsets, [f"{o:+}".replace("-", "−") if o else "0" for o in offsets])
 
 
-def sweep_figure(sweep: pd.DataFrame, k: int) -> Figure:
-    figure = Figure(figsize=(6.4, 2.9))
-    axes = figure.subplots()
-    measure = "accuracy" if k else "bits"
-    _against_control(axes, sweep["vocabulary"], sweep, measure, f"control_{measure}")
-    axes.set(xscale="log", xlabel="Vocabulary size")
-    axes.set_ylabel(f"Held-out {k}-mer accuracy (%)" if k else "Held-out bits")
-    if k:
-        percent_axis(axes.yaxis)
-    axes.set_xticks(sweep["vocabulary"], [f"{size:,}" for size in sweep["vocabulary"]])
-    axes.xaxis.set_minor_locator(NullLocator())
-    figure.legend(loc="outside upper right", ncols=2)
-    return figure
-
-
-def curve_figure(series: Mapping[str, pd.DataFrame], x: str, measure: str) -> Figure:
-    """A panel for each series, such as a quantiser over layers, on one scale."""
-    figure = Figure(figsize=(7.2, 3.0))
+def curve_figure(rows: pd.DataFrame, measure: str) -> Figure:
+    """Each set of codes against its control, by size, codebook, layer or quantiser."""
+    x, series = next(name for name in _ALONG if name in rows), {"": rows}
+    if x == "last_codebook":
+        alone, prefix = rows["first_codebook"] == rows[x], rows["first_codebook"] == 1
+        series = {"Each alone": rows[alone], "With all before it": rows[prefix]}
+    elif x == "layer":
+        series = {QUANTISERS[name]: own for name, own in rows.groupby("quantiser", sort=False)}
+    figure, in_bits = Figure(figsize=(7.2, 3.0)), measure.startswith("Bits")
     panels = figure.subplots(1, len(series), sharey=True, squeeze=False)[0]
-    for axes, (title, rows) in zip(panels, series.items(), strict=True):
-        _against_control(axes, rows["x"], rows, "value", "control")
-        if "probe_bits" in rows:
-            axes.plot(rows["x"], rows["probe_bits"], "^:", color=NEUTRAL, label="Linear probe")
-        axes.set(title=title, xlabel=x)
-        if rows["x"].dtype.kind in "if":
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        else:
+    for axes, (title, own) in zip(panels, series.items(), strict=True):
+        _against_control(axes, own[x], own, "value", "control")
+        if "probe_bits" in own:
+            axes.plot(own[x], own["probe_bits"], "^:", color=NEUTRAL, label="Linear probe")
+        axes.set(title=title, xlabel=_ALONG[x])
+        if x == "vocabulary":
+            axes.set_xscale("log")
+            axes.set_xticks(own[x], [f"{size:,}" for size in own[x]])
+            axes.minorticks_off()
+        elif x == "codes":
             axes.margins(x=0.5)
             for line in axes.lines:
                 line.set_linestyle("")
-        if measure.endswith("(%)"):
-            percent_axis(axes.yaxis)
-    panels[0].set_ylabel(measure)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper right", ncols=3)
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    panels[0].set_ylabel(measure if in_bits else f"{measure} (%)")
+    if not in_bits:
+        percent_axis(panels[0].yaxis)
+    legend_below(figure)
     return figure
 
 
@@ -129,7 +121,7 @@ def letters_figure(by_letters: pd.DataFrame, accuracy: float, control: float, k:
     log_axis(axes.yaxis)
     percent_axis(axes.yaxis)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.legend(loc="outside upper right", ncols=2)
+    legend_below(figure)
     return figure
 
 

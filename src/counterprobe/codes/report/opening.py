@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from counterprobe.codes.results.comparisons import LABEL, accuracies
+from counterprobe.codes.results.comparisons import LABEL
 from counterprobe.codes.results.findings import BY_POSITION, RIVALS, STANDING, against_probe
 from counterprobe.codes.tables import candidates_in
-from counterprobe.report import News, Opening, Reading, amount, counted, listed, number, shortened
+from counterprobe.report import (
+    News,
+    Opening,
+    Reading,
+    amount,
+    counted,
+    listed,
+    number,
+    sentences,
+    shortened,
+)
 from counterprobe.report.page import is_tested
 from counterprobe.runs import Finding, StoredRun
 
@@ -14,11 +24,12 @@ _NOUNS = {"rna": "nucleotide sequence", "dna": "DNA sequence", "protein": "prote
 _LETTERS = {"rna": "nucleotide", "dna": "nucleotide", "protein": "amino acid"}
 _WELL_USED = 21
 _NEXT_TO_NOTHING = 0.001
-_LEADS = {
-    "above": "A vocabulary",
-    "below": "No sign of a vocabulary",
-    "negligible": "No better than the control",
-    "unclear": "Not shown to be a vocabulary",
+_SIDES = {"forward": "starting", "backward": "ending", "mixed": "starting or ending"}
+_LEADS: dict[str, tuple[str, News]] = {
+    "above": ("A vocabulary", "good"),
+    "below": ("No sign of a vocabulary", "bad"),
+    "negligible": ("No better than the control", "bad"),
+    "unclear": ("Not shown to be a vocabulary", "unsettled"),
 }
 _TERMS = (
     "One bit is the answer to one fair yes-or-no question. A row is one position, and held-out "
@@ -45,27 +56,29 @@ _READINGS = {
 
 
 def subtitle(run: StoredRun) -> str:
-    records = Path(run.recorded.get("records") or run.settings["sequences"]).name
-    return f"{_source(run)} on {_count(run)}" + f" from {records}" * (records != "sequences")
+    text, records = f"{_source(run)} on {_count(run)}", Path(run.recorded["records"]).name
+    return text if records == "sequences" else f"{text} from {records}"
 
 
 def _source(run: StoredRun) -> str:
-    given = (run.settings[kind] for kind in ("encoder", "embeddings", "codes"))
-    source = str(run.recorded.get("source") or next(filter(None, given)))
-    is_hub_name = run.settings["encoder"] and not Path(source).is_absolute()
-    return source if is_hub_name else Path(source).name
+    source = Path(run.recorded["source"])
+    is_hub_name = run.settings["encoder"] and not source.is_absolute()
+    return str(source) if is_hub_name else source.name
 
 
 def _count(run: StoredRun) -> str:
-    timed = run.recorded.get("rate") or run.settings.get("rate")
-    noun = "recording" if timed else _NOUNS.get(run.recorded["alphabet"], "record")
+    noun = (
+        "recording" if run.recorded.get("rate") else _NOUNS.get(run.recorded["alphabet"], "record")
+    )
     return counted(run.summary["counts"]["done"], noun)
 
 
 def kmer_of(run: StoredRun) -> str:
     """Such as `the 3 amino acids starting there`."""
-    letter = _LETTERS.get(run.recorded["alphabet"], "letter")
-    side = "ending" if run.metrics.get("direction") == "backward" else "starting"
+    letter, side = (
+        _LETTERS[run.recorded["alphabet"]],
+        _SIDES[run.metrics.get("direction", "forward")],
+    )
     return f"the {counted(run.recorded['k'], letter)} {side} there"
 
 
@@ -77,51 +90,58 @@ def _labels(run: StoredRun) -> list[str]:
 
 
 def readings(run: StoredRun) -> dict[str, Reading]:
-    cannot = "their own letter or their position" if run.recorded["k"] else "the time"
-    return {
+    every = {
         name: Reading(title, "Do the codes stand for letters?", "above", meaning=meaning)
         for name, (title, meaning) in _READINGS.items()
         if name in run.findings
-    } | {
-        LABEL + name: Reading(
-            f"The codes and “{name}”",
-            "Do the codes stand for your labels?",
-            "above",
-            meaning=f"Codes that know only {cannot} cannot pass this. {_TERMS * (not place)}",
-        )
-        for place, name in enumerate(_labels(run))
     }
+    cannot = "their own letter or their position" if run.recorded["k"] else "the time"
+    meaning, group = (
+        f"Codes that know only {cannot} cannot pass this.",
+        "Do the codes stand for your labels?",
+    )
+    for place, name in enumerate(_labels(run)):
+        # The terms are explained once.
+        said = meaning if place else f"{meaning} {_TERMS}"
+        every[LABEL + name] = Reading(f"The codes and “{name}”", group, "above", meaning=said)
+    return every
 
 
 def opening(run: StoredRun) -> Opening:
     findings, k, labels = run.findings, run.recorded["k"], _labels(run)[:3]
-    main = [findings[name] for name in ["transfer"] * bool(k) + [LABEL + n for n in labels]]
-    verdicts = {found.verdict for found in main}
+    main = [findings[LABEL + name] for name in labels]
+    answers = [_about_label(run, name) for name in labels]
+    meanings = [f"its “{shortened(name, 30)}”" for name in labels]
     rivals = [name for name in ("over_letter", "pretraining") if name in findings]
-    sentences = [_about_letters(run, rivals)] if k else []
-    sentences += [_about_label(run, name) for name in labels]
-    by_label = not k or (main[0].verdict != "above" and "above" in verdicts)
-    news: News = "good" if "above" in verdicts else "unsettled" if "unclear" in verdicts else "bad"
-    if k and by_label:
-        lead, sentences = "A vocabulary for a label", [*sentences[1:], sentences[0]]
-    elif k and news == "good" and any(findings[name].verdict != "above" for name in rivals):
+    by_label = (
+        bool(main) and main[0].verdict == "above" and k and findings["transfer"].verdict != "above"
+    )
+    if k:
+        main.insert(0, findings["transfer"])
+        answers.insert(len(answers) if by_label else 0, _about_letters(run, rivals))
+        meanings.insert(0, kmer_of(run))
+    # A gain decides, or else an open question.
+    deciding = min(main, key=lambda own: (own.verdict != "above", own.verdict != "unclear"))
+    lead, news = _LEADS[deciding.verdict]
+    if by_label:
+        lead = "A vocabulary for a label"
+    elif not is_tested(deciding):
+        lead = "No test was possible"
+    elif news == "good" and any(findings[name].verdict != "above" for name in rivals):
         lead, news = "A vocabulary by one control, but not by all", "neutral"
-    else:
-        deciding = next((each for each in main if each.verdict == "unclear"), main[0])
-        deciding = main[0] if news == "good" else deciding
-        lead = _LEADS[deciding.verdict] if is_tested(deciding) else "No test was possible"
-    meanings = [kmer_of(run)] * bool(k) + [f"its “{shortened(name, 30)}”" for name in labels]
-    count = len(candidates_in(run.recorded))
+    did = (
+        f"We learnt what each code says about {listed(meanings)}, tested that on data kept aside, "
+        "and did the same with codes that were moved to other places."
+    )
+    if (count := len(run.recorded["candidates"])) > 1:
+        did += f" The best of {count} sets of codes is shown."
     place = f"{_LETTERS[run.recorded['alphabet']]}, or letter," if k else "position"
     return Opening(
         asked=f"Each {place} of {_count(run)} was given a number, its code, {_made_by(run)}. In a "
         "vocabulary, a code means the same thing everywhere. In a hash, it does not.",
-        example=_label_example(run, labels[0]) if by_label else _kmer_example(run),
-        did=f"We learnt what each code says about {listed(meanings)}, tested that on data kept "
-        "aside, and did the same with codes that were moved to other places."
-        + f" The best of {count} sets of codes is shown."
-        * (count > 1),
-        answer=" ".join([f"{lead}.", *sentences]),
+        example=_kmer_example(run) if k and not by_label else _label_example(run, labels[0]),
+        did=did,
+        answer=sentences(f"{lead}.", *answers),
         news=news,
     )
 
@@ -129,13 +149,10 @@ def opening(run: StoredRun) -> Opening:
 def _made_by(run: StoredRun) -> str:
     settings, source = run.settings, _source(run)
     if settings["codes"]:
-        return "by the user's own tokenizer" + f" ({source})" * (source != "codes")
-    names = [each.name for each in candidates_in(run.recorded)]
+        return "by the user's own tokenizer" + ("" if source == "codes" else f" ({source})")
+    shown = run.metrics.get("shown", candidates_in(run.recorded)[0].name)
     made = f"the model {source}" if settings["encoder"] else "the user's own model"
-    return (
-        f"by sorting the embeddings of {made} into {run.metrics['vocabulary']:,} kinds "
-        f"({run.metrics.get('shown', names[0])})"
-    )
+    return f"by sorting the embeddings of {made} into {run.metrics['vocabulary']:,} kinds ({shown})"
 
 
 def _standing(found: Finding) -> str:
@@ -147,7 +164,8 @@ def _control(found: Finding, usual: str) -> str:
 
 
 def _about_letters(run: StoredRun, rivals: Sequence[str]) -> str:
-    accuracy = accuracies(run.table("groups"), run.table("controls"))[0].mean()
+    groups = run.table("groups").groupby("group")[["hits", "rows"]].sum()
+    accuracy = (groups["hits"] / groups["rows"]).mean()
     names = {"transfer": _control(run.findings["transfer"], "shuffled codes")}
     by_standing: dict[str, list[str]] = {}
     for name, rival in (names | {name: RIVALS[name] for name in rivals}).items():
@@ -168,8 +186,9 @@ def _about_label(run: StoredRun, name: str) -> str:
     if "purity" in run.tables:
         entropy = run.table("purity").set_index("label").loc[name, "entropy"]
         # Bits are counted against training's shares of the classes, so they can pass the entropy.
-        text += f" Naming it for certain takes {_bits(entropy)}." * bool(row.bits < entropy > 0)
-    return f"{text} {against_probe(row)}".strip()
+        if entropy > max(row.bits, 0):
+            text += f" Naming it for certain takes {_bits(entropy)}."
+    return sentences(text, against_probe(row))
 
 
 def _bits(value: float) -> str:

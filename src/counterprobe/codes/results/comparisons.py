@@ -11,10 +11,10 @@ import pandas as pd
 from counterprobe.arrays import Bools, Floats
 from counterprobe.codes.data.alphabets import ALPHABETS
 from counterprobe.codes.method.controls import CLOCK_DRAWS
-from counterprobe.codes.tables import ENDING, Frames, facing
+from counterprobe.codes.tables import Frames
 from counterprobe.stats import Contrast, contrast
 from counterprobe.stats.student import no_surer_than, spread
-from counterprobe.stats.verdicts import ALPHA, among, growth_to_show, verdicts_of
+from counterprobe.stats.verdicts import ALPHA, among, columns_of, growth_to_show, verdicts_of
 
 LABEL = "label_"
 ENOUGH_COVERAGE = 0.5
@@ -27,7 +27,6 @@ _LARGEST = 10
 _EXPLAINED = 1 / 3
 # Rows are matched only nearly, so a pure clock keeps a little of what position explains.
 _SLACK = 0.1
-_SUGGESTIVE = 0.3
 _ROUNDING = 1e-12
 _RANKS = ("below", "negligible", "unclear", "above")
 
@@ -47,18 +46,16 @@ def compare(
     of their means, by a t test. Where the controls show only a part of that luck, `luck` has
     draws that show all of it. The result is corrected for being one of so many `tests`.
     """
-    luck, largest = controls if luck is None else luck, _LARGEST * (margin or 1)
-    found = contrast(
-        target,
-        controls,
-        scale="linear",
-        seed=seed,
-        alpha=ALPHA / tests,
-        margin=margin,
-        largest=largest,
+    luck, largest, alpha = (
+        controls if luck is None else luck,
+        _LARGEST * (margin or 1),
+        ALPHA / tests,
+    )
+    result = contrast(
+        target, controls, scale="linear", seed=seed, alpha=alpha, margin=margin, largest=largest
     )
     shared = np.maximum(spread(controls), spread(luck))
-    return no_surer_than(among(found, tests), shared, luck.shape[1], tests=tests)
+    return no_surer_than(among(result, tests), shared, luck.shape[1], tests=tests)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +69,7 @@ class Comparison:
     by_position: Bools
     """Where the control is the one that keeps each code's position."""
     shown: int
-    backwards: bool = False
+    """The column with the clearest gain."""
 
     @classmethod
     def of(
@@ -80,9 +77,8 @@ class Comparison:
         groups: pd.Index,
         target: Floats,
         controls: Floats,
+        placed: Floats | None,
         seed: int,
-        *,
-        placed: Floats | None = None,
         luck: Floats | None = None,
         margin: float | None = None,
         tests: int = 1,
@@ -91,7 +87,7 @@ class Comparison:
         """`placed` has the draws of each clock, of which the best may become the control."""
         luck, base = controls if luck is None else luck, controls.mean(axis=(0, 1))
         gain, explained = target.mean(axis=0) - base, np.zeros(len(base))
-        by_position = explained > 0
+        by_position = np.zeros(len(base), dtype=bool)
         if placed is not None:
             clocks = placed.reshape(len(placed), -1, CLOCK_DRAWS, len(base))
             means = clocks.mean(axis=(0, 2))
@@ -107,7 +103,13 @@ class Comparison:
         # bits. That is no finding: a code cannot know less than nothing.
         doubted = (by_position & (result.low <= _SLACK * explained)) | (in_bits & (gain < 0))
         result = _not_shown(result, doubted)
-        return cls(groups, target, controls, result, by_position, _best(result, len(base)))
+        ranks = list(zip(map(_RANKS.index, result.verdict), result.effect, strict=True))
+        return cls(groups, target, controls, result, by_position, ranks.index(max(ranks)))
+
+    def table(self, real: str, control: str) -> pd.DataFrame:
+        """A row for each column: its two means under these names, and its test."""
+        means = {real: self.target.mean(axis=0), control: self.controls.mean(axis=(0, 1))}
+        return pd.DataFrame(means | columns_of(self.result))
 
     @property
     def means(self) -> tuple[float, float]:
@@ -115,35 +117,11 @@ class Comparison:
         target, controls = self.target[:, self.shown], self.controls[..., self.shown]
         return float(target.mean()), float(controls.mean())
 
-    @property
-    def verdict(self) -> str:
-        return self.result.verdict[self.shown]
-
-    def turned(self, column: int, count: int) -> "Comparison":
-        """Only the `count` columns in the direction of `column`, and with that one shown."""
-        own = slice(column - column % count, column - column % count + count)
-        names = ("effect", "low", "high", "p", "verdict", "reason", "more")
-        result = replace(self.result, **{name: getattr(self.result, name)[own] for name in names})
-        kept = self.target[:, own], self.controls[..., own], result, self.by_position[own]
-        return Comparison(self.groups, *kept, column % count, column >= count)
-
-
-def _best(result: Contrast, preferred: int) -> int:
-    """The clearest gain. A column past the `preferred` ones must have a better claim than luck."""
-    has_claim = (result.p <= _SUGGESTIVE) & (result.effect > 0)
-    ranks = [
-        (_RANKS.index(verdict), has_claim[column] or column < preferred, result.effect[column])
-        for column, verdict in enumerate(result.verdict)
-    ]
-    return ranks.index(max(ranks))
-
 
 def _not_shown(result: Contrast, doubted: Bools) -> Contrast:
     """With no claim of a difference in the `doubted` columns, whose intervals then reach zero."""
-    low, high = (
-        np.where(doubted, bound(end, 0), end)
-        for bound, end in ((np.minimum, result.low), (np.maximum, result.high))
-    )
+    low = np.where(doubted, np.minimum(result.low, 0), result.low)
+    high = np.where(doubted, np.maximum(result.high, 0), result.high)
     p = np.where(doubted & (result.p <= ALPHA), 1, result.p)
     verdicts = verdicts_of(result.effect, low, high, p, result.margin)
     # What more groups could then show is that the gain is within the margin.
@@ -161,89 +139,75 @@ def comparisons_of(
     """By the name of the finding."""
     # Codes that training has hardly seen may know much that their table cannot show.
     is_bounded = min(map(coverage, candidates)) >= ENOUGH_COVERAGE
-    found = _about_kmers(candidates, facts, seed, is_bounded) if facts["k"] else {}
+    comparisons = _about_kmers(candidates, facts, seed, is_bounded) if facts["k"] else {}
     scored = set(candidates[0]["purity"]["label"]) if "purity" in candidates[0] else set()
     # A structure comes unasked, so one that never varies is no error, and no finding either.
     labels = {n: own for n, own in facts["labels"].items() if n in scored and own["classes"] > 1}
     for name, label in labels.items():
-        groups, bits = label_bits(candidates, "bits", name)
-        has_clocks = "position_bits" in candidates[0]
-        placed = label_bits(candidates, "position_bits", name)[1][:, 1:] if has_clocks else None
         # Nor is anything ruled out about a label that the control cannot take from the codes.
-        margin = OF_THE_ENTROPY * label["entropy"] * is_bounded * label["varies_in_groups"] or None
-        found[LABEL + name] = Comparison.of(
-            groups, bits[:, 0], bits[:, 1:], seed,
-            placed=placed, margin=margin, tests=len(labels), in_bits=True,
-        )  # fmt: skip
-    return found
+        has_margin = is_bounded and label["varies_in_groups"] and label["entropy"]
+        margin = OF_THE_ENTROPY * label["entropy"] if has_margin else None
+        comparisons[LABEL + name] = about_label(candidates, name, seed, margin, len(labels))
+    return comparisons
+
+
+def about_label(
+    candidates: Sequence[Frames], label: str, seed: int, margin: float | None = None, tests: int = 1
+) -> Comparison:
+    """A column for each set of codes, or if the label is the letter, for each offset."""
+    groups, bits = bits_per_row(candidates, "bits", label)
+    real, controls = bits[:, 0], bits[:, 1:]
+    clocks = "position_bits" if label else "letter_position_bits"
+    placed = bits_per_row(candidates, clocks, label)[1][:, 1:] if clocks in candidates[0] else None
+    return Comparison.of(groups, real, controls, placed, seed, None, margin, tests, in_bits=True)
 
 
 def _about_kmers(
     candidates: Sequence[Frames], facts: Mapping[str, Any], seed: int, is_bounded: bool
 ) -> dict[str, Comparison]:
-    directions = (False, True) if "groups" + ENDING in candidates[0] else (False,)
-    columns = [facing(frames, backwards) for backwards in directions for frames in candidates]
-    targets, drawn = zip(*(accuracies(f["groups"], f["controls"]) for f in columns), strict=True)
-    target, groups = (
-        np.stack(targets, axis=-1),
-        pd.Index(sorted(set(columns[0]["groups"]["group"]))),
-    )
-    shared = set.intersection(*map(set, drawn))
-    controls = {name: np.stack([each[name] for each in drawn], axis=-1) for name in shared}
-    if "group" in columns[0].get("letter_hits", ()):
-        sums = (f["letter_hits"].query("letters == 1").groupby("group").sum() for f in columns)
-        controls["over_letter"] = np.stack([own["hits"] / own["rows"] for own in sums], -1)[:, None]
+    each = [accuracies(frames) for frames in candidates]
+    # In a sweep, only the main size has untrained encoders.
+    shared = set.intersection(*map(set, each))
+    scores = {name: np.stack([own[name] for own in each], axis=-1) for name in shared}
+    groups = pd.Index(sorted(set(candidates[0]["groups"]["group"])))
     by_chance = ALPHABETS[facts["alphabet"]].size ** (1 - facts["k"])
     margin = min(_OF_THE_LETTERS_ACCURACY * by_chance, _WIDEST_MARGIN) if is_bounded else None
-    found = {
-        name: Comparison.of(
-            groups, target, controls[name], seed, margin=margin,
-            placed=controls.get("position") if name == "transfer" else None,
-            # Only this control moves held-out codes too, and so shows all of a table's luck.
-            luck=None if name == "pretraining" else controls["transfer"],
-        )
-        for name in ("transfer", "shuffle", "pretraining", "over_letter")
-        if name in controls
-    }  # fmt: skip
-    # They all speak of the same codes and the same k-mer, so that the report has one accuracy.
-    shown = _best(found["transfer"].result, len(candidates))
-    return {name: each.turned(shown, len(candidates)) for name, each in found.items()}
+    comparisons: dict[str, Comparison] = {}
+    for name in (n for n in ("transfer", "shuffle", "pretraining", "over_letter") if n in scores):
+        placed = scores.get("position") if name == "transfer" else None
+        # The transfer control moves held-out codes too, and so shows all of a table's luck.
+        luck = scores[name if name == "pretraining" else "transfer"]
+        own = Comparison.of(groups, scores["codes"][:, 0], scores[name], placed, seed, luck, margin)
+        # They all speak of the same codes, so that the report has one accuracy.
+        comparisons[name] = replace(own, shown=comparisons.get("transfer", own).shown)
+    return comparisons
 
 
 def coverage(frames: Frames) -> float:
     return float(frames["groups"]["covered"].sum() / frames["groups"]["rows"].sum())
 
 
-def accuracies(groups: pd.DataFrame, controls: pd.DataFrame) -> tuple[Floats, dict[str, Floats]]:
-    """Each group's accuracy over all folds, and for each control its groups × draws."""
-    totals = groups.groupby("group")[["hits", "rows"]].sum()
-    rows = totals["rows"].to_numpy()
-    drawn = {
-        str(name): found.groupby(["group", "draw"])["hits"].sum().to_numpy().reshape(len(rows), -1)
-        / rows[:, None]
-        for name, found in controls.groupby("control")
-    }
-    return totals["hits"].to_numpy() / rows, drawn
+def accuracies(frames: Frames) -> dict[str, Floats]:
+    """Groups × draws over all folds, for the real `codes` and for each control."""
+    hits = dict(list(frames["controls"].groupby("control")))
+    hits["codes"] = frames["groups"].assign(draw=0)
+    if "group" in frames.get("letter_hits", ()):
+        ladder = frames["letter_hits"]
+        hits["over_letter"] = ladder[ladder["letters"] == 1].assign(draw=0)
+    rows = frames["groups"].groupby("group")["rows"].sum().to_numpy()[:, None]
+    sums = {name: own.groupby(["group", "draw"])["hits"].sum() for name, own in hits.items()}
+    return {name: own.to_numpy().reshape(len(rows), -1) / rows for name, own in sums.items()}
 
 
-def label_bits(candidates: Sequence[Frames], frame: str, label: str) -> tuple[pd.Index, Floats]:
-    """The groups, and groups × (real codes, then each draw) × candidates."""
-    own = [frames[frame][frames[frame]["label"] == label] for frames in candidates]
-    groups, _, columns = zip(*(bits_per_row(sums, "label") for sums in own), strict=True)
-    return groups[0], np.concatenate(columns, axis=-1)
-
-
-def bits_per_row(sums: pd.DataFrame, column: str) -> tuple[pd.Index, pd.Index, Floats]:
-    """The groups, the values of `column`, and groups × (real codes, then each draw) × those."""
-    group = "name" if "name" in sums else "group"
-    numbered = (pd.factorize(sums[name], sort=True) for name in (group, "draw", column))
-    cells, keys = zip(*numbered, strict=True)
-    shape = tuple(map(len, keys))
-    cell = np.ravel_multi_index(cells, shape)
-    bits, rows = (
-        np.bincount(cell, sums[n].to_numpy(), math.prod(shape)).reshape(shape)
-        for n in ("bits", "rows")
+def bits_per_row(candidates: Sequence[Frames], frame: str, label: str) -> tuple[pd.Index, Floats]:
+    """The groups, and groups × (real codes, then each draw) × (candidates, or offsets)."""
+    parts = [frames[frame][frames[frame]["label"] == label] for frames in candidates]
+    sums = pd.concat(
+        [part.assign(column=n if label else part.offset) for n, part in enumerate(parts)]
     )
+    group = "name" if "name" in sums else "group"
+    totals = sums.groupby([group, "draw", "column"])[["bits", "rows"]].sum()
     # A group whose sequences are too short for the farthest offset is left out at all of them.
-    whole = rows.all(axis=(1, 2))
-    return keys[0][whole], keys[2], bits[whole] / rows[whole]
+    bits = (totals["bits"] / totals["rows"]).unstack("column").dropna()
+    groups = bits.index.unique(0)
+    return groups, bits.to_numpy().reshape(len(groups), -1, bits.shape[1])

@@ -40,19 +40,22 @@ CONTROLS = {
     "pretraining": "the same encoder with random weights",
     "over_letter": "the letter alone",
 }
+_SIDES = {"forward": "starts", "backward": "ends", "mixed": "starts or ends"}
 DONORS = "another record's codes at the same times"
 BY_POSITION = "codes exchanged between matching positions"
 
 
 def findings_of(
-    comparisons: Mapping[str, Comparison], facts: Mapping[str, Any], tables: Frames
+    comparisons: Mapping[str, Comparison], facts: Mapping[str, Any], tables: Frames, direction: str
 ) -> dict[str, Finding]:
     """The first is the headline, and also says what the reader must know of the others."""
-    found = {name: _finding(name, own, facts, tables) for name, own in comparisons.items()}
+    found = {
+        name: _finding(name, own, facts, tables, direction) for name, own in comparisons.items()
+    }
     headline, *others = found
     text = found[headline].text
-    if letter := comparisons.get("over_letter"):
-        score = percent(letter.means[1], precise=True)
+    if letter := found.get("over_letter"):
+        score = percent(comparisons["over_letter"].means[1], precise=True)
         text += f" The codes {STANDING[letter.verdict]} {RIVALS['over_letter']} ({score})."
     for name in (name for name in others if name.startswith(LABEL)):
         bits, control = map(number, comparisons[name].means)
@@ -71,7 +74,9 @@ def _claims(name: str) -> Mapping[str, str]:
     return _TRANSFER
 
 
-def _finding(name: str, own: Comparison, facts: Mapping[str, Any], tables: Frames) -> Finding:
+def _finding(
+    name: str, own: Comparison, facts: Mapping[str, Any], tables: Frames, direction: str
+) -> Finding:
     candidates, is_label = candidates_in(facts), name.startswith(LABEL)
     control = CONTROLS.get(name, CONTROLS["transfer"]) if facts["k"] else DONORS
     found = Finding.of(
@@ -88,7 +93,7 @@ def _finding(name: str, own: Comparison, facts: Mapping[str, Any], tables: Frame
         flag = "--twins" if name == "pretraining" else "--shuffles"
         found = replace(found, untested=f"a verdict needs {flag} {FEWEST_DRAWS} or more")
     real, moved = (amount(mean, "bits" if is_label else "%") for mean in own.means)
-    kmer = f"the {facts['k']}-mer that {'ends' if own.backwards else 'starts'} at it"
+    kmer = f"the {facts['k']}-mer that {_SIDES[direction]} at it"
     does = f"tells {real} about it" if is_label else f"names {kmer} {real} of the time"
     detail = f"A code {does}, against {moved} for {found.control}."
     if found.where:
@@ -120,34 +125,3 @@ def against_probe(row: pd.Series) -> str:
         f"A linear probe reads {amount(row.probe_bits, 'bits')} from the embeddings themselves, "
         f"so {kept if row.share_kept <= 1 else 'the codes tell more than it does'}."
     )
-
-
-def metrics_of(groups: pd.DataFrame, controls: pd.DataFrame) -> dict[str, Any]:
-    """Shares of all held-out rows, where the findings average over groups."""
-    rows, hits, covered, constant = (
-        int(groups[name].sum()) for name in ("rows", "hits", "covered", "constant_hits")
-    )
-    shuffled = controls.groupby(["control", "draw"])["hits"].sum().groupby("control").mean() / rows
-    metrics = {
-        "accuracy": hits / rows,
-        "covered_accuracy": hits / max(covered, 1),
-        "constant_accuracy": constant / rows,
-        "shuffled_accuracy": float(shuffled["shuffle"]),
-        "lift": lift(hits / rows, float(shuffled["shuffle"])),
-        "transfer_control_accuracy": float(shuffled["transfer"]),
-    }
-    if "pretraining" in shuffled:
-        metrics["untrained_accuracy"] = float(shuffled["pretraining"])
-    rule = usual_rule(hits / rows, metrics["shuffled_accuracy"], constant / rows)
-    return metrics | {"usual_rule": rule}
-
-
-def lift(accuracy: float, shuffled: float) -> float:
-    return accuracy / max(shuffled, 1e-9)
-
-
-def usual_rule(accuracy: float, shuffled: float, constant: float) -> str:
-    """The thresholds in common use. They are reported, and decide nothing."""
-    if accuracy > 1.5 * shuffled and accuracy > 1.3 * constant:
-        return "transfers"
-    return "weak" if accuracy > 1.15 * shuffled else "none"

@@ -1,16 +1,32 @@
 """A codes run as `counterprobe compare` takes it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from counterprobe.arrays import Bools, Floats
 from counterprobe.codes.results.comparisons import LABEL, accuracies, compare
-from counterprobe.codes.tables import Candidate, candidates_in
+from counterprobe.codes.tables import candidates_in
 from counterprobe.comparisons import Origin, Scores, identities
 from counterprobe.errors import InputError
 from counterprobe.runs import StoredRun
 from counterprobe.stats.verdicts import columns_of
+
+_OF_LETTERS = {
+    "axis": "accuracy less the transfer control's",
+    "unit": "points",
+    "other_scale": "their k or their alphabets differ",
+    "meaning": "How often a code names its letters in unseen sequences, less how often shuffled "
+    "codes do.",
+}
+_OF_A_LABEL = {
+    "axis": "information less the control's",
+    "unit": "bits",
+    "other_scale": "only one has letters, so their controls differ",
+    "meaning": "How many bits a code tells about the label in unseen data, less its control's.",
+}
 
 
 def scores(run: StoredRun) -> dict[str, Scores]:
@@ -20,28 +36,23 @@ def scores(run: StoredRun) -> dict[str, Scores]:
             f"{run.path} was stopped before it had listed its sequences, so its groups cannot be "
             "matched. Repeat its command."
         )
+    return {name: _scores(run, name, groups, values) for name, groups, values in by_group(run)}
+
+
+def by_group(run: StoredRun) -> Iterator[tuple[str, list[str], Floats]]:
+    """Each finding's groups, and groups × (real codes, then each draw) × sets of codes."""
     if "scores" not in run.tables:
-        groups = run.table("groups")
-        accuracy, drawn = accuracies(groups, run.table("controls"))
-        names, controls = sorted(set(groups["group"])), drawn["transfer"][:, :, None]
-        return {"transfer": _scores(run, "transfer", names, accuracy[:, None], controls)}
-    found = {}
+        drawn = accuracies({name: run.table(name) for name in ("groups", "controls")})
+        groups = sorted(set(run.table("groups")["group"]))
+        yield "transfer", groups, np.hstack([drawn["codes"], drawn["transfer"]])[:, :, None]
+        return
     for finding, rows in run.table("scores").groupby("finding", sort=False):
-        names = rows["group"].unique().tolist()
-        values = rows["score"].to_numpy().reshape(len(names), rows["draw"].nunique(), -1)
-        found[finding] = _scores(run, finding, names, values[:, 0], values[:, 1:])
-    return found
+        groups, draws = rows["group"].unique().tolist(), rows["draw"].nunique()
+        yield finding, groups, rows["score"].to_numpy().reshape(len(groups), draws, -1)
 
 
-def _names(candidates: list[Candidate]) -> list[str]:
-    """By what varies within the run, so that layers under FSQ meet the same under k-means."""
-    only_layers = candidates[0].layer is not None and len({c.quantiser for c in candidates}) == 1
-    return [f"layer {each.layer}" if only_layers else each.name for each in candidates]
-
-
-def _scores(
-    run: StoredRun, finding: str, groups: list[str], target: Floats, controls: Floats
-) -> Scores:
+def _scores(run: StoredRun, finding: str, groups: list[str], values: Floats) -> Scores:
+    facts, target, controls = run.recorded, values[:, 0], values[:, 1:]
     # Hits are stored by group, so two runs share one only if they kept the same sequences of it.
     members = run.table("sequences").groupby("group")["sample"].agg(list).loc[groups]
     content = pd.DataFrame(
@@ -52,46 +63,35 @@ def _scores(
     )
 
     def test(chosen: Bools) -> pd.DataFrame:
-        return pd.DataFrame(
-            columns_of(compare(target[chosen], controls[chosen], run.settings["seed"]))
-        )
+        result = compare(target[chosen], controls[chosen], run.settings["seed"])
+        return pd.DataFrame(columns_of(result))
 
-    facts, is_label = run.recorded, finding.startswith(LABEL)
-    measure = "bits" if is_label else "accuracy"
-    scale = f"{facts['k']} {'amino acids' if facts['alphabet'] == 'protein' else 'bases'}"
+    if finding == "transfer":
+        title, words, measure = "Letters named in unseen sequences", _OF_LETTERS, "accuracy"
+        scale = f"{facts['k']} {'amino acids' if facts['alphabet'] == 'protein' else 'bases'}"
+    else:
+        title = f"What the codes tell of “{finding.removeprefix(LABEL)}”"
+        words, measure, scale = _OF_A_LABEL, "bits", "with letters" if facts["k"] else "without"
     # The best of several was chosen on these very groups, so all are compared, each with its like.
-    names = _names(candidates_in(facts)) if target.shape[1] > 1 else [measure]
+    # They are named by what varies, so that layers under FSQ meet the same under k-means.
+    every = candidates_in(facts)
+    only_layers = every[0].layer is not None and len({each.quantiser for each in every}) == 1
+    names = [f"layer {each.layer}" if only_layers else each.name for each in every]
     kind = next(kind for kind in ("encoder", "embeddings", "codes") if run.settings.get(kind))
-    sources = facts.get("source") or run.settings[kind], facts.get("records")
-    model, data = (Path(str(name or run.settings["sequences"])).name for name in sources)
+    model, data = Path(facts["source"]).name, Path(facts["records"]).name
     return Scores(
-        title=f"What the codes tell of “{finding.removeprefix(LABEL)}”"
-        if is_label
-        else "Letters named in unseen sequences",
+        title=title,
         more="beats its control by more",
-        leads=finding == "transfer" or is_label,
         origin=Origin(model, data, run.manifest["inputs"].get(kind, model)),
-        axis="information less the control's"
-        if is_label
-        else "accuracy less the transfer control's",
         noun="held-out group",
         samples=samples,
         effects=target - controls.mean(axis=1),
         test=test,
-        columns=names,
+        columns=names if len(names) > 1 else [measure],
         alternatives=True,
-        scales={f"bits {'with' if facts['k'] else 'without'} letters" if is_label else scale},
-        other_scale="only one has letters, so their controls differ"
-        if is_label
-        else "their k or their alphabets differ",
+        scales={scale},
         overlap_advice=" Each seed holds out other groups, unless the runs use --folds 4.",
         luck=controls,
-        unit="bits" if is_label else "points",
-        meaning=(
-            "How many bits a code tells about the label in unseen data, less its control's."
-            if is_label
-            else "How often a code names its letters in unseen sequences, less how often shuffled "
-            "codes do."
-        ),
         asked="Each position was given a number, its code, which should mean the same everywhere.",
+        **words,  # type: ignore[arg-type]
     )
