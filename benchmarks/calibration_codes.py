@@ -64,9 +64,9 @@ def blurred(values, share, rng):
     return np.where(rng.random(len(values)) < share, values, guesses)
 
 
-def next_letter(share):
+def next_letter(share, offset=1):
     def codes(rows, family, rng):
-        return 4 * (rows.letters + 1) + blurred(rows.letters_at(1).clip(0), share, rng)
+        return 4 * (rows.letters + 1) + blurred(rows.letters_at(offset).clip(0), share, rng)
 
     return codes
 
@@ -138,6 +138,8 @@ CASES = {
     "letter and position, in a motif": rna(letter_and_position, lead=40),
     "first 2 letters, k = 6": rna(first(2), count=100, k=6),
     "last 2 letters, k = 6": rna(last(2), count=100, k=6),
+    "last 2 letters, k = 6, in 4 folds": rna(last(2), count=48, k=6, folds=4),
+    "last letter at 20 %": rna(next_letter(0.2, -1)),
     "next letter and structure at 30 %": rna(next_letter(0.3), structure=0.3),
     "both at their margins": rna(next_letter(0.075), count=100, folds=4, structure=0.175),
     "neither, with much data": rna(next_letter(0), count=100, folds=4, structure=0),

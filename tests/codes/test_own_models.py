@@ -112,7 +112,7 @@ def test_the_same_rows_in_other_records_are_another_input(tmp_path):
 
 
 def test_a_limit_on_a_sorted_file_is_named_as_the_cause(records):
-    with pytest.raises(InputError, match=r"--limit 6 .* sorted by family.* too few families: 2"):
+    with pytest.raises(InputError, match=r"too few families: 2.*--limit 6 .* sorted by family"):
         Codes(records, encoder="unused", limit=6).prepare()
 
 

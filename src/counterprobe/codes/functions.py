@@ -1,6 +1,7 @@
 """The study as plain functions over arrays, with no run folder."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from counterprobe.codes.method.measuring import measure
 from counterprobe.codes.method.scoring import combined
 from counterprobe.codes.method.splits import make_split
 from counterprobe.codes.results.summary import summarise
-from counterprobe.codes.settings import AlphabetName, Folds, Rate, Shuffles, SpecialRow, SplitKind
+from counterprobe.codes.settings import AlphabetName, Codes, Folds, Rate, Shuffles, SpecialRow, SplitKind
 from counterprobe.codes.tables import codebook_candidates, joined
 from counterprobe.errors import InputError
 from counterprobe.options import Engine, Seed, checked
@@ -88,7 +89,10 @@ def transfer(
     records = as_sequences(sequences, alphabet, families, labels)
     values, owners = arrays.from_memory(codes, sid, records, "codes")
     records, rows = match(records, values, owners, "codes", special_row, rate)
-    design = design_of(records, k, split, folds, shuffles, seed, engine)
+    settings = Codes(
+        records, codes=values, k=k, split=split, folds=folds, shuffles=shuffles, seed=seed
+    )
+    design = replace(design_of(records, settings), engine=engine)
     chosen, candidates = arrays.checked_codes(values, rows, "codes"), codebook_candidates(values)
     frames = [
         joined(measure(design, fold, own, explain=explain) for fold in range(design.split.folds))

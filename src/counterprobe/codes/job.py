@@ -19,7 +19,6 @@ from counterprobe.codes.data.matching import RATE_NEEDS_TIMES, match, with_copie
 from counterprobe.codes.data.reading import read
 from counterprobe.codes.data.sequences import Sequences
 from counterprobe.codes.method.design import Design, design_of, facts_of
-from counterprobe.codes.method.splits import TooFewGroupsError
 from counterprobe.codes.settings import Codes, levels_for
 from counterprobe.codes.tables import FOLDS, SWEEP, UNTRAINED, Candidate, codebook_candidates
 from counterprobe.codes.worker import Embeddings, Fit, Worker
@@ -84,33 +83,18 @@ def _path(given: Any) -> Path | None:
     return Path(given).expanduser() if isinstance(given, str | Path) else None
 
 
-def _design(settings: Codes, records: Sequences) -> Design:
-    try:
-        how = settings.k, settings.split, settings.folds, settings.shuffles
-        return design_of(records, *how, settings.seed, settings.engine)
-    except TooFewGroupsError as error:
-        if records.total != settings.limit:
-            raise
-        raise InputError(
-            f"--limit {settings.limit} takes the first records, and in a file that is sorted by "
-            f"family or group these are all from a few. Raise the limit, or shuffle the file. With "
-            f"this limit, {str(error).partition('. Add')[0]}."
-        ) from None
-
-
 def _from_arrays(settings: Codes, records: Sequences) -> _Input:
     kind, key = ("embeddings", "x") if settings.codes is None else ("codes", "codes")
-    is_cut, path = records.total == settings.limit, _path(getattr(settings, kind))
-    if path:
+    if path := _path(getattr(settings, kind)):
         values, sid = arrays.from_file(path, key)
     else:
         # An array without sid has rows for all the records, whatever the limit.
-        whole = _read(settings, None) if is_cut else records
+        whole = _read(settings, None) if records.is_cut else records
         values, sid = arrays.from_memory(getattr(settings, kind), None, whole, key)
-    name, special_row = str(path or kind), settings.special_row
-    records, rows = match(records, values, sid, name, special_row, settings.rate, is_cut=is_cut)
+    name = str(path or kind)
+    records, rows = match(records, values, sid, name, settings.special_row, settings.rate)
     # Settings and labels are refused before a huge file is read through.
-    design = _design(settings, records)
+    design = design_of(records, settings)
     source: Embeddings | Integers
     if kind == "codes":
         source, candidates = arrays.checked_codes(values, rows, name), codebook_candidates(values)
@@ -129,7 +113,7 @@ def _from_encoder(settings: Codes, records: Sequences) -> _Input:
         if settings.rate is not None:
             raise InputError(RATE_NEEDS_TIMES)
         # Settings and labels are refused before a model is looked for.
-        design = _design(settings, records)
+        design = design_of(records, settings)
         from counterprobe.codes.model.encoder import SequenceEncoder
 
         encoder = SequenceEncoder(settings, records)
@@ -142,7 +126,7 @@ def _from_encoder(settings: Codes, records: Sequences) -> _Input:
         encoder = SpeechEncoder(settings)
         records = encoder.listen(records)
         digests = {"recordings": object_digest([(e.sample, e.content) for e in records.entries])}
-        design, facts = _design(settings, with_copies_marked(records)), {"rate": encoder.rate}
+        design, facts = design_of(with_copies_marked(records), settings), {"rate": encoder.rate}
     layers = encoder.layers if len(encoder.layers) > 1 else [None]
     candidates = [Candidate(layer, kind) for kind in settings.quantisers for layer in layers]
     facts |= {"source": encoder.name, "window": encoder.window}

@@ -34,16 +34,13 @@ def match(
     source: str,
     special_row: str | None = None,
     rate: float | None = None,
-    *,
-    is_cut: bool = False,
     extras: tuple[int, ...] = (0, 2),
 ) -> tuple[Sequences, Integers]:
     """The records whose rows fit, and the row of `values` for each of their letters or labels.
 
-    `extras` are the numbers of special rows that a record may have. If the records were cut at a
-    limit, `sid` may go on past them.
+    `extras` are the numbers of special rows that a record may have.
     """
-    if (odd := (sid < 0) | (sid >= (math.inf if is_cut else records.total))).any():
+    if (odd := (sid < 0) | (sid >= (math.inf if records.is_cut else records.total))).any():
         raise InputError(
             f"{source}, row {odd.argmax()}: sid is {sid[odd.argmax()]}, but {records.source} has "
             f"{records.total:,} records. sid is each row's sequence, counted from 0, in that file."

@@ -87,7 +87,7 @@ def read(
         total = min(given.total, limit or given.total)
         entries = tuple(entry for entry in given.entries if entry.sample < total)
         skips = tuple(skip for skip in given.skips if skip.sample < total)
-        return replace(given, entries=entries, skips=skips, total=total)
+        return replace(given, entries=entries, skips=skips, total=total, is_cut=total == limit)
     chosen = {name: name for name in names} | chosen
     if isinstance(given, str | Path):
         path = Path(given).expanduser()
@@ -99,7 +99,7 @@ def read(
         source = "sequences"
         records = (Record(f"item {n}", fields) for n, fields in enumerate(_fields_of_each(given)))
     usable = from_records(source, itertools.islice(records, limit), alphabet, names, chosen)
-    return replace(usable, layout=layout)
+    return replace(usable, layout=layout, is_cut=usable.total == limit)
 
 
 def as_sequences(

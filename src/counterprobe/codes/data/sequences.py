@@ -63,6 +63,8 @@ class Sequences:
     """The column that says which records belong together."""
     layout: str | None = None
     """That of the file, if there was one."""
+    is_cut: bool = False
+    """Whether a limit ended the reading, so that the input may have more records."""
     warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:

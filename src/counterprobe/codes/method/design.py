@@ -13,6 +13,7 @@ from counterprobe.codes.data.alphabets import Rows
 from counterprobe.codes.data.sequences import Label, Sequences, labels_of, rows_of
 from counterprobe.codes.method.controls import Clock, Shuffler, clocks_of, pools_of
 from counterprobe.codes.method.splits import Split, leaks, make_split
+from counterprobe.codes.settings import Codes
 from counterprobe.codes.tables import ONE_SIDED, Candidate, entropy
 from counterprobe.errors import InputError
 from counterprobe.options import require_within
@@ -58,25 +59,17 @@ class Design:
         return clocks_of(self.rows.lengths, pools, letters, random_stream(self.seed, "clocks"))
 
 
-def design_of(
-    records: Sequences,
-    k: int | None,
-    split: str,
-    folds: int | None,
-    shuffles: int,
-    seed: int,
-    engine: str,
-) -> Design:
+def design_of(records: Sequences, settings: Codes) -> Design:
     alphabet, rows = records.alphabet, rows_of(records)
-    k = alphabet.default_k if k is None else k
+    k = alphabet.default_k if settings.k is None else settings.k
     if records.has_letters:
         require_within(f"For {alphabet.name}, k", k, 1, alphabet.longest_k)
     elif k:
         raise InputError("--k is for sequences, and these records have none. Leave it out.")
-    parts, labels = make_split(records, rows, split, folds, seed), labels_of(records)
-    fold = np.repeat(parts.fold, rows.lengths)
+    split = make_split(records, rows, settings.split, settings.folds, settings.seed)
+    fold, labels = np.repeat(split.fold, rows.lengths), labels_of(records)
     with_kmers = set(np.unique(fold[rows.kmers(k) >= 0]))
-    if len(with_kmers) < 2 or not with_kmers.issuperset(range(parts.folds)):
+    if len(with_kmers) < 2 or not with_kmers.issuperset(range(split.folds)):
         raise InputError(
             f"No sequence on one side of the split has {k} unambiguous letters in a row. Use "
             "longer sequences or a smaller k."
@@ -86,7 +79,7 @@ def design_of(
         if not k and len(np.unique(fold[label.values >= 0])) < 2:
             raise InputError(ONE_SIDED.format(name))
     ids = [entry.id for entry in records.entries]
-    return Design(ids, rows, labels, parts, k, shuffles, seed, engine)
+    return Design(ids, rows, labels, split, k, settings.shuffles, settings.seed, settings.engine)
 
 
 def facts_of(design: Design, candidates: Sequence[Candidate]) -> dict[str, Any]:

@@ -36,10 +36,6 @@ class Split:
     """How many groups were joined to another, because they share a record or a stretch of one."""
 
 
-class TooFewGroupsError(InputError):
-    """The caller may know why, such as a `--limit` on a sorted file."""
-
-
 def make_split(sequences: Sequences, rows: Rows, kind: str, folds: int | None, seed: int) -> Split:
     """Hold out a quarter of the groups in each fold, or one in `folds` if that is fewer."""
     parts, lettered = max(_QUARTERS, folds or 1), sequences.has_letters
@@ -64,9 +60,9 @@ def make_split(sequences: Sequences, rows: Rows, kind: str, folds: int | None, s
         names, group = _joined(names, group, *_relatives(rows, group))
     folds = folds or (1 if len(names) >= FEWEST_CLUSTERS * parts else parts)
     if len(names) < (least := max(FEWEST_CLUSTERS, folds)):
-        raise TooFewGroupsError(
+        raise InputError(
             f"{sequences.source} has too few {plural(unit)}: {len(names)}, where a test needs at "
-            f"least {least}. {_remedy(unit, apart > len(names))}"
+            f"least {least}. {_remedy(sequences, unit, apart > len(names))}"
         )
     dealt = group
     if kind == "random" and enough:
@@ -78,7 +74,12 @@ def make_split(sequences: Sequences, rows: Rows, kind: str, folds: int | None, s
     return Split(kind, unit, names, group, fold, folds, speakers, apart - len(names))
 
 
-def _remedy(unit: str, joined: bool) -> str:
+def _remedy(sequences: Sequences, unit: str, joined: bool) -> str:
+    if sequences.is_cut:
+        return (
+            f"--limit {sequences.total} takes the first records, and in a file that is sorted by "
+            "family or group these are all from a few. Raise the limit, or shuffle the file."
+        )
     if joined:
         return "Those that share a copy or a stretch of sequence count as one. Add unrelated data."
     if unit == "group":

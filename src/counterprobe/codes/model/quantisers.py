@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from counterprobe.arrays import Integers, as_array
+from counterprobe.arrays import Floats, Integers, as_array
 from counterprobe.codes.data.arrays import as_matrix, finite_blocks, take_rows
 from counterprobe.codes.settings import Quantiser, Training, require_centres, require_levels
 from counterprobe.codes.tables import STUCK
@@ -85,10 +85,8 @@ class Tokenizer(nn.Module):
                 f"These embeddings are {x.shape[1]} wide, and the tokenizer was fitted on "
                 f"{self.width}. Use the same encoder and layer."
             )
-        codes: list[Integers] = [np.empty(0, dtype=np.int64)]
-        for block in _blocks(x, _row_numbers(x, rows)):
-            codes.append(self._codes(block.to(self.centre.device)))
-        return np.concatenate(codes)
+        blocks = (block.to(self.centre.device) for block in _blocks(x, _row_numbers(x, rows)))
+        return np.concatenate([np.empty(0, dtype=np.int64), *map(self._codes, blocks)])
 
     def save(self, path: str | Path) -> None:
         """Write the tokenizer as one safetensors file."""
@@ -201,10 +199,16 @@ def fit(
             fits.append(one_fit(x, rows, training, int(each), where))
             if training.starts is None and not inspect_fit(fits[-1], x, rows)[1]:
                 break
-    return min(fits, key=lambda each: _error(each, x, rows)) if len(fits) > 1 else fits[0]
+    return min(fits, key=lambda each: _errors(each, x, rows).sum()) if len(fits) > 1 else fits[0]
 
 
 @torch.no_grad()
+def _errors(tokenizer: Tokenizer, x: Any, rows: Integers) -> Floats:
+    """Each row's squared distance from its reconstruction."""
+    blocks = (block.to(tokenizer.centre.device) for block in _blocks(x, rows))
+    return torch.cat([(tokenizer(own) - own).square().sum(dim=1) for own in blocks]).cpu().numpy()
+
+
 def inspect_fit(tokenizer: Tokenizer, x: Any, rows: Integers) -> tuple[float, bool]:
     """The share of the rows' variance that their codes lose, and whether the fit looks stuck.
 
@@ -212,10 +216,9 @@ def inspect_fit(tokenizer: Tokenizer, x: Any, rows: Integers) -> tuple[float, bo
     gives most kinds of row a code of their own, and lets the others collide.
     """
     sample = rows[:: -(-len(rows) // _ROWS_INSPECTED)]
-    block = torch.from_numpy(take_rows(x, sample)).to(tokenizer.centre.device)
-    errors = (tokenizer(block) - block).square().sum(dim=1)
-    lost = float(errors.mean()) / (float(block.var(dim=0, correction=0).sum()) or 1)
-    uneven = float(errors.mean()) > 3 * float(errors.quantile(0.25))
+    errors = _errors(tokenizer, x, sample)
+    lost = float(errors.mean() / (take_rows(x, sample).var(axis=0, dtype=float).sum() or 1))
+    uneven = bool(errors.mean() > 3 * np.quantile(errors, 0.25))
     return lost, uneven and lost > 0.02 and not isinstance(tokenizer, KMeansTokenizer)
 
 
@@ -231,9 +234,8 @@ def _fit_kmeans(
     centre = sample.mean(axis=0, dtype=np.float64).astype(np.float32)
     sample -= centre
     # Two centroids on one point would divide its rows by rounding error.
-    firsts = np.unique(sample @ rng.normal(size=len(centre)).astype(np.float32), return_index=True)[
-        1
-    ]
+    fingerprints = sample @ rng.normal(size=len(centre)).astype(np.float32)
+    firsts = np.unique(fingerprints, return_index=True)[1]
     centroids = np.unique(sample[firsts], axis=0) if len(firsts) <= 4 * vocabulary else sample
     if len(centroids) > vocabulary:
         kmeans = MiniBatchKMeans(
@@ -247,12 +249,6 @@ def _fit_kmeans(
         )
         centroids = kmeans.fit(sample).cluster_centers_
     return KMeansTokenizer(torch.from_numpy(centre), torch.tensor(centroids)).to(where)
-
-
-@torch.no_grad()
-def _error(tokenizer: Tokenizer, x: Any, rows: Integers) -> float:
-    blocks = (block.to(tokenizer.centre.device) for block in _blocks(x, rows))
-    return sum(float((tokenizer(block) - block).square().sum()) for block in blocks)
 
 
 def _fit_fsq(
@@ -300,25 +296,18 @@ def _seeded(seed: int, width: int, levels: Sequence[int], hidden: int) -> Tokeni
 
 
 def _row_numbers(x: Any, rows: Any) -> Integers:
-    every = np.arange(len(x))
     if rows is None:
-        return every
+        return np.arange(len(x))
     chosen = as_array(rows, "rows")
     # Read as row numbers, a mask of 0 and 1 would pick the first two rows over and over.
-    if len(x) > 2 and chosen.shape == every.shape and np.isin(chosen, (0, 1)).all():
-        chosen = chosen.astype(bool)
-    # ~ turns a mask of 0 and 1 into −1 and −2.
-    is_mask = chosen.dtype == bool and chosen.shape == every.shape
-    if chosen.ndim == 1 and (is_mask or not len(chosen)):
+    is_binary = chosen.dtype == bool or (len(x) > 2 and np.isin(chosen, (0, 1)).all())
+    if (is_binary and chosen.shape == (len(x),)) or chosen.shape == (0,):
         return np.flatnonzero(chosen)
-    if (
-        chosen.ndim != 1
-        or chosen.dtype.kind not in "iu"
-        or chosen.min() < 0
-        or chosen.max() >= len(x)
-    ):
+    # ~ turns a mask of 0 and 1 into −1 and −2.
+    are_numbers = chosen.ndim == 1 and chosen.dtype.kind in "iu"
+    if not are_numbers or chosen.min() < 0 or chosen.max() >= len(x):
         raise InputError(
             f"rows must be row numbers from 0, or True or False for each of these {len(x):,} rows. "
             "held_out gives one value per letter, so drop the embeddings' special rows first."
         )
-    return every[chosen]
+    return chosen.astype(np.int64)
