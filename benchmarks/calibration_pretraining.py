@@ -100,7 +100,9 @@ def draw(case, texts, family, seed):
     kept = np.isin(family, rng.permutation(np.unique(family))[: case.families])
     rows = np.repeat(kept, [len(text) for text in texts])
     sequences = as_sequences(np.array(texts)[kept], "rna", family[kept])
-    design = design_of(sequences, Codes(sequences, codes=[], k=K, folds=1, shuffles=max(TWINS), seed=seed))
+    design = design_of(
+        sequences, Codes(sequences, codes=[], k=K, folds=1, shuffles=max(TWINS), seed=seed)
+    )
 
     def fold(codes):
         return Fold(design, 0, looks_backwards(design, 0, codes))

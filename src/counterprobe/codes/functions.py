@@ -16,7 +16,15 @@ from counterprobe.codes.method.measuring import measure
 from counterprobe.codes.method.scoring import combined
 from counterprobe.codes.method.splits import make_split
 from counterprobe.codes.results.summary import summarise
-from counterprobe.codes.settings import AlphabetName, Codes, Folds, Rate, Shuffles, SpecialRow, SplitKind
+from counterprobe.codes.settings import (
+    AlphabetName,
+    Codes,
+    Folds,
+    Rate,
+    Shuffles,
+    SpecialRow,
+    SplitKind,
+)
 from counterprobe.codes.tables import codebook_candidates, joined
 from counterprobe.errors import InputError
 from counterprobe.options import Engine, Seed, checked

@@ -28,6 +28,7 @@ _EVIDENCE_FACTS = {
     "from_training": 0,
     "copies": [],
     "leaks": [],
+    "memorised": [],
 }
 
 
