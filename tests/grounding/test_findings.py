@@ -8,7 +8,7 @@ from sklearn.metrics import precision_recall_fscore_support
 from counterprobe.grounding.results import findings
 from counterprobe.grounding.results.answers import answer_check
 from counterprobe.grounding.results.effects import effects
-from counterprobe.grounding.results.routes import route_summary
+from counterprobe.grounding.results.findings import route_summary
 from counterprobe.grounding.results.series import layer_ranges
 from tests.grounding.series import curve, series_of
 
@@ -144,6 +144,12 @@ def test_the_summary_does_not_take_an_unclear_effect_for_a_small_one():
     assert summary.startswith("The image is still needed somewhere in layers 5–12.")
     summary = route_summary([drops("grey_from", [3, 3, 0])])
     assert "needed in layers 5–8, and much less or not at all later" in summary
+
+
+def test_the_summary_claims_no_route_that_its_position_may_explain():
+    series, table = drops("object>text", [0, 2])
+    table = table.assign(verdict="unclear", by_position=[False, True])
+    assert route_summary([(series, table)]).startswith("There is no clear sign")
 
 
 def test_what_cannot_be_tested_does_not_speak_for_the_rest():

@@ -83,7 +83,7 @@ def test_the_table_the_ranking_and_the_cleaned_benchmark(toys, audit, tmp_path):
     assert inner.findings["image_accuracy"].p == table["p"]["looks"]
     assert pd.read_csv(run.path / "audit.csv")["own"].tolist() == table["own"].tolist()
     assert "| red | looks | 40 | 40 | 90.0 |" in (run.path / "audit.md").read_text("utf-8")
-    assert "The ranking changes when only the image's part counts." in describe(run).opening.answer
+    assert "The ranking changes when only the image's part counts" in describe(run).opening.answer
     assert "looks, reads, blind, where by accuracy it is reads," in run.metrics["ranking"]["red"]
 
     lines = source.read_text().splitlines()

@@ -1,6 +1,7 @@
 """No opening, badge or sentence may disagree with the tables, whatever the model does."""
 
 import base64
+import functools
 import html
 import io
 import re
@@ -19,11 +20,12 @@ from counterprobe.grounding.report.page import describe
 from counterprobe.report import Plot, amount, percent
 from tests.grounding import headed
 from tests.grounding.mock_server import MockServer, completion
+from tests.grounding.moving import write_clip
 from tests.grounding.test_heads import planted
 from tests.grounding.test_mentions import Writer, annotated
 from tests.grounding.test_order import animals
 from tests.grounding.test_repairs import distracted
-from tests.grounding.test_several import Seeing, is_red, pairs
+from tests.grounding.test_several import Seeing, about_clips, is_red, moves_right, pairs
 from tests.grounding.toy import MaskableToy, Toy, about_boxes, red_cells, scene
 
 # The log-odds of yes, from whether a red box is in sight and from a coin.
@@ -62,6 +64,7 @@ def _undrawn():
 def generated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("generated")
 
+    @functools.cache
     def run(model, data, has_scores):
         (count, classes), first = DATA[data], 100 * list(DATA).index(data)
         wanted = {f"Is {n} red?": n % classes == 0 for n in range(first, first + count)}
@@ -240,6 +243,7 @@ def test_every_other_probe_says_what_its_tables_hold(play, feature, count, tmp_p
     is_planted = feature in ("fastv", "heads", "mentions", "pairs") and count > 4
     assert ("Good news" in answer) == (is_planted and feature != "mentions")
     assert count > 4 or "This is untested: " in answer
+    assert ("CHAIR per sentence" in answer) == ("mentions" in feature)
     assert (" helps" in answer, "does harm" in answer) == (
         is_planted and feature == "fastv",
         count > 4 and feature == "harm",
@@ -249,12 +253,38 @@ def test_every_other_probe_says_what_its_tables_hold(play, feature, count, tmp_p
         checked_page(counterprobe.compare([run, other], tmp_path / "both"))
 
 
+@pytest.mark.parametrize(("model", "count"), [("follows", 4), ("follows", 16), ("agrees", 16)])
+def test_clips_are_judged_and_their_cards_have_the_answers(play, model, count, tmp_path):
+    clips = [write_clip(tmp_path / f"{n}.mp4", n, rightwards=n % 2) for n in range(count)]
+    toy = Seeing(moves_right if model == "follows" else lambda _: True)
+    run = play(toy, about_clips(clips), frames=3)
+    page, answer = checked_page(run)
+    assert {"video_order_accuracy", "video_frames_accuracy"} <= run.findings.keys()
+    assert ("so the clip is used" in answer) == (model == "follows" and count > 4)
+    assert ("Bad news" in answer) == (model == "agrees")
+    words = text_of(page)
+    assert "other questions' clips" in words and "own image" not in answer
+    frames = run.table("answer_scores").query("sample == 0 and path == 'video_frames'")
+    said = re.search("middle frame repeated. The model's answer is “.*?”, (right|✗)", words)
+    assert (said[1] == "right") == frames["correct"].iloc[-1]
+    for found in (found for found in run.findings.values() if found.unit == "points"):
+        shares = re.search(r"right (\d+) % of the time, against (\d+) %", found.text)
+        assert int(shares[1]) - int(shares[2]) == pytest.approx(100 * found.effect, abs=1)
+
+
+def test_a_mask_that_overlaps_its_control_gets_a_picture_of_its_own(play):
+    page, _ = checked_page(play(*FEATURES["fastv"](4)[:2], probes=["fastv"]))
+    captions = re.findall("<figcaption>([^<]*?)\\. The model&#39;s answer", page)
+    assert len(captions) == 2 and "With orange" not in page
+
+
 def test_a_served_model_that_only_writes_is_judged_as_a_local_one(tmp_path):
     questions = about_boxes([(8, 8, 16, 16)] * 8)
     with MockServer(lambda *_: completion("I cannot tell.")) as server:
         run = counterprobe.run(Grounding(questions, "toy", server=server.url), tmp_path / "run")
     page, answer = checked_page(run)
     assert "Bad news" in answer and "answer is “I cannot tell.”, ✗ wrong" in text_of(page)
+    assert "whatever it goes on to write" not in page
 
 
 @pytest.mark.parametrize("count", [4, 12])
@@ -274,6 +304,8 @@ def test_an_audit_of_several_models_says_what_its_table_holds(count, tmp_path, m
     for row in run.table("audit").itertuples():
         doubt = " (untested" if count == 4 else " (not shown)" * (row.model == "agrees")
         assert f"{100 * row.effect:.0f} points of {row.model}'s {percent(row.own)}{doubt}" in answer
+    assert ("| untested |" in (run.path / "audit.md").read_text("utf-8")) == (count == 4)
+    assert "cleaned benchmark" not in text_of(page) + run.metrics["summaries"]["red"]
     assert ("not shown" in answer.partition(". ")[0]) == (count > 4)
 
 

@@ -37,6 +37,7 @@ def unpacked(tmp_path, monkeypatch):
 
     # Drawing is most of a report's time, and is the same for every format.
     monkeypatch.setattr(Figure, "savefig", lambda self, target, **_: target.write(b"drawn"))
+    monkeypatch.setattr("counterprobe.report.html.for_a_phone", lambda figure: None)
     return unpack
 
 

@@ -1,7 +1,6 @@
 """What a page says and draws agrees with its numbers, whatever the user's own text is."""
 
 import math
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,7 +19,7 @@ from counterprobe.evidence.report.page import describe as describe_evidence
 from counterprobe.grounding import Grounding
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.readouts import ANSWER
-from counterprobe.grounding.report import figures
+from counterprobe.grounding.report.effects import columns_figure, points_figure
 from counterprobe.grounding.report.previews import Preview
 from counterprobe.grounding.report.questions import answered
 from counterprobe.grounding.report.seen import Seen
@@ -28,7 +27,7 @@ from counterprobe.report import Plot, Samples, Section, Table
 from counterprobe.report.html import _stems, _with_safe_names
 from counterprobe.report.style import plot_style
 from tests.evidence.test_page import TEXT, TOTAL, by_text
-from tests.grounding.scenes import write_scenes
+from tests.grounding.toy import MaskableToy, about_boxes, red_cells
 
 EFFECTS = pd.DataFrame(
     {"effect": [0.5, 0.2], "low": [0.1, -math.inf], "high": [0.9, math.inf], "p": [0.01, 1]}
@@ -72,35 +71,30 @@ def test_a_written_answer_is_called_right_only_if_it_reads_so(
     kind, wrote, expected, correct, ending
 ):
     row = pd.Series({"kind": kind, "generated": wrote, "answer": expected, "correct": correct})
-    preview = Preview("?", (1, 1), [], [], True, None, None, choices=["cat", "dog"])
+    preview = Preview("?", (1, 1), choices=["cat", "dog"])
     assert answered(row, preview).endswith(ending)
 
 
 def test_a_point_without_an_interval_is_not_drawn_as_a_certain_one():
-    figure = figures.answer_figure(
-        Description("p", ()), {ANSWER: EFFECTS.assign(group=["all", "rare"])}, None
-    )
+    figure = points_figure({ANSWER: EFFECTS.assign(group=["all", "rare"])}, "group", None)
     points = {line.get_label(): list(line.get_xdata()) for line in figure.axes[0].lines[1:]}
-    assert points == {"above": [0.5], "too few data for an interval": [0.2]}
+    assert points == {"above": [0.5], "untested": [0.2]}
 
 
 def test_the_controls_line_is_not_hidden_by_the_axis():
     rows = EFFECTS.assign(at=None, layer=np.nan, first_layer=[1, 2], last_layer=[1, 2])
-    figure = figures.columns_figure({"": rows}, "", set(), is_ratio=False)
+    figure = columns_figure(Description("p", ()), ANSWER, rows.assign(path=None))
     assert figure.axes[0].get_ylim()[0] < 0
 
 
-def test_a_list_by_label_has_one_column_of_labels(tiny, tmp_path):
-    write_scenes(tmp_path)
-    study = Grounding(
-        tmp_path / "questions.jsonl",
-        tiny("smolvlm"),
-        probes=["words"],
-        tiling=False,
-        by="label",
-        limit=4,
-    )
-    run = counterprobe.run(replace(study, controls=1), tmp_path / "run")
+def test_a_list_by_label_has_one_column_of_labels(tmp_path, monkeypatch):
+    toy = MaskableToy(lambda image, words: np.r_[red_cells(image), [0.1] * len(words), 0])
+    monkeypatch.setattr("counterprobe.grounding.job.model_of", lambda _: toy)
+    monkeypatch.setattr("counterprobe.report.html.for_a_phone", lambda figure: None)
+    monkeypatch.setattr(Figure, "savefig", lambda self, target, **_: target.write(b"drawn"))
+    questions = about_boxes([(8, 8, 16, 16)] * 4, ("cat", "cow"))
+    study = Grounding(questions, "toy", probes=["words"], by="label", controls=1, previews=1)
+    run = counterprobe.run(study, tmp_path / "run")
     page = (run.path / "report.html").read_text()
     assert page.count("<select") == 1
     assert "One whole prompt, as it was asked" in page and "? Untested" in page

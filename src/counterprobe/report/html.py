@@ -26,15 +26,15 @@ from counterprobe.report.page import (
     Text,
     is_tested,
 )
-from counterprobe.report.phrases import counted, number, tally
+from counterprobe.report.phrases import capitalised, counted, number, tally
 from counterprobe.report.spreadsheet import as_csv
 from counterprobe.report.style import PHONE_WIDTH, for_a_phone, plot_style, save_figure
 from counterprobe.report.templates import columns_of, in_units, render
 from counterprobe.runs import Finding, StoredRun
 from counterprobe.runs.files import write_bytes, write_json
+from counterprobe.runs.folder import CAPTIONS, REPORT
 from counterprobe.runs.migrate import FORMAT
 
-CAPTIONS = "figures/captions.json"
 MOST_LISTED = 3000
 
 _SKIPS_SHOWN = 200
@@ -65,8 +65,11 @@ def write_report(run: StoredRun, describe: Callable[[StoredRun], Page]) -> Path:
         }
     headlines = list(page.headlines or list(findings)[:1])
     readings = {name: found for name, found in page.readings.items() if name in findings}
-    readings |= {name: _plain_reading(name) for name in findings if name not in readings}
-    readings = {n: replace(r, good=r.good or findings[n].good) for n, r in readings.items()}
+    readings |= {
+        name: Reading(capitalised(name.replace("_", " ")))
+        for name in findings
+        if name not in readings
+    }
     on_page = {n for s in sections for b in s.blocks if isinstance(b, Cards) for n in b.cards}
     groups = _grouped({name: r for name, r in readings.items() if name not in headlines})
     in_order = chain(headlines, *groups.values())
@@ -95,7 +98,7 @@ def write_report(run: StoredRun, describe: Callable[[StoredRun], Page]) -> Path:
         for section, plot in plots
     ]
     write_json(folder / CAPTIONS, {"format": FORMAT, "figures": public(captions)})
-    path = folder / "report.html"
+    path = folder / REPORT
     write_bytes(path, html.encode(errors="backslashreplace"))
     return path
 
@@ -121,11 +124,6 @@ def _with_safe_names(sections: Sequence[Section]) -> list[Section]:
 def _stems(name: str, plot: Plot) -> list[str]:
     """The first is the figure's, and its first table's."""
     return [name, *(f"{name}-{index}" for index in range(2, len(plot.numbers) + 1))]
-
-
-def _plain_reading(name: str) -> Reading:
-    words = name.replace("_", " ")
-    return Reading(words[:1].upper() + words[1:])
 
 
 def _grouped(readings: Mapping[str, Reading]) -> dict[str, list[str]]:

@@ -144,13 +144,15 @@ class Reading:
     meaning: str = ""
     """A sentence on why it matters, after the finding's own."""
 
-    def news_of(self, verdict: Verdict) -> News:
+    def news_of(self, verdict: Verdict, good: Verdict | None = None) -> News:
+        """`good` is the finding's own."""
+        good = self.good or good
         if self.news:
             return self.news
-        if verdict == self.good:
+        if verdict == good:
             return "good"
         # Whoever hopes for an effect is also let down by a negligible one.
-        return "unsettled" if verdict == "unclear" else "bad" if self.good else "neutral"
+        return "unsettled" if verdict == "unclear" else "bad" if good else "neutral"
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from counterprobe.report.phrases import amount, counted, interval
+from counterprobe.report.phrases import amount, counted, interval, sentences
 from counterprobe.runs import Finding
 
 
@@ -12,8 +12,8 @@ def stated(found: Finding, claims: Mapping[str, str], detail: str = "") -> Findi
 
     Each claim is a whole sentence, and that of `unclear` says "not shown".
     """
-    parts = claims[found.verdict], detail, grounds(found)
-    return replace(found, claim=parts[0], text=" ".join(filter(None, parts)))
+    claim = claims[found.verdict]
+    return replace(found, claim=claim, text=sentences(claim, detail, grounds(found)))
 
 
 def grounds(found: Finding) -> str:
@@ -27,7 +27,7 @@ def grounds(found: Finding) -> str:
         f"{amount(found.effect, found.unit)}{place} "
         f"(95 % interval {interval(found.low, found.high, found.unit)}{basis})."
     )
-    return " ".join(filter(None, (size, bound(found), to_settle(found))))
+    return sentences(size, bound(found), to_settle(found))
 
 
 def bound(found: Finding) -> str:

@@ -143,18 +143,18 @@ def _probe(name: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def summary(stored: dict[str, Any]) -> dict[str, Any]:
-    """An old finding does not say which verdict is good news. In grounding, `above` was."""
+    """An old grounding run does not say which verdict is good news, and did not judge leaks."""
     if not is_old(stored) or stored["study"] != "grounding":
         return stored
     findings = {name: finding | {"good": "above"} for name, finding in stored["findings"].items()}
-    return stored | {"findings": findings}
+    blind = "This run lists every question that was answered rightly with no image, guesses too."
+    return stored | {"findings": findings, "metrics": stored["metrics"] | {"leaks": blind}}
 
 
 def preview(stored: dict[str, Any]) -> dict[str, Any]:
     """Old previews have masks beside `shown`. The first layout has only those, and no probe."""
     masks = {key: stored.pop(key) for key in ("words", "cells", "shifted") if key in stored}
-    unnamed = {"probe": "", "path": None, "partner": None, "pictures": {}}
-    return {"shown": [unnamed | masks]} | stored
+    return {"shown": [{"probe": ""} | masks]} | stored
 
 
 def require_fields(stored: dict[str, Any], folder: Path, by: str) -> None:

@@ -13,7 +13,7 @@ from counterprobe.errors import InputError
 from counterprobe.grounding.audit.export import Export
 from counterprobe.grounding.audit.outcome import Audited
 from counterprobe.grounding.audit.paper import latex, markdown
-from counterprobe.report import write_csv
+from counterprobe.report import sentences, write_csv
 from counterprobe.runs import Outcome, Skip, StoredRun
 from counterprobe.runs.files import (
     remove,
@@ -56,7 +56,7 @@ def write_audit(
     runs = {f"{m} on {name}": run for name, own in audited.items() for m, run in own.runs.items()}
     parts, warnings = defaultdict(list), [*failures, *notes, *own_warnings(runs)]
     ranking = {name: own.ranking_in_words() for name, own in audited.items()}
-    cleaning = {name: own.leaks_in_words() for name, own in audited.items()}
+    cleaning = {name: own.leaks_in_words(exported=bool(exports)) for name, own in audited.items()}
     for name, own in audited.items():
         for table, rows in own.tables().items():
             rows = rows.copy()
@@ -69,16 +69,12 @@ def write_audit(
             write_csv(export.reasons, [own.reasons()])
             where = (path.relative_to(folder) for path in (export.cleaned, export.reasons))
             cleaning[name] += _EXPORTED.format(*where)
-        else:
-            cleaning[name] += " --export writes it." * bool(own.dropped)
     if not exports and (folder / EXPORTS).exists():
         warnings.append(
             f"{EXPORTS}/ is from an earlier command. Add --export to bring it up to date."
         )
     tables = {name: pd.concat(own, ignore_index=True) for name, own in parts.items()}
-    summaries = {
-        name: f"{name}: {ranking[name]} {cleaning[name]}".replace(":  ", ": ") for name in audited
-    }
+    summaries = {name: sentences(f"{name}:", ranking[name], cleaning[name]) for name in audited}
     metrics = {"ranking": ranking, "cleaning": cleaning, "summaries": summaries}
     findings = {name: run.findings["image_accuracy"] for name, run in runs.items()}
     each = [run.summary["counts"] for run in runs.values()]

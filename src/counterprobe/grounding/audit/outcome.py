@@ -12,15 +12,16 @@ import pandas as pd
 from counterprobe.grounding.data.benchmark import Benchmark
 from counterprobe.grounding.data.question import Question
 from counterprobe.grounding.method.probes import stored_probes
-from counterprobe.grounding.results.answers import right_by_variant
+from counterprobe.grounding.results.accuracies import right_by_variant
 from counterprobe.grounding.results.leaks import blind_evidence, leaks, leaks_in_words
 from counterprobe.grounding.results.stored import stored_samples, stored_series
-from counterprobe.report import amount, counted, interval, listed, percent
+from counterprobe.report import amount, counted, interval, listed, percent, sentences
 from counterprobe.runs import StoredRun
-from counterprobe.stats import contrast
+from counterprobe.stats import Contrast, contrast
 from counterprobe.stats.verdicts import ALPHA
 
 _ACCURACIES = {"target": "own", "control": "donors", "no_image": "no_image", "majority": "majority"}
+_MOST_PAIRS = 6
 _WHY = (
     "With no image, {} the right answer by {:.1f} nats more than usual. A wrong answer is "
     "favoured as much in {} of cases."
@@ -101,6 +102,7 @@ class Audited:
         )
 
     def ranking_in_words(self) -> str:
+        """A colon parts the answer from the details."""
         table = self.table.set_index("model").round(12)
         if len(table) < 2:
             return ""
@@ -109,33 +111,40 @@ class Audited:
         pairs = list(combinations(table.index, 2))
         swapped = [(a, b) for a, b in pairs if table["effect"][a] < table["effect"][b]]
         if not swapped:
-            ties = " Models with equal accuracy are ordered by that part."
-            text = f"The ranking stays the same when only the image's part counts: {order}."
-            return text + ties * bool(table["own"].duplicated().any())
-        by_image = table.sort_values("effect", ascending=False, kind="stable").index
-        text = (
-            f"The ranking changes when only the image's part counts: {', '.join(by_image)}, where "
-            f"by accuracy it is {order}."
+            ties = ", apart from ties in accuracy," if table["own"].duplicated().any() else ""
+            return f"The ranking stays the same{ties} when only the image's part counts: {order}."
+        by_image = ", ".join(table.sort_values("effect", ascending=False, kind="stable").index)
+        gaps = {pair: self._gap(*pair, len(pairs)) for pair in swapped}
+        clear = [pair for pair, gap in gaps.items() if gap.verdict[0] == "above"]
+        each = [
+            f"{second} gains {amount(gap.effect[0], 'points')} more from the image than {first} "
+            f"(95 % interval {interval(gap.low[0], gap.high[0], 'points')})."
+            for (first, second), gap in gaps.items()
+            if np.isfinite(gap.high[0]) and (not clear or (first, second) in clear)
+        ]
+        return sentences(
+            f"The ranking changes when only the image's part counts"
+            f"{'' if clear else ', but that may be chance'}: {by_image}, where by accuracy it is "
+            f"{order}.",
+            *each[:_MOST_PAIRS],
         )
-        return " ".join([text, *(self._overtaking(*pair, len(pairs)) for pair in swapped[:6])])
 
-    def _overtaking(self, first: str, second: str, tests: int) -> str:
+    def _gap(self, first: str, second: str, tests: int) -> Contrast:
+        """How much more the second model gains from the image, as one of so many tests."""
         both = self._right[first].join(self._right[second].add_suffix("_2"), how="inner")
         gains = [(both[f"own{end}"] - both[f"donors{end}"]).to_numpy() for end in ("_2", "")]
         seed, clusters = self.runs[first].settings["seed"], both["cluster"].to_numpy(str)
         options: dict[str, Any] = {"scale": "linear", "seed": seed, "alpha": ALPHA / tests}
-        found = contrast(gains[0], gains[1][:, np.newaxis], clusters=clusters, **options)
-        return (
-            f"{second} gains {amount(found.effect[0], 'points')} more from the image than {first} "
-            f"(95 % interval {interval(found.low[0], found.high[0], 'points')})"
-            f"{'' if found.verdict[0] == 'above' else ', which may be chance'}."
-        )
+        return contrast(gains[0], gains[1][:, np.newaxis], clusters=clusters, **options)
 
-    def leaks_in_words(self) -> str:
+    def leaks_in_words(self, *, exported: bool) -> str:
         asked = len({sample for right in self._right.values() for sample in right.index})
         total, gone = len(self.read.questions), len(self.dropped)
         text = leaks_in_words(self._leaks, asked, counted(len(self.runs), "model"))
-        text += f" The cleaned benchmark keeps {total - gone:,} of {counted(total, 'question')}."
+        if not (exported or gone):
+            return text
+        keeps = "The cleaned benchmark keeps" if exported else "--export would keep"
+        text += f" {keeps} {total - gone:,} of {counted(total, 'question')}."
         if unasked := total - asked:
             text += f" Of these, {unasked:,} {'was' if unasked == 1 else 'were'} not asked."
         if bound := int(self._leaks["leak"].sum()) - gone:

@@ -1,5 +1,6 @@
 """The audit's report: a section for each benchmark."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from counterprobe.grounding.audit.paper import ACCURACIES
+from counterprobe.grounding.results.stored import stored_rows
 from counterprobe.report import (
     Block,
     Opening,
@@ -17,10 +19,13 @@ from counterprobe.report import (
     Table,
     Text,
     counted,
+    drawing,
     listed,
     percent,
+    sentences,
     shortened,
 )
+from counterprobe.report.page import is_tested
 from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, percent_axis
 from counterprobe.runs import StoredRun
 
@@ -47,35 +52,37 @@ _CAVEATS = (
 
 
 def describe(run: StoredRun) -> Page:
-    table = _marked(run.table("audit"))
-    models, benchmarks = table["model"].unique(), table["benchmark"].unique()
+    table = run.table("audit")
+    table["verdict"] = table["verdict"].where(is_tested(table), "untested")
+    # Hub names are shown without their owner, unless that tells two apart.
+    short = table["model"].str.rpartition("/")[2]
+    if short.nunique() == table["model"].nunique():
+        table["model"] = short
+    models, benchmarks = table["model"].unique(), dict(list(table.groupby("benchmark", sort=False)))
     answers = (
-        f"On {name}, {_parts(rows)} {run.metrics['ranking'][name].partition(':')[0]}".rstrip(". ")
-        + "."
-        for name, rows in table.groupby("benchmark", sort=False)
+        sentences(f"On “{name}”, {_parts(rows)}", re.sub(":.*", ".", run.metrics["ranking"][name]))
+        for name, rows in benchmarks.items()
     )
     shown = table[["benchmark", "model", "own", "donors", "no_image", "effect", "verdict"]]
     return Page(
         title="How much of each score is due to the image?",
         subtitle=f"{counted(len(models), 'model')} on {counted(len(benchmarks), 'benchmark')}",
-        sections=[Section(name, list(_section(run, name))) for name in benchmarks],
+        sections=[
+            Section(name, list(_section(run, name, rows))) for name, rows in benchmarks.items()
+        ],
         method=_METHOD,
         caveats=_CAVEATS,
         headlines=list(run.findings),
         opening=Opening(
-            asked=f"We put the questions of {listed(benchmarks)} to {listed(models)}.",
+            asked=f"The questions are from {listed(f'“{name}”' for name in benchmarks)}.",
             example=f"For example: “{shortened(run.recorded['example'], 200)}”",
             did="We asked each question again with other questions' images. What a model gets "
             "right with those too is not due to the question's image.",
-            answer=" ".join(answers),
+            answer="\n".join(answers),
             table=Table(shown, headings=_HEADINGS, units=_UNITS),
         ),
         readings={name: Reading(name) for name in run.findings},
     )
-
-
-def _marked(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows.assign(verdict=rows["verdict"].where(np.isfinite(rows["high"]), "untested"))
 
 
 def _parts(rows: pd.DataFrame) -> str:
@@ -88,19 +95,21 @@ def _parts(rows: pd.DataFrame) -> str:
     return f"the image accounts for {listed(each)}."
 
 
-def _section(run: StoredRun, name: str) -> Iterator[Block]:
-    table, dropped, balance, subset = (
-        rows[rows["benchmark"] == name].drop(columns="benchmark")
-        for rows in map(run.table, ("audit", "dropped", "balance", "subset_scores"))
+def _section(run: StoredRun, name: str, table: pd.DataFrame) -> Iterator[Block]:
+    dropped, balance, subset = (
+        stored_rows(run, part, benchmark=name).drop(columns="benchmark")
+        for part in ("dropped", "balance", "subset_scores")
     )
     numbers = Table(table.dropna(axis=1, how="all"), headings=_HEADINGS, units=_UNITS)
     caption = (
-        f"{name}. Left: each model's accuracy. Right: the part of it that is due to the image, "
+        f"Left: each model's accuracy on “{name}”. Right: the part of it that is due to the image, "
         "with its 95 % interval."
     )
-    yield Text(f"Here {_parts(_marked(table))} {run.metrics['ranking'][name]}")
-    yield Plot(name, _figure(table), caption, [numbers])
+    yield Text(sentences(f"Here {_parts(table)}", run.metrics["ranking"][name]))
+    yield Plot(name, _figure(name, table), caption, [numbers])
     yield Text(run.metrics["cleaning"][name])
+    if dropped.empty and not run.settings["export"]:
+        return
     if len(balance):
         shares = {f"share {n}": balance[n] / balance[n].sum() for n in ("before", "after")}
         caption = "The right answers, before and after cleaning"
@@ -113,9 +122,9 @@ def _section(run: StoredRun, name: str) -> Iterator[Block]:
         yield Table(dropped[["id", "question", "answer", "reason"]][:_MOST_LISTED], caption, True)
 
 
-def _figure(table: pd.DataFrame) -> Figure:
+def _figure(name: str, table: pd.DataFrame) -> Figure:
     rows, y = table.sort_values("own", ascending=False, kind="stable"), np.arange(len(table))
-    figure = Figure(figsize=(7.6, 1.4 + 0.42 * len(rows)))
+    figure = Figure(figsize=(7.6, 1.6 + 0.42 * len(rows)))
     scores, gains = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     scores.barh(y - 0.17, rows["own"], 0.34, color=TARGET, label="own image")
     scores.barh(y + 0.17, rows["donors"], 0.34, color=CONTROL, label="other images")
@@ -123,14 +132,13 @@ def _figure(table: pd.DataFrame) -> Figure:
     scores.axvline(rows["majority"].mean(), color=NEUTRAL, linestyle=":", label="majority answer")
     # Checkpoints differ at the ends of their names.
     ends = (shortened(model[::-1], 48)[::-1] for model in rows["model"])
-    scores.set_yticks(y, ["/\n".join(end.rsplit("/", 1)) for end in ends])
-    scores.set(xlabel="right answers (%)", xlim=(0, 1), ylim=(len(y) - 0.5, -0.5))
+    drawing.name_rows(scores, ["/\n".join(end.rsplit("/", 1)) for end in ends])
+    scores.set(title=shortened(name, 50), xlabel="right answers (%)", xlim=(0, 1))
     gains.axvline(0, color=CONTROL, linestyle="--", linewidth=1.2)
-    bounded = np.isfinite(rows["high"]).to_numpy()
-    gains.hlines(y[bounded], rows["low"][bounded], rows["high"][bounded], color=TARGET)
-    gains.plot(rows["effect"], y, "o", color=TARGET)
+    drawing.draw_intervals(gains, y, rows)
+    drawing.draw_verdicts(gains, y, rows)
     gains.set(xlabel="due to the image (points)")
     for axes in (scores, gains):
         percent_axis(axes.xaxis)
-    figure.legend(loc="outside lower center", ncols=4)
+    drawing.legend_below(figure, 6)
     return figure

@@ -7,6 +7,7 @@ import unicodedata
 import pandas as pd
 
 from counterprobe.report import p_value
+from counterprobe.report.page import is_tested
 
 ACCURACIES = ("own", "donors", "no_image", "majority", "circular")
 _NOTE = (
@@ -36,7 +37,9 @@ def cells(table: pd.DataFrame) -> pd.DataFrame:
     shown["95 % interval"] = [
         f"{figure(low)} to {figure(high)}" if math.isfinite(high) else "–" for low, high in bounds
     ]
-    return shown.assign(p=table["p"].map(p_value), verdict=table["verdict"])
+    tested = is_tested(table)
+    shown["p"] = table["p"].map(p_value).where(tested, "–")
+    return shown.assign(verdict=table["verdict"].where(tested, "untested"))
 
 
 def markdown(table: pd.DataFrame) -> str:

@@ -1,19 +1,17 @@
 """The mentions probe's part of the report: CHAIR, the mentions' figure, and shaded descriptions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.report.previews import stored_previews, to_jpeg
+from counterprobe.grounding.report.view import View, plot
 from counterprobe.grounding.results.mentions import every_mention
-from counterprobe.grounding.results.stored import stored_samples
-from counterprobe.report import Block, Cards, Plot, Table, Text, amount, render
+from counterprobe.report import Block, Cards, Table, Text, amount, render
 from counterprobe.report.style import CONTROL, TARGET
-from counterprobe.runs import StoredRun
 
 # In nats. One scale for every card, so that rounding noise never looks like a finding.
 _FULL_SHADE = 6
@@ -25,23 +23,23 @@ _MEASURES = {
 }
 
 
-def descriptions(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
-    if "descriptions" not in run.tables:
+def descriptions(view: View) -> Iterator[Block]:
+    if "descriptions" not in view.run.tables:
         return
-    yield Text(run.metrics["summaries"]["mentions"])
-    if "chair" in run.tables:
-        rows = run.table("chair").replace({"measure": _MEASURES, "variant": {"clean": "none"}})
+    yield Text(view.summaries["mentions"])
+    if len(rows := view.rows("chair")):
+        rows = rows.replace({"measure": _MEASURES, "variant": {"clean": "none"}})
         rows = rows.drop(columns=[c for c in ("variant", "group") if rows[c].nunique() < 2])
         units, headings = dict.fromkeys(["share", "low", "high"], "%"), {"variant": "repair"}
         yield Table(rows, "Hallucination and recall", headings=headings, units=units)
-    if "mentions" in run.tables and len(rows := run.table("mentions").dropna()):
+    if len(rows := view.rows("mentions").dropna()):
         caption = (
             "Each point is an object's first mention in a description. Hallucinations tend to come "
             "late, so the finding compares the two kinds at the same position."
         )
         numbers = Table(rows[["sample", "object", "present", "position", "dependence"]])
-        yield Plot("mentions", _figure(rows), caption, [numbers])
-    yield from _cards(run)
+        yield plot(view.owner("mentions"), "mentions", _figure(rows), caption, [numbers])
+    yield from _cards(view)
 
 
 def _figure(mentions: pd.DataFrame) -> Figure:
@@ -58,17 +56,13 @@ def _figure(mentions: pd.DataFrame) -> Figure:
     return figure
 
 
-def _cards(run: StoredRun) -> Iterator[Block]:
-    samples = stored_samples(run).query("kind == 'description'")
-    mentions = every_mention(run).query("variant == 'clean'")
+def _cards(view: View) -> Iterator[Block]:
+    samples = view.samples.query("kind == 'description'")
+    mentions = every_mention(view.run).query("variant == 'clean'")
     wrong = samples.index.isin(mentions["sample"][~mentions["present"]])
-    order = samples.index[np.argsort(~wrong, kind="stable")]
-    shown = list(stored_previews(run.path, order))
-    scored = pd.DataFrame(columns=["sample"])
-    if "description_words" in run.tables:
-        batches, chosen = run.table_in_batches("description_words"), [s for s, *_ in shown]
-        scored = pd.concat(rows[rows["sample"].isin(chosen)] for rows in batches)
-    annotated = run.table("annotated_objects")
+    shown = list(stored_previews(view.run.path, samples.index[np.argsort(~wrong, kind="stable")]))
+    scored = view.rows("description_words", sample=[sample for sample, _, _ in shown])
+    annotated = view.rows("annotated_objects")
     cards: dict[int, Markup] = {}
     for sample, _, image in shown:
         own, words, there = (t[t["sample"] == sample] for t in (mentions, scored, annotated))
@@ -85,11 +79,13 @@ def _cards(run: StoredRun) -> Iterator[Block]:
                 "Annotated, but not named": sorted(set(there["object"]) - set(own["object"])),
             },
         )
-    legend = f"The darker a word, the more it depends on the image, up to {_FULL_SHADE} nats. "
-    legend *= bool(len(scored))
-    legend += "Objects are underlined, and hallucinated ones with a wave." * bool(len(mentions))
+    legend = "Descriptions with a hallucination come first." if wrong.any() else ""
+    if len(scored):
+        legend += f" The darker a word, the more it depends on the image, up to {_FULL_SHADE} nats."
+    if len(mentions):
+        legend += " Objects are underlined, and hallucinated ones with a wave."
     if cards:
-        yield from [Text(legend)] * bool(legend)
+        yield Text(legend)
         yield Cards(cards)
 
 

@@ -1,12 +1,9 @@
 """The report's method and caveats, written for the settings of one run."""
 
-from collections.abc import Sequence
-
 from counterprobe.grounding.method.answers import KIND_NAMES
 from counterprobe.grounding.method.measures import NOISE_FLOOR
-from counterprobe.grounding.method.probe import Description
-from counterprobe.grounding.method.readouts import readout_named
-from counterprobe.grounding.results.served import server_in_words
+from counterprobe.grounding.method.readouts import Readout, readout_named
+from counterprobe.grounding.report.view import View
 from counterprobe.report import amount, listed
 from counterprobe.runs import StoredRun
 
@@ -27,11 +24,14 @@ _SERVED = (
 )
 
 
-def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
-    settings, recorded = run.settings, run.recorded
-    on_questions = [probe for probe in probes if not probe.describes]
-    readouts = dict.fromkeys(readout_named(name) for p in on_questions for name in p.readouts)
-    instructions = recorded.get("instructions", {})
+def _readouts(view: View) -> list[Readout]:
+    names = (name for probe in view.probes if not probe.describes for name in probe.readouts)
+    return [readout_named(name) for name in dict.fromkeys(names)]
+
+
+def method(view: View) -> list[str]:
+    settings, recorded, probes = view.run.settings, view.run.recorded, view.probes
+    readouts, instructions = _readouts(view), recorded.get("instructions", {})
     after = [f"“{text}”" for text in dict.fromkeys(instructions.values()) if text]
     source = f"revision {recorded['model_revision'][:12]}, {recorded.get('dtype')}"
     if server := recorded.get("server"):
@@ -40,21 +40,21 @@ def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
         f"{recorded.get('model_name', settings['model'])} ({source}) was given each image and "
         f"question{', followed by ' if after else '.'}{' or '.join(after)}",
         *filter(None, [recorded.get("sample")]),
-        *lead_in_notes(run),
+        *lead_in_notes(view.run),
     ]
     scores = " ".join(_SCORES[kind] for kind in _SCORES if kind in instructions)
     if server:
-        paragraphs.append(f"{server_in_words(run)} {_SERVED}")
+        paragraphs.append(f"{view.summaries['server']} {_SERVED}")
         scores = " ".join(_SCORES[kind] for kind in ("yes_no", "choice") if kind in instructions)
         scores += " A candidate that the server did not list has the score of the last that it did."
-        readouts = readouts if server["scored"] else {}
+        readouts = readouts if server["scored"] else []
     floor = NOISE_FLOOR.get(recorded.get("dtype", ""), 0)
     paragraphs += [r.method.format(scores=scores, floor=floor) for r in readouts if r.method]
     masks = {probe.name: str(probe.parameters.get("mask")) for probe in probes}
     for mask in (mask for mask in _MASKS if mask in masks.values()):
         users = listed(name for name in masks if masks[name] == mask)
         paragraphs.append(f"For {users}, masked tokens were {_MASKS[mask]}.")
-    if any("donors" in probe.needs for probe in on_questions):
+    if any("donors" in probe.needs and not probe.describes for probe in probes):
         within = f" with the same {settings['donors_by']}" if settings["donors_by"] else ""
         paragraphs.append(
             f"Images{within} were dealt at random into blocks of {settings['donors'] + 1} or a few "
@@ -71,8 +71,10 @@ def method(run: StoredRun, probes: Sequence[Description]) -> list[str]:
         "Questions on one image are resampled together. Intervals and two-sided p-values are "
         "corrected across a finding's layers or windows by the largest statistic."
     )
-    if margins := {f.unit: f.margin for f in run.findings.values() if f.margin}:
-        each = listed(amount(margin + (unit == "×"), unit) for unit, margin in margins.items())
+    if margins := {f.unit: f.margin for f in view.findings.values() if f.margin}:
+        each = listed(
+            amount(1 + margin if unit == "×" else margin, unit) for unit, margin in margins.items()
+        )
         paragraphs.append(
             f"An effect is negligible if its whole interval lies within a margin of none: {each}. "
             "The interval allows for rare images with a large effect, even if none was seen."
@@ -97,17 +99,18 @@ def lead_in_notes(run: StoredRun) -> list[str]:
     ]
 
 
-def caveats(run: StoredRun, probes: Sequence[Description]) -> list[str]:
+def caveats(view: View) -> list[str]:
+    run, probes = view.run, view.probes
     notes = [
         "A verdict compares the target with its controls. Only “negligible” shows no effect.",
         "Findings are not corrected for one another.",
     ]
-    if "layers" in run.tables or any(p.paths and "donors" not in p.needs for p in probes):
+    if "layers" in run.tables or any(found.where for found in view.findings.values()):
         notes.append(
-            "A finding quotes the layer with the largest effect, which flatters that figure; its "
-            "interval allows for the choice."
+            "A finding quotes the layer or setting with the largest effect, which flatters that "
+            "figure; its interval allows for the choice."
         )
-    readouts = dict.fromkeys(readout_named(name) for probe in probes for name in probe.readouts)
+    readouts = _readouts(view)
     if not all(readout.watches for readout in readouts):
         notes.append("A masked or replaced input may be unlike anything the model was trained on.")
     notes += [readout.caveat for readout in readouts if readout.caveat]

@@ -1,29 +1,28 @@
 """The grounding study's report. A probe's own figure or table is one more line in `SECTIONS`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import pandas as pd
-
 from counterprobe.grounding.method.probe import Description
-from counterprobe.grounding.method.probes import stored_probes
-from counterprobe.grounding.method.readouts import ACCURACY, readout_named
-from counterprobe.grounding.report import plots, repairs
+from counterprobe.grounding.method.readouts import ACCURACY, ANSWER, readout_named
+from counterprobe.grounding.report import layers
 from counterprobe.grounding.report.descriptions import descriptions
+from counterprobe.grounding.report.effects import accuracy_table, on_answers
+from counterprobe.grounding.report.heads import heads
 from counterprobe.grounding.report.method import caveats, lead_in_notes, method
 from counterprobe.grounding.report.previews import stored_previews, to_jpeg
 from counterprobe.grounding.report.questions import answered, cards, question_list
+from counterprobe.grounding.report.repairs import repairs
+from counterprobe.grounding.report.view import View
 from counterprobe.grounding.results.answers import in_words
 from counterprobe.grounding.results.findings import CONTROL_KINDS, turned_wrong
 from counterprobe.grounding.results.repairs import PLAIN, VS_PLAIN
-from counterprobe.grounding.results.stored import stored_samples
 from counterprobe.report import (
     Block,
     News,
     Opening,
     Page,
-    Plot,
     Reading,
     Section,
     Table,
@@ -32,14 +31,13 @@ from counterprobe.report import (
     capitalised,
     counted,
     grounds,
-    listed,
     percent,
+    sentences,
     shortened,
     to_settle,
 )
 from counterprobe.report.page import is_tested
-from counterprobe.report.style import can_wrap
-from counterprobe.runs import Finding, StoredRun
+from counterprobe.runs import StoredRun
 
 DEMO_CREDIT = (
     "The demo's labels and boxes are model-labelled. Photographs: NASA, SpaceX, the United States "
@@ -50,151 +48,147 @@ DEMO_CREDIT = (
 _ANSWER, _INSIDE = "What the answer depends on", "What happens inside the model"
 _REPAIRS = "Does a repair help?"
 _MOST_LISTED = 200
+_GUESSES = (
+    "A right answer with no image shows a leak only if it goes beyond the model's own leaning, "
+    "holds under every order of the choices, and is rarely matched by luck."
+)
 
 
 def describe(run: StoredRun) -> Page:
-    probes, samples = stored_probes(run), stored_samples(run)
-    readings = _readings(run, probes, samples)
+    view = View(run)
+    readings = _readings(view)
     model = str(run.recorded.get("model_name", run.settings["model"]))
     model, source = Path(model).name or model, Path(str(run.settings["questions"]))
     is_demo = source.parts[-3:] == ("grounding", "demo", "questions.jsonl")
-    on_answers = [
-        name for name, reading in readings.items() if reading.group in (_ANSWER, _REPAIRS)
-    ]
-    headlines = on_answers or [probe.name for probe in probes if probe.name in readings]
+    origin = "the demo" if is_demo else source.name
+    if re.fullmatch(r"\w+ of [\d, ×]+", origin):
+        origin = "data given in Python"
+    elif layout := run.recorded.get("layout"):
+        origin += f", read as {layout}"
+    title = f"What do {model}'s answers depend on?"
+    if all(probe.repair for probe in view.probes):
+        title = f"Does a repair help {model}?"
+    elif (view.samples["kind"] == "description").all():
+        title = f"Do {model}'s descriptions come from the image?"
+    headlines = [name for name, reading in readings.items() if reading.group in (_ANSWER, _REPAIRS)]
+    headlines = headlines or [probe.name for probe in view.probes if probe.name in readings]
     return Page(
-        title=f"Does a repair help {model}?"
-        if all(probe.repair for probe in probes)
-        else f"What do {model}'s answers depend on?",
-        subtitle=f"{counted(len(samples), 'question')} on "
-        f"{_clusters(run, samples)} from "
-        f"{'the demo' if is_demo else source.name}"
-        + (f", read as {layout}" if (layout := run.recorded.get("layout")) else ""),
-        sections=[
-            Section(title, [_titled(block, probes) for block in blocks(run, probes)])
-            for title, blocks in SECTIONS.items()
-        ],
-        method=method(run, probes),
-        caveats=[*caveats(run, probes), *([DEMO_CREDIT] if is_demo else [])],
+        title=title,
+        subtitle=f"{counted(len(view.samples), 'question')} on {_clusters(view)} from {origin}",
+        sections=[Section(heading, list(blocks(view))) for heading, blocks in SECTIONS.items()],
+        method=method(view),
+        caveats=[*caveats(view), *([DEMO_CREDIT] if is_demo else [])],
         headlines=headlines,
-        opening=_opening(run, samples, probes, model, readings, headlines),
+        opening=_opening(view, model, readings, headlines),
         readings=readings,
     )
 
 
-def _owner(name: str, probes: Sequence[Description]) -> Description:
-    """Of a finding or a figure: the longest match, since one name may begin with another."""
-    return max(probes, key=lambda p: len(p.name) * f"{name}_".startswith(f"{p.name}_"))
+def _clusters(view: View) -> str:
+    return counted(view.samples["cluster"].nunique(), view.noun)
 
 
-def _titled(block: Block, probes: Sequence[Description]) -> Block:
-    """An exported figure has no caption, so it names its probe itself."""
-    if isinstance(block, Plot):
-        probe, figure = _owner(block.name, probes), block.figure
-        title = f"{figure.get_suptitle() or shortened(probe.heading, 70)} ({probe.name})"
-        figure.suptitle(title, fontsize=10, wrap=can_wrap(title))
-    return block
-
-
-def _clusters(run: StoredRun, samples: pd.DataFrame) -> str:
-    return counted(samples["cluster"].nunique(), run.recorded.get("cluster_noun", "image"))
-
-
-def _readings(
-    run: StoredRun, probes: Sequence[Description], samples: pd.DataFrame
-) -> dict[str, Reading]:
-    titles = {}
-    for probe in probes:
+def _readings(view: View) -> dict[str, Reading]:
+    known: dict[str | None, Reading] = {}
+    for probe in view.probes:
         for readout in (*map(readout_named, probe.readouts), ACCURACY):
-            name, what = probe.finding(readout.name) or "", readout.aspect.format(name=readout.name)
-            group = _ANSWER if readout.table == ACCURACY.table else _INSIDE
-            if probe.finding(ACCURACY.name) in run.findings and readout.unit == "nats":
+            name, what = probe.finding(readout.name), readout.aspect.format(name=readout.name)
+            if probe.finding(ACCURACY.name) in view.findings and readout.unit == "nats":
                 what = "confidence"
-            titles[name] = probe.heading + (f" ({what})" if what else ""), group
+            aspect = f" ({what})" if what else ""
+            group = _ANSWER if readout.table == ACCURACY.table else _INSIDE
+            known[name] = Reading(probe.heading + aspect, group)
             for kind, controls in CONTROL_KINDS.items():
                 title = f"{probe.heading}, against {controls.removeprefix('masking ')}"
-                titles[f"{name}_{kind}"] = title, "The same, with only some controls"
+                known[f"{name}_{kind}"] = Reading(title, "The same, with only some controls")
             for path, wording in probe.paths.items():
                 title = capitalised(wording.get("target", path))
                 if "donors" in probe.needs:
-                    title = wording.get("title", title) + (f" ({what})" if what else "")
-                titles[probe.finding(readout.name, path) or ""] = title, group
-        for end, control in (("", "its control"), (f"_{VS_PLAIN}", PLAIN)) if probe.repair else ():
-            titles[probe.name + end] = f"{probe.heading}, against {control}", _REPAIRS
-    found = {}
-    for name, own in run.findings.items():
-        group = _ANSWER if own.unit in ("points", "nats") else _INSIDE
-        title, group = titles.get(name, (capitalised(own.target or name), group))
-        # A finding that was stored as text alone does not say which verdict is good.
-        found[name] = Reading(title, group, None if own.claim else "above")
-    return found
+                    title = wording.get("title", title) + aspect
+                known[probe.finding(readout.name, path)] = Reading(title, group)
+        if probe.repair:
+            against = {"": "against its control", f"_{VS_PLAIN}": f"against {PLAIN}"}
+            for end, how in (against | {"_chair": "while describing"}).items():
+                known[probe.name + end] = Reading(f"{probe.heading}, {how}", _REPAIRS)
+    readings = {}
+    for name, found in view.findings.items():
+        group = _ANSWER if found.unit in ("points", "nats") else _INSIDE
+        readings[name] = known.get(name, Reading(capitalised(found.target or name), group))
+    return readings
 
 
 def _opening(
-    run: StoredRun,
-    samples: pd.DataFrame,
-    probes: Sequence[Description],
-    model: str,
-    readings: dict[str, Reading],
-    headlines: Sequence[str],
+    view: View, model: str, readings: Mapping[str, Reading], headlines: Sequence[str]
 ) -> Opening:
-    sample, preview, image = next(
-        stored_previews(run.path, samples.index), (samples.index[0], None, None)
-    )
-    row, findings = samples.loc[sample], run.findings
-    options = preview.lettered.items() if preview else ()
+    unseen = view.samples.index[0], None, None
+    sample, preview, image = next(stored_previews(view.run.path, view.samples.index), unseen)
+    row, options = view.samples.loc[sample], preview.lettered.items() if preview else ()
     choices = shortened(", ".join(f"{letter}: {text}" for letter, text in options), 120)
     # By whether there is a test, never by its verdict.
-    tested = (name for name in headlines if is_tested(findings[name]))
-    first = next(tested, next(iter(headlines or findings), ""))
-    probe = _owner(first, probes)
+    tested = (name for name in headlines if is_tested(view.findings[name]))
+    first = next(tested, next(iter(headlines or view.findings), ""))
     news: News = "neutral"
-    answer = " ".join(run.metrics.get("summaries", {}).values()) or "There is no verdict."
-    if first:
-        found, reading = findings[first], readings[first]
-        answer = _plain_answer(run, probe, found)
-        news = replace(reading, good=reading.good or found.good).news_of(found.verdict)
-    if notice := run.metrics.get("notice"):
-        answer, news = f"{notice} {answer}", "bad"
-    if {"grey", "no_image"}.issubset(run.metrics.get("accuracies", {}).get(probe.name, ())):
-        did = (
-            "We asked each question again with other questions' images, a grey image and no image."
+    answer = sentences(*view.summaries.values()) or "There is no verdict."
+    if found := view.findings.get(first):
+        answer, news = (
+            _plain_answer(view, first),
+            readings[first].news_of(found.verdict, found.good),
         )
-    elif probe.repair:
-        did = f"We compared {probe.target} with the plain model, and with {probe.control}."
-    elif probe.describes:
-        did = "We measured how much less likely each word that it wrote is with other images."
-        did = did if "description_words" in run.tables else "We read what it wrote."
-    elif (probe.paths and probe.name != "heads") or probe.target == Description.target:
-        did = "We changed one part of the model's work at a time, and measured what that costs."
-    else:
-        did = f"We compared {probe.target} with {probe.control}, which shows what happens anyway."
-    others = [other.name for other in probes if other is not probe]
+    if notice := view.metrics.get("notice"):
+        answer, news = f"{notice} {answer}", "bad"
+    did = _what_we_did(view, first)
+    if others := len(view.probes) - 1:
+        did += f" The report has {counted(others, 'more experiment')}."
     return Opening(
         asked=f"{model}, a model that reads images and text, was asked "
-        f"{counted(len(samples), 'question')} about "
-        f"{_clusters(run, samples)}.",
+        f"{counted(len(view.samples), 'question')} about {_clusters(view)}.",
         example=f"For example: “{shortened(row['question'], 200)}”{choices and f' ({choices})'} "
         f"{answered(row, preview)}",
-        did=did + (f" The report has {counted(len(others), 'more experiment')}." if others else ""),
+        did=did,
         answer=answer,
         news=news,
         picture=to_jpeg(image) if image else None,
-        prompt=run.recorded.get("prompt", ""),
+        prompt=view.run.recorded.get("prompt", ""),
     )
 
 
-def _plain_answer(run: StoredRun, probe: Description, found: Finding) -> str:
+def _what_we_did(view: View, finding: str) -> str:
+    probe = view.owner(finding)
+    if {"grey", "no_image"}.issubset(view.metrics.get("accuracies", {}).get(probe.name, ())):
+        others = f"other questions' {'clips' if view.noun == 'clip' else 'images'}"
+        return f"We asked each question again with {others}, a grey image and no image."
+    if finding == f"{probe.name}_chair":
+        return f"We had it describe each image with and without {probe.target}."
+    if probe.repair:
+        return f"We compared {probe.target} with the plain model, and with {probe.control}."
+    if probe.describes and "description_words" in view.run.tables:
+        return "We measured how much less likely each word that it wrote is with other images."
+    if probe.describes:
+        return "We read what it wrote."
+    if (probe.paths and probe.name != "heads") or probe.target == Description.target:
+        return "We changed one part of the model's work at a time, and measured what that costs."
+    return f"We compared {probe.target} with {probe.control}, which shows what happens anyway."
+
+
+def _plain_answer(view: View, name: str) -> str:
     """The leading finding in shares of right answers, where it has them."""
+    found, probe = view.findings[name], view.owner(name)
+    summary = view.summaries.get(probe.name)
     if not found.claim:
         return found.text
-    summary = run.metrics.get("summaries", {}).get(probe.name)
-    if summary and (probe.describes or not found.untested):
-        # Theirs only describe, and the badge is about the claim.
-        claim = found.claim if probe.name == "heads" or probe.describes else ""
-        return " ".join(filter(None, (claim, found.untested and grounds(found), str(summary))))
-    rows, size = plots.stored(run, "answer_effects", probe=probe.name), ""
-    if shares := run.metrics.get("accuracies", {}).get(probe.name):
+    if probe.describes or name == f"{probe.name}_chair":
+        return sentences(found.claim, grounds(found), view.summaries["mentions"])
+    if summary and not found.untested:
+        if probe.repair:
+            # Another repair's harm or help belongs on the first screen too.
+            others = (
+                view.summaries.get(p.name, "") for p in view.probes if p.repair and p != probe
+            )
+            return sentences(summary, *(text.partition(" With it")[0] for text in others))
+        # That of the heads only describes, and the badge is about the claim.
+        return sentences(found.claim if probe.name == "heads" else "", summary)
+    rows, size = view.effects(ANSWER, probe.name).query("group.isna()"), ""
+    if shares := view.metrics.get("accuracies", {}).get(probe.name):
         blind = f", and {percent(shares['no_image'])} with none" if "no_image" in shares else ""
         size = (
             f"It is right {percent(shares['target'])} of the time with {probe.target}, "
@@ -203,20 +197,15 @@ def _plain_answer(run: StoredRun, probe: Description, found: Finding) -> str:
     elif found.unit == "nats" and len(rows) == 1 and not found.untested:
         size = turned_wrong(rows.iloc[0])
     limit = bound(found) + to_settle(found) if size and not found.untested else grounds(found)
-    return " ".join(filter(None, (found.claim, size, limit)))
+    return sentences(found.claim, size, limit)
 
 
-def _without_image(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
-    if "answered_without_image" not in run.tables:
+def _without_image(view: View) -> Iterator[Block]:
+    if "answered_without_image" not in view.run.tables:
         return
-    rows = run.table("answered_without_image").drop(columns="probe").drop_duplicates("sample")
-    text = "A right answer with no image may be a guess, and is no reason to drop its question."
-    if judged := run.metrics.get("leaks"):
-        text = (
-            f"{judged} A right answer with no image counts only if it goes beyond the model's own "
-            "leaning, holds under every order of the choices, and is rarely matched by luck."
-        ) + " “counterprobe audit --export” drops these questions." * bool(len(rows))
-    yield Text(text)
+    rows = view.rows("answered_without_image").drop(columns="probe").drop_duplicates("sample")
+    advice = "“counterprobe audit --export” drops such leaks." if len(rows) else ""
+    yield Text(sentences(view.metrics["leaks"], _GUESSES, advice))
     if len(rows):
         shares = [name for name in rows if name.startswith("right_with")]
         headings = {name: name.replace("_", " ") for name in shares} | {"answer": "expected"}
@@ -225,33 +214,23 @@ def _without_image(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
         yield Table(rows[:_MOST_LISTED], first, folded=True, headings=headings, units=units)
 
 
-def _what_was_done(run: StoredRun, probes: Sequence[Description]) -> Iterator[Block]:
-    if any((shares := run.metrics.get("controls_on_objects", {})).values()):
-        each = listed(f"{percent(share)} for {probe}" for probe, share in shares.items())
-        yield Text(f"The share of control cells that lie on other annotated objects is {each}.")
-    asked = stored_samples(run).query("kind != 'description'")
-    yield from cards(run, asked, probes, plots.most_attended_layer(run))
-
-
-def _answers(run: StoredRun, _: Sequence[Description]) -> Iterator[Block]:
-    if text := " ".join([in_words(run.metrics), *lead_in_notes(run)]).strip():
+def _answers(view: View) -> Iterator[Block]:
+    if text := sentences(in_words(view.metrics), *lead_in_notes(view.run)):
         yield Text(text)
-    if run.settings["by"] and "accuracies" in run.tables:
-        rows = run.table("accuracies").query("probe.isna()")
-        shown = rows["variant"].map({"clean": "unmasked", "majority": "majority answer"})
-        yield plots.accuracy_table(rows.assign(shown=shown), run.settings["by"])
-    yield question_list(run, stored_samples(run))
+    if view.by and len(rows := view.rows("accuracies", probe=None)):
+        yield accuracy_table(rows, view.by)
+    yield question_list(view)
 
 
-SECTIONS: dict[str, Callable[[StoredRun, Sequence[Description]], Iterable[Block]]] = {
-    "Effects on the answer": plots.on_answers,
-    _REPAIRS: repairs.repairs,
-    "Attention heads": repairs.heads,
+SECTIONS: dict[str, Callable[[View], Iterable[Block]]] = {
+    "Effects on the answer": on_answers,
+    _REPAIRS: repairs,
+    "Attention heads": heads,
     "Which words came from the image?": descriptions,
     "Questions answered with no image": _without_image,
-    "Inside the model, by layer": plots.by_layer,
-    "What was done to each question": _what_was_done,
+    "Inside the model, by layer": layers.by_layer,
+    "What was done to each question": cards,
     "The model's own answers": _answers,
-    "Breakdowns": plots.breakdowns,
-    "Other measures": plots.other_measures,
+    "Breakdowns": layers.breakdowns,
+    "Other measures": layers.other_measures,
 }

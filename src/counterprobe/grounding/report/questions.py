@@ -1,21 +1,27 @@
 """The report's list of all questions, and the cards that show what was done to some of them."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from markupsafe import Markup
 from PIL import Image
 from scipy.special import expit
 
 from counterprobe.grounding.method.answers import Expected
-from counterprobe.grounding.method.probe import Description
-from counterprobe.grounding.report.previews import Preview, stored_picture, stored_previews, to_jpeg
+from counterprobe.grounding.report.layers import most_attended_layer
+from counterprobe.grounding.report.previews import (
+    Example,
+    Preview,
+    stored_picture,
+    stored_previews,
+    to_jpeg,
+)
+from counterprobe.grounding.report.view import View
+from counterprobe.grounding.results.accuracies import BLIND
 from counterprobe.grounding.results.series import where
-from counterprobe.grounding.tables import ANSWER_SCORES
 from counterprobe.report import (
     Block,
     Cards,
@@ -24,17 +30,13 @@ from counterprobe.report import (
     Table,
     Text,
     capitalised,
+    listed,
     percent,
     render,
     shortened,
 )
-from counterprobe.runs import StoredRun
+from counterprobe.report.style import CONTROL, TARGET
 
-_QUALITY = 70
-# A folder of the first release has one pair of masks, and does not say whose.
-_UNNAMED: dict[str, Any] = {"probe": "", "path": None, "pictures": {}}
-_AUDIT = {"probe": "image", "path": None}
-_BLIND = {"grey": "a grey image", "no_image": "no image"}
 _HOW_SCORED = (
     "An answer counts as right if the model rates the expected answer as the likeliest of those "
     "possible, whatever it goes on to write."
@@ -66,162 +68,168 @@ def _reads_as(wrote: str, row: pd.Series) -> bool:
     return words[: len(wanted)] == wanted
 
 
-@dataclass(frozen=True)
-class _Edited:
-    """What the model answered to one question under its edits, from that question's rows."""
-
-    row: pd.Series
-    scores: pd.DataFrame
-    letters: pd.DataFrame
-    has_chances: bool
-
-    def said(self, shown: Mapping[str, Any], variant: str, draw: int = 0) -> str:
-        """Of the trial that the card shows, which is the first along its path."""
-        rows, row = self.scores, self.row
-        rows = rows[(rows["probe"] == shown["probe"]) & (rows["variant"] == variant)]
-        rows = rows[(rows["path"].fillna("") == (shown["path"] or "")) & rows["correct"].notna()]
-        if (rows := rows[rows["draw"].fillna(0) == draw][:1]).empty:
-            return ""
-        own, place = rows.iloc[0], where(rows.assign(layer=np.nan))
-        if pd.isna(row["correct"]):
-            return (
-                f"answer{place and f' ({place})'} is {'the same' if own['correct'] else 'another'}"
-            )
-        other = own.get("unmatched")
-        if pd.isna(other):
-            other = {"yes": "no", "no": "yes"}.get(row["answer"]) if row["kind"] == "yes_no" else ""
-        if shown["path"] is None and len(self.letters):
-            alike = self.letters.merge(rows[["probe", "variant", "draw", "trial"]])
-            other = next(iter(alike["choice"][alike["picked"]]), other)
-        given = shortened(row["answer"] if own["correct"] else other or "", 40)
-        text = f"answer{place and f' ({place})'} is {f'“{given}”' if given else 'another'}, "
-        text += "right" if own["correct"] else "✗ wrong"
-        if self.has_chances and pd.notna(own["score"]):
-            chance = (np.exp if row["kind"] == "open" else expit)(own["score"])
-            text += f" ({percent(chance)} for “{shortened(row['answer'], 20)}”)"
-        return text
-
-
-def _rows_of(run: StoredRun, table: str, samples: Collection[int]) -> pd.DataFrame:
-    if table not in run.tables:
-        return ANSWER_SCORES.empty_table().to_pandas()
-    return pd.concat(rows[rows["sample"].isin(samples)] for rows in run.table_in_batches(table))
-
-
-def question_list(run: StoredRun, samples: pd.DataFrame) -> Samples:
-    wrong, by = samples["correct"].isin([False]), run.settings["by"]
-    rows = samples[["question", "image", "answer", "generated"]].assign(
-        result=samples["correct"].map({True: "right", False: "wrong"}).fillna("not scored")
-    )
-    filters = [Filter("wrong", "wrong, marked ✗", wrong)]
-    if "answered_without_image" in run.tables:
-        blind = run.table("answered_without_image")["sample"]
-        chosen = samples.index.to_series().isin(blind)
-        filters.append(Filter("blind", "answered with no image", chosen))
+def question_list(view: View) -> Samples:
+    samples = view.samples.reset_index(names="sample").set_axis(view.samples.index)
+    samples["result"] = samples["correct"].map({True: "right", False: "wrong"}).fillna("not scored")
+    given_away = view.rows("answered_without_image", sample=samples.index.tolist())["sample"]
+    filters = [
+        Filter("wrong", "wrong, marked ✗", samples["result"] == "wrong"),
+        Filter("blind", "answered with no image", samples["sample"].isin(given_away)),
+    ]
     choices = [name for name in ("label", "group") if samples[name].fillna("").ne("").any()]
-    if by == "label":
+    if view.by == "label":
         choices = choices[:1]
-    rows = rows.join(samples[choices])
+    shown = samples[["sample", "question", "image", "answer", "generated", "result", *choices]]
     headings = {
         "answer": "expected",
         "generated": "the model's answer",
-        "group": by or "group",
+        "group": view.by or "group",
     }
+    # A server may give only text, and that is then what is judged.
+    has_scores = view.run.recorded.get("server", {"scored": True})["scored"]
     return Samples(
-        Table(
-            rows.reset_index(names="sample").set_axis(rows.index),
-            "All questions",
-            headings=headings,
-        ),
+        Table(shown, "All questions", headings=headings),
         "samples",
         noun="question",
-        filters=filters,
+        filters=[each for each in filters if each.chosen.any()],
         choices=choices,
-        note=_HOW_SCORED if samples["correct"].notna().any() else "",
+        note=_HOW_SCORED if has_scores and samples["correct"].notna().any() else "",
     )
 
 
-def cards(
-    run: StoredRun, samples: pd.DataFrame, probes: Sequence[Description], attention_layer: int
-) -> list[Block]:
-    """Wrong answers first."""
-    skipped = run.table("skipped")
-    order = samples.sort_values("correct", kind="stable").index
-    found: dict[int, Any] = {}
-    by_name, is_marked, is_cropped = {probe.name: probe for probe in probes}, False, False
-    previews = list(stored_previews(run.path, order))
-    numbers = [sample for sample, _, _ in previews]
-    tables = [_rows_of(run, name, numbers) for name in ("answer_scores", "choice_scores")]
+def cards(view: View) -> Iterator[Block]:
+    if any((shares := view.metrics.get("controls_on_objects", {})).values()):
+        each = listed(f"{percent(share)} for {probe}" for probe, share in shares.items())
+        yield Text(f"The share of control cells that lie on other annotated objects is {each}.")
+    asked = view.samples.query("kind != 'description'").sort_values("correct", kind="stable")
+    if not (previews := list(stored_previews(view.run.path, asked.index))):
+        return
+    numbers, layer = [sample for sample, _, _ in previews], most_attended_layer(view)
+    tables = [
+        view.rows(name, sample=numbers) for name in ("answer_scores", "choice_scores", "skipped")
+    ]
+    drawn: dict[int, Markup] = {}
     for sample, preview, image in previews:
-        row, own = samples.loc[sample], skipped[skipped["sample"] == sample]
-        scores, letters = (rows[rows["sample"] == sample] for rows in tables)
-        # A server may give only a bound for a score.
-        edited = _Edited(row, scores, letters, not run.settings.get("server"))
-        pictures = _pictures(run, sample, preview, image, by_name, edited)
-        is_marked |= bool(preview.words or preview.cells)
-        is_cropped |= bool(preview.cells) and preview.is_cropped
-        in_words = next((own for own in preview.shown if own["words"]), _UNNAMED)
-        blind = {name: edited.said(_AUDIT, variant) for variant, name in _BLIND.items()}
-        if preview.attention and preview.cells and attention_layer:
-            caption = f"Attention at layer {attention_layer}; yellow is most"
-            pictures.append((caption, preview.with_attention(image, attention_layer)))
-        found[sample] = render(
+        rows = (table[table["sample"] == sample] for table in tables)
+        card = _Card(view, asked.loc[sample], preview, image, *rows)
+        drawn[sample] = render(
             __package__,
             "card.html.j2",
-            with_style=not found,
-            sample=sample,
-            preview=preview,
-            pictures=[(caption, to_jpeg(picture, _QUALITY)) for caption, picture in pictures],
-            wrong=row["correct"] is not pd.NA and not row["correct"],
-            missing=[f"Left out of {skip.part}: {skip.detail}" for skip in own.itertuples()],
-            image=row["image"],
-            answered=answered(row, preview),
-            in_words=capitalised(_wording(in_words, by_name)["target"]),
-            said=partial(edited.said, in_words),
-            blind={name: said for name, said in blind.items() if said},
+            with_style=not drawn,
+            card=card,
+            pictures=[(caption, to_jpeg(each, 70)) for caption, each in card.pictures(layer)],
+            answered=answered(card.row, preview),
         )
     legend = "Wrong answers come first. Select a picture to enlarge it."
-    legend += " Orange marks what is tested, and blue a control to compare it with." * is_marked
-    legend += " The model crops its images, and what it never sees is darkened." * is_cropped
-    return [Text(legend), Cards(found)] if found else []
+    if any(preview.on_words or preview.on_cells for _, preview, _ in previews):
+        legend += " Orange marks what is tested, and blue a control to compare it with."
+    if any(preview.on_cells and preview.is_cropped for _, preview, _ in previews):
+        legend += " The model crops its images, and what it never sees is darkened."
+    yield Text(legend)
+    yield Cards(drawn)
 
 
-def _pictures(
-    run: StoredRun,
-    sample: int,
-    preview: Preview,
-    image: Image.Image,
-    probes: Mapping[str, Description],
-    edited: _Edited,
-) -> list[tuple[str, Image.Image]]:
-    pictures, drawn = [], set()
-    if preview.sheet:
-        pictures.append(("As asked", stored_picture(run.path, sample, preview.sheet)))
-    for shown in preview.shown or [_UNNAMED | vars(preview)]:
-        said = {role: edited.said(shown, role) for role in ("target", "control")}
-        wording = _wording(shown, probes)
-        if shown["cells"] and (pair := repr(shown["cells"][:2])) not in drawn:
-            drawn.add(pair)
-            one, count = preview.of_one(shown), len(shown["cells"]) - 1
-            blue = "its control" if count == 1 else f"1 of {count:,} controls"
-            blue += "" if one.shifted else ", matched in size only"
-            if (partner := shown.get("partner")) is not None:
-                blue = f"the object of question {partner}, with which this one is paired"
-            caption = f"{capitalised(wording['target'])}. Blue is {blue}"
-            if all(said.values()):
-                caption += f". With orange the {said['target']}. With blue the {said['control']}"
-            pictures.append((caption, one.with_regions(image)))
-        captions = {
-            role: capitalised(wording[role]) + (text and f". The model's {text}")
-            for role, text in said.items()
-        }
-        if shown["pictures"] and "target" not in shown["pictures"] and not preview.sheet:
-            pictures.append((captions["target"], image))
-        for role, name in shown["pictures"].items():
-            pictures.append((captions[role], stored_picture(run.path, sample, name)))
-    return pictures or [("The image; no region of it was masked", image)]
+@dataclass(frozen=True)
+class _Card:
+    """One question, with its own rows of three tables."""
 
+    view: View
+    row: pd.Series
+    preview: Preview
+    image: Image.Image
+    scores: pd.DataFrame
+    letters: pd.DataFrame
+    skips: pd.DataFrame
 
-def _wording(shown: Mapping[str, Any], probes: Mapping[str, Description]) -> dict[str, Any]:
-    probe = probes.get(shown["probe"]) or Description("", (), target="the target")
-    return vars(probe) | dict(probe.paths.get(shown["path"], {}))
+    @property
+    def is_wrong(self) -> bool:
+        return pd.notna(self.row["correct"]) and not self.row["correct"]
+
+    def wording(self, example: Example, role: str) -> str:
+        """What the `target` or the `control` is."""
+        probe = self.view.owner(example.probe)
+        text = probe.paths.get(example.path or "", {}).get(role, getattr(probe, role))
+        return capitalised(text if example.probe else f"the {role}")
+
+    def blind(self) -> dict[str, str]:
+        said = {name: self.said(Example("image"), variant) for variant, name in BLIND.items()}
+        return {name: text for name, text in said.items() if text}
+
+    def said(self, example: Example, variant: str, draw: int = 0) -> str:
+        """What the model answered under one variant of the example's trial."""
+        rows, expected = self.scores, self.row["answer"]
+        if len(rows):
+            rows = rows[(rows["probe"] == example.probe) & (rows["variant"] == variant)]
+            rows = rows[rows["path"].fillna("") == (example.path or "")]
+            rows = rows[(rows["draw"].fillna(0) == draw) & rows["correct"].notna()][:1]
+        if rows.empty:
+            return ""
+        scored, place = rows.iloc[0], where(rows.assign(layer=np.nan))
+        subject = f"answer ({place})" if place else "answer"
+        if pd.isna(self.row["correct"]):
+            return f"{subject} is {'the same' if scored['correct'] else 'another'}"
+        given = expected if scored["correct"] else self._wrong_answer(example, rows)
+        quoted = f"“{shortened(given, 40)}”, " if given else ""
+        text = f"{subject} is {quoted}{'right' if scored['correct'] else '✗ wrong'}"
+        # A server may give only a bound for a score.
+        if pd.notna(scored["score"]) and not self.view.run.settings.get("server"):
+            chance = (np.exp if self.row["kind"] == "open" else expit)(scored["score"])
+            text += f" ({percent(chance)} for “{shortened(expected, 20)}”)"
+        return text
+
+    def _wrong_answer(self, example: Example, scored: pd.DataFrame) -> str:
+        """It is empty where the tables do not say."""
+        if example.path is None and len(self.letters):
+            letters = self.letters.merge(scored[["probe", "variant", "draw", "trial"]])
+            if letters["picked"].any():
+                return letters["choice"][letters["picked"]].iloc[0]
+        if pd.notna(unmatched := scored["unmatched"].iloc[0]):
+            return unmatched
+        opposite = "no" if self.row["answer"] == "yes" else "yes"
+        return opposite if self.row["kind"] == "yes_no" else ""
+
+    def pictures(self, attention_layer: int) -> list[tuple[str, Image.Image]]:
+        """Each with its caption."""
+        preview, pictures, drawn = self.preview, [], []
+        if preview.sheet:
+            pictures.append(("As asked", self._stored(preview.sheet)))
+        for example in preview.shown:
+            if example.cells and example.cells[:2] not in drawn:
+                drawn.append(example.cells[:2])
+                pictures += self._regions(example)
+            if example.pictures and "target" not in example.pictures and not preview.sheet:
+                pictures.append((self._caption(example, "target"), self.image))
+            for role, name in example.pictures.items():
+                pictures.append((self._caption(example, role), self._stored(name)))
+        if preview.attention and preview.on_cells and attention_layer:
+            caption = f"Attention at layer {attention_layer}; yellow is most"
+            pictures.append((caption, preview.with_attention(self.image, attention_layer)))
+        return pictures or [("The image", self.image)]
+
+    def _regions(self, example: Example) -> list[tuple[str, Image.Image]]:
+        target, control, *others = example.cells
+        if set(target) & set(control):
+            # Orange over blue would show neither.
+            sides = {"target": {TARGET: target}, "control": {CONTROL: control}}
+            return [
+                (self._caption(example, role), self.preview.with_regions(self.image, region))
+                for role, region in sides.items()
+            ]
+        blue = f"1 of {len(others) + 1:,} controls" if others else "its control"
+        blue += "" if example.shifted else ", matched in size only"
+        if example.partner is not None:
+            blue = f"the object of question {example.partner}, with which this one is paired"
+        caption = f"{self.wording(example, 'target')}. Blue is {blue}"
+        orange, blue = self.said(example, "target"), self.said(example, "control")
+        if orange and blue:
+            caption += f". With orange the {orange}. With blue the {blue}"
+        return [
+            (caption, self.preview.with_regions(self.image, {TARGET: target, CONTROL: control}))
+        ]
+
+    def _caption(self, example: Example, role: str) -> str:
+        said = self.said(example, role)
+        return self.wording(example, role) + (f". The model's {said}" if said else "")
+
+    def _stored(self, name: str) -> Image.Image:
+        return stored_picture(self.view.run.path, self.row.name, name)

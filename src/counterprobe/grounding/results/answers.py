@@ -6,16 +6,13 @@ import numpy as np
 import pandas as pd
 
 from counterprobe.grounding.method.answers import KIND_NAMES
-from counterprobe.grounding.results.series import Series
-from counterprobe.report import counted, listed, percent, shortened
-from counterprobe.stats.intervals import accuracy_interval
+from counterprobe.report import counted, percent, shortened
 
 # Below this share of right answers, what the model relies on says little about the task.
 _PASS_MARK = 0.7
 # A balanced accuracy this near to chance is that of a model which hardly tells answers apart.
 _NEAR_CHANCE = 0.1
 _FEWEST_FOR_ONE_ANSWER = 6
-_WITH = {"grey": "a grey image", "no_image": "no image"}
 
 
 def answer_check(samples: pd.DataFrame) -> tuple[dict[str, Any], list[str]]:
@@ -59,14 +56,14 @@ def _yes_no_metrics(closed: pd.DataFrame) -> dict[str, Any]:
 
 def _given(scored: pd.DataFrame) -> pd.Series:
     """What the model answered: the expected answer if it is right, and else its own."""
-    expected, written = scored["answer"].str.casefold(), scored["generated"].fillna("")
-    own = written.str.casefold().str.strip(" .\n")
-    own = own.where(scored["kind"] != "choice", own.str.extract(r"(\w+)")[0].fillna(""))
-    is_matched = scored["unmatched"].isna() if "unmatched" in scored else True
-    own = own.mask(
-        (scored["kind"] == "yes_no") & is_matched, np.where(expected == "yes", "no", "yes")
-    )
-    return expected.where(scored["correct"].astype(bool), own)
+    expected = scored["answer"].str.casefold()
+    said = scored["generated"].fillna("").str.casefold().str.strip(" .\n")
+    said = said.mask(scored["kind"] == "choice", said.str.extract(r"(\w+)")[0].fillna(""))
+    # Where scores decide, a wrong answer to a yes-or-no question is the other of the two.
+    is_matched = scored.filter(["unmatched"]).isna().all(axis=1)
+    other = np.where(expected == "yes", "no", "yes")
+    said = said.mask((scored["kind"] == "yes_no") & is_matched, other)
+    return expected.where(scored["correct"].astype(bool), said)
 
 
 def _only_answer(scored: pd.DataFrame) -> str:
@@ -151,47 +148,3 @@ def is_majority(samples: pd.DataFrame) -> pd.Series:
     """Whether each expected answer is the commonest of its kind."""
     answers = samples["answer"].str.casefold()
     return answers == answers.groupby(samples["kind"]).transform(lambda own: own.mode().iloc[0])
-
-
-def right_by_variant(series: Series | None, samples: pd.DataFrame) -> pd.DataFrame:
-    """For each sample with an expected answer, the share of right answers under each variant."""
-    right = samples[["correct"]].dropna().astype(float).set_axis(["clean"], axis=1)
-    if series is not None and series.correct is not None:
-        target, controls = series.correct[:, 0, 0], pd.DataFrame(series.correct[:, 1:, 0])
-        own = pd.DataFrame({"target": target, "control": controls.mean(axis=1), **series.baselines})
-        if "choices" in series.probe.needs:
-            own["circular"] = np.fmin(target, controls.min(axis=1))
-        right = right.join(own.groupby(series.units["sample"]).mean(), how="inner")
-    return (
-        right.assign(majority=is_majority(samples.loc[right.index]) * 1.0) if len(right) else right
-    )
-
-
-def accuracies(right: pd.DataFrame, clusters: pd.Series) -> pd.DataFrame:
-    """Each column's mean, with an interval that allows for questions on one image."""
-    rows = [(name, *accuracy_interval(own, clusters), own.count()) for name, own in right.items()]
-    return pd.DataFrame(rows, columns=["variant", "accuracy", "low", "high", "samples"])
-
-
-def accuracies_in_words(series: Series, shares: dict[str, float]) -> str:
-    names = {"target": series.wording("target"), "control": series.wording("control")} | _WITH
-    shown = (
-        f"{percent(share)} with {names.get(variant, variant)}"
-        for variant, share in shares.items()
-        if variant not in ("clean", "majority")
-    )
-    return (
-        f"Of its answers, these are right: {listed(shown)}. The majority answer alone scores "
-        f"{percent(shares['majority'])}."
-    )
-
-
-def answered_without_image(
-    series: Series, samples: pd.DataFrame, leaks: pd.DataFrame
-) -> pd.DataFrame:
-    """The questions whose text gives their answer away."""
-    right = right_by_variant(series, samples).drop(columns=["clean", "no_image", "majority"])
-    right = right.join(leaks.loc[leaks["leak"], ["evidence", "luck"]], how="inner")
-    names = {"target": "right_with_own", "control": "right_with_donors", "grey": "right_with_grey"}
-    about = samples.loc[right.index].filter(["id", "image", "question", "answer"])
-    return about.join(right.rename(columns=names)).reset_index(names="sample")

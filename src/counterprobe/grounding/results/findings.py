@@ -1,4 +1,4 @@
-"""A series' finding: its fields, and the sentences that are made from them."""
+"""A series' finding and its sentences, and the sentences that sum up a probe's paths."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import pandas as pd
 
 from counterprobe.grounding.results.effects import margin_of
 from counterprobe.grounding.results.series import Series, where
-from counterprobe.report import capitalised, counted, percent, stated
+from counterprobe.report import amount, capitalised, counted, percent, stated
 from counterprobe.runs import Finding
 
 CONTROL_KINDS = {
@@ -16,8 +16,10 @@ CONTROL_KINDS = {
     "after": "masking words after it",
 }
 # An effect on the answer is slight below this many nats, or this share of the largest beside it.
-SLIGHT_NATS, _SLIGHT_SHARE = 0.1, 0.2
+_SLIGHT_NATS, _SLIGHT_SHARE = 0.1, 0.2
 _OF_THE_IMAGE = {"above": "the {} is used", "negligible": "the {} is not needed"}
+Paths = Sequence[tuple[Series, pd.DataFrame]]
+"""Each with its `effects`."""
 
 
 def leading_row(table: pd.DataFrame) -> pd.DataFrame:
@@ -59,7 +61,7 @@ def finding(
         | {"target": series.wording("target"), "control": control or series.wording("control")}
         | {"where": where(leading), "clusters": row["images"], "noun": series.noun}
     )
-    if series.edits_target and not found.untested:
+    if series.edits_target and series.correct is not None and not found.untested:
         detail = detail or turned_wrong(leading.iloc[0])
     if found.verdict == "unclear" and len(rows := table[table["by_position"]]):
         detail = (
@@ -73,11 +75,9 @@ def finding(
 
 
 def turned_wrong(row: pd.Series) -> str:
-    if pd.isna(row.get("target_turns_wrong")):
+    if pd.isna(row["target_turns_wrong"]):
         return ""
-    right = "right answers"
-    if pd.notna(count := row.get("right_answers")):
-        right = counted(int(count), "right answer")
+    right = counted(int(row["right_answers"]), "right answer")
     return (
         f"It turns {percent(row['target_turns_wrong'])} of the {right} wrong, and the controls "
         f"{percent(row['controls_turn_wrong'])}."
@@ -87,38 +87,75 @@ def turned_wrong(row: pd.Series) -> str:
 def _claim(series: Series, table: pd.DataFrame, found: Finding, largest: float) -> str:
     readout, several = series.readout, len(table) > 1
     pattern = readout.claim if series.edits_target else readout.unedited_claim
-
-    def says(how: str) -> str:
-        words = {"target": found.target, "control": found.control, "name": readout.name}
-        return pattern.format(how=how, **words)
-
-    anywhere = ", wherever it was measured" * several
+    words = {"target": found.target, "control": found.control, "name": readout.name}
     if found.verdict == "unclear":
-        return f"It is not shown that {says('more or less')}{anywhere}."
+        return f"It is not shown that {pattern.format(how='more', **words)}, nor the reverse."
     so = series.wording(found.verdict)
     if series.donors is not None and found.unit == "points":
         so = so or _OF_THE_IMAGE.get(found.verdict, "").format(series.noun)
-    so = so and f", so {so}"
+    ending = f", so {so}." if so else "."
     if found.verdict == "negligible":
-        return f"{capitalised(says('hardly more or less'))}{anywhere}{so}."
-    slight = is_slight(series, table["effect"], largest)
-    (words, rows), *others = (
-        (words, rows)
-        for side, word in (("above", "more"), ("below", "less"))
-        for words, chosen in ((word, ~slight), (f"only slightly {word}", slight))
-        if len(rows := table[table["verdict"].isin([side]) & chosen])
-    )
-    places = f" in {where(rows)}" * several
-    further = "".join(f", and {words} in {where(rows)}" for words, rows in others)
-    return f"{capitalised(says(words))}{places}{further}{so}."
+        pattern = pattern.replace("{how} than", "{how} much than").replace(" than ", " as ")
+        anywhere = ", wherever it was measured" if several else ""
+        return capitalised(pattern.format(how="about as", **words)) + anywhere + ending
+    slight = _is_slight(series, table["effect"], largest)
+    above, below = table["verdict"].isin(["above"]), table["verdict"].isin(["below"])
+    sides = {"more": above & ~slight, "only slightly more": above & slight}
+    sides |= {"less": below & ~slight, "only slightly less": below & slight}
+    first, *others = (how for how, chosen in sides.items() if chosen.any())
+    claim = capitalised(pattern.format(how=first, **words))
+    claim += _in(table[sides[first]]) if several else ""
+    return claim + "".join(f", and {how}{_in(table[sides[how]])}" for how in others) + ending
 
 
-def largest_effect(paths: Sequence[tuple[Series, pd.DataFrame]]) -> float:
+def largest_effect(paths: Paths) -> float:
     """On the answer, in one window. An edit that goes `onward` from its window is larger anyway."""
-    own = (t for s, t in paths if s.readout.unit == "nats" and not s.wording("onward"))
-    return max((table["effect"].abs().max() for table in own), default=0)
+    tables = (t for s, t in paths if s.readout.unit == "nats" and not s.wording("onward"))
+    return max((table["effect"].abs().max() for table in tables), default=0)
 
 
-def is_slight(series: Series, effect: pd.Series, largest: float) -> pd.Series:
-    small = effect.abs() < max(SLIGHT_NATS, _SLIGHT_SHARE * largest)
+def _is_slight(series: Series, effect: pd.Series, largest: float) -> pd.Series:
+    small = effect.abs() < max(_SLIGHT_NATS, _SLIGHT_SHARE * largest)
     return small & (series.readout.unit == "nats")
+
+
+def route_summary(paths: Paths) -> str:
+    """By which tokens and in which layers something is read, from every path that has a `route`."""
+    paths = [(s, t) for s, t in paths if s.wording("route") and s.readout.unit == "nats"]
+    paths = [(series, table) for series, table in paths if table["untested"].isna().any()]
+    if not paths:
+        return ""
+    told = [_route(series, table, largest_effect(paths)) for series, table in paths]
+    rows = pd.concat(table for _, table in paths)
+    needed = rows["last_layer"][(rows["low"] > 0) & (rows["effect"] >= _SLIGHT_NATS)].dropna()
+    if len(needed) and len(later := rows[rows["first_layer"].fillna(0) > needed.max()]):
+        most = amount(max(later["effect"].max(), 0), "nats")
+        told.append(
+            f"after layer {needed.max()}, nothing that was blocked is estimated to cost over {most}"
+        )
+    return " ".join(f"{capitalised(sentence)}." for sentence in told)
+
+
+def _route(series: Series, table: pd.DataFrame, largest: float) -> str:
+    # An interval above zero is not enough where the position alone may explain it.
+    sure = table[(table["low"] > 0) & ~table["verdict"].isin(["unclear"])]
+    route, peak = series.wording("route"), amount(sure["effect"].max(), "nats")
+    if sure.empty:
+        return f"there is no clear sign that {route}"
+    large = sure[~_is_slight(series, sure["effect"], largest)]
+    if len(large) and series.wording("onward"):
+        onward = table.loc[large.index[-1] :]
+        first, *rest = onward["effect"]
+        if max(rest, default=first) < first / 2:
+            return f"{route}{_in(onward[:1])}, and much less or not at all later"
+        return f"{route}{_in(onward, 'somewhere in')}"
+    if len(large):
+        return f"{route}{_in(large)} (up to {peak})"
+    if len(doubtful := table[~_is_slight(series, table["effect"].clip(0), largest)]):
+        larger = f"a larger effect{_in(doubtful)} is not clear"
+        return f"{route} slightly{_in(sure)} (up to {peak}), and {larger}"
+    return f"{route}, but only slightly (an estimated {peak} or less)"
+
+
+def _in(columns: pd.DataFrame, preposition: str = "in") -> str:
+    return f" {preposition} {place}" if (place := where(columns)) else ""

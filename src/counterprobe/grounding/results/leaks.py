@@ -13,6 +13,7 @@ import pandas as pd
 from scipy.special import betainc
 
 from counterprobe.arrays import Floats
+from counterprobe.grounding.results.stored import stored_rows
 from counterprobe.report import counted
 from counterprobe.runs import StoredRun
 
@@ -27,18 +28,13 @@ _KEYS = ["sample", "kind", "peers", "choice"]
 
 def blind_evidence(run: StoredRun, samples: pd.DataFrame, probe: str = "image") -> pd.DataFrame:
     """A row for each possible answer to each yes-or-no or multiple-choice question."""
-    rows = pd.concat(
-        own[(own["probe"] == probe) & (own["variant"] == "no_image")]
-        for own in run.table_in_batches("answer_scores")
-    )
-    rows = rows.drop_duplicates("sample").reindex(
-        columns=["sample", "score", "correct", "unmatched"]
-    )
+    rows = stored_rows(run, "answer_scores", probe=probe, variant="no_image")
+    rows = rows.drop_duplicates("sample")
     rows = rows.join(samples[["kind", "answer"]], on="sample").query("kind == 'yes_no'")
     parts = [of_yes_or_no(rows[rows["unmatched"].isna() & rows["correct"].notna()])]
     if "choice_scores" in run.tables:
-        rows = run.table("choice_scores")
-        rows = rows[(rows["probe"] == probe) & rows["variant"].str.startswith("no_image")]
+        rows = stored_rows(run, "choice_scores", probe=probe)
+        rows = rows[rows["variant"].str.startswith("no_image")]
         sizes = rows.groupby(["sample", "trial", "variant"])["letter"].transform("size")
         parts += [of_choices(own, size) for size, own in rows.groupby(sizes)]
     return pd.concat(parts, ignore_index=True)

@@ -1,6 +1,7 @@
 """The objects that stored descriptions mention, their CHAIR, and the findings on them."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,10 @@ from counterprobe.grounding.data.object_names import ObjectNames
 from counterprobe.grounding.method.hallucination import at_equal_position, at_equal_recall, auroc
 from counterprobe.grounding.method.looking import words_of
 from counterprobe.grounding.method.probe import Description
-from counterprobe.report import amount, counted, number, percent, stated
+from counterprobe.grounding.results.draft import Draft
+from counterprobe.report import amount, counted, number, percent, sentences, stated
 from counterprobe.runs import Finding, StoredRun
 from counterprobe.stats.intervals import accuracy_interval
-
-if TYPE_CHECKING:
-    from counterprobe.grounding.results.conclusion import Draft
 
 _TYPES = {"sample": int, "variant": str, "object": str, "present": bool, "position": int}
 _TYPES |= {"start": int, "end": int}
@@ -23,13 +22,13 @@ _CLAIMS = {
     "above": "True mentions depend on the image more than hallucinated ones",
     "below": "True mentions depend on the image less than hallucinated ones",
     "negligible": "True and hallucinated mentions depend on the image about equally",
-    "unclear": "It is not shown that true mentions depend more on the image than false ones",
+    "unclear": "It is not shown that true and hallucinated mentions differ in their dependence",
 }
 _OF_REPAIRS = {
-    "above": "With {} the model hallucinates less",
-    "below": "With {} the model hallucinates more",
-    "negligible": "With {} the model hallucinates about as often",
-    "unclear": "It is not shown that with {} the model hallucinates more or less",
+    "above": "With {} the model hallucinates less than without",
+    "below": "With {} the model hallucinates more than without",
+    "negligible": "With {} the model hallucinates about as often as without",
+    "unclear": "It is not shown that {} changes how often the model hallucinates",
 }
 
 
@@ -68,20 +67,18 @@ def chair(every: pd.DataFrame, annotated: pd.DataFrame, clusters: pd.Series) -> 
     return pd.DataFrame(found, columns=["measure", "share", "low", "high", "of"])
 
 
-def conclude_mentions(draft: "Draft", probe: Description) -> None:
+def judge_mentions(draft: Draft, probe: Description) -> None:
     run, clusters = draft.run, draft.samples.query("kind == 'description'")["cluster"]
     words = run.table("description_words") if "description_words" in run.tables else None
-    told = [f"The model wrote {counted(len(clusters), 'description')}."]
-    if words is None:
-        told.append(
-            "Their words have no dependence, which needs donors and a model that can score a text."
-        )
-    else:
+    told = "Their words have no dependence, which needs donors and a model that can score a text."
+    if words is not None:
         draft.metrics["mean_dependence"] = mean = words["dependence"].mean()
-        told.append(f"A word's mean dependence on the image is {amount(mean, 'nats')}.")
+        told = f"A word's mean dependence on the image is {amount(mean, 'nats')}."
     if not run.recorded.get("classes"):
-        told.append("With annotations, their objects would be checked too.")
-        return draft.add_summary(probe.name, " ".join(told))
+        wrote = f"The model wrote {counted(len(clusters), 'description')}."
+        advice = "With annotations, their objects would be checked too."
+        draft.add_summary(probe.name, wrote, told, advice)
+        return
     every, annotated = every_mention(run), run.table("annotated_objects")
     firsts = every.drop_duplicates(["sample", "variant", "object"]).join(clusters, on="sample")
     plain, texts = firsts[firsts["variant"] == "clean"], run.table("descriptions")
@@ -96,17 +93,11 @@ def conclude_mentions(draft: "Draft", probe: Description) -> None:
             draft.findings[f"{variant}_chair"] = _of_repair(run, variant, *pair, clusters[samples])
     shares = draft.tables["chair"][0].set_index("measure")
     draft.metrics["chair"] = shares["share"].to_dict()
-    told.append(_chair_in_words(shares))
-    if "absent_objects" in run.tables:
-        told.append("The annotations are partial, so only classes checked on an image count there.")
-    elif shares["of"]["per_mention"]:
-        told.append("An object that the labellers left out counts as hallucinated.")
-    draft.add_summary(probe.name, " ".join(told))
+    draft.add_summary(probe.name, _chair_in_words(run, shares), told if words is None else "")
     table = plain.join(_scores(plain, words))
     draft.add("mentions", table[_COLUMNS])
     if words is not None:
         draft.findings[probe.name] = _finding(draft, probe, table.dropna(subset="dependence"))
-    return None
 
 
 def _scores(mentions: pd.DataFrame, words: pd.DataFrame | None) -> pd.DataFrame:
@@ -119,42 +110,53 @@ def _scores(mentions: pd.DataFrame, words: pd.DataFrame | None) -> pd.DataFrame:
     return pairs[inside].groupby("index")[columns].sum()
 
 
-def _chair_in_words(shares: pd.DataFrame) -> str:
+def _chair_in_words(run: StoredRun, shares: pd.DataFrame) -> str:
     said = {
-        name: f"{percent(row.share)}"
-        + (f" ({percent(row.low)} to {percent(row.high)})" if row.high >= 0 else "")
+        name: _with_interval(row.share, row.low, row.high, percent)
         for name, row in shares.dropna(subset="share").iterrows()
     }
+    descriptions = counted(shares["of"]["per_sentence"], "description")
     if "per_mention" not in said:
-        return "They name none of the annotated classes. --synonyms gives those other names."
+        return (
+            f"The model wrote {descriptions}. They name none of the annotated classes. "
+            "--synonyms gives those other names."
+        )
     recall = f" They name {said['recall']} of the annotated objects." if "recall" in said else ""
+    caveat = "An object that the labellers left out counts as hallucinated."
+    if "absent_objects" in run.tables:
+        caveat = "The annotations are partial, so only classes checked on an image count there."
     return (
-        f"Of the descriptions, {said['per_sentence']} name an object that is not annotated (CHAIR "
+        f"Of {descriptions}, {said['per_sentence']} name an object that is not annotated (CHAIR "
         f"per sentence), and so do {said['per_mention']} of all mentions (CHAIR per mention)."
-        f"{recall}"
+        f"{recall} {caveat}"
     )
 
 
-def _finding(draft: "Draft", probe: Description, rows: pd.DataFrame) -> Finding:
+def _with_interval(value: float, low: float, high: float, written: Callable[[float], str]) -> str:
+    bounds = f" ({written(low)} to {written(high)})" if np.isfinite(high) else ""
+    return written(value) + bounds
+
+
+def _finding(draft: Draft, probe: Description, rows: pd.DataFrame) -> Finding:
     noun, detail = draft.run.recorded.get("cluster_noun", "image"), ""
     if rows["present"].nunique() == 2:
         areas = {name: auroc(rows, name, draft.seed) for name in ("dependence", "log_p")}
         table = pd.DataFrame(areas.values(), columns=["auroc", "low", "high"])
         draft.add("mentions_auroc", table.assign(score=list(areas))[["score", *table]])
         draft.metrics["auroc"] = {name: area for name, (area, *_) in areas.items()}
-        ours, own = (
-            f"{a:.2f}" + f" ({b:.2f} to {c:.2f})" * bool(c >= 0) for a, b, c in areas.values()
-        )
+        ours, own = (_with_interval(*area, "{:.2f}".format) for area in areas.values())
         false, true = rows.groupby("present")["dependence"].agg(["size", "mean"]).itertuples()
         detail = (
-            f"The mean dependence is {amount(true.mean, 'nats')} for {true.size:,} true and "
-            f"{number(false.mean)} for {false.size:,} hallucinated. It tells them apart with an "
-            f"AUROC of {ours}, and the model's own probability with {own}."
+            f"Over all positions, the mean dependence is {amount(true.mean, 'nats')} for "
+            f"{true.size:,} true mentions and {number(false.mean)} for {false.size:,} hallucinated "
+            f"ones. It tells them apart with an AUROC of {ours}, where chance gives 0.5 and the "
+            f"model's own probability {own}."
         )
     words = {"target": probe.target, "control": probe.control, "noun": noun}
     found = Finding.of(at_equal_position(rows), 0, unit="nats", **words)
     claim = f"{_CLAIMS[found.verdict]}, at the same position in the text."
-    return stated(found, {found.verdict: claim}, detail)
+    found = stated(found, {found.verdict: claim})
+    return replace(found, text=sentences(found.text, detail))
 
 
 def _of_repair(
@@ -168,9 +170,9 @@ def _of_repair(
     found = Finding.of(
         result, 0, unit="points", good="above", noun=run.recorded["cluster_noun"], **words
     )
-    claim = f"{_OF_REPAIRS[found.verdict].format(name)} than without, at equal recall."
+    claim = f"{_OF_REPAIRS[found.verdict].format(name)}, at equal recall."
     detail = (
         f"Where both name as many annotated objects, CHAIR per sentence is {percent(shares[0])} "
         f"without it and {percent(shares[1])} with it."
     )
-    return stated(found, {found.verdict: claim.replace("often than", "often as")}, detail)
+    return stated(found, {found.verdict: claim}, detail)

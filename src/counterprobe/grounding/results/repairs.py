@@ -2,102 +2,81 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from counterprobe.grounding.method.probe import Description
 from counterprobe.grounding.method.readouts import ACCURACY
+from counterprobe.grounding.results.draft import Draft
 from counterprobe.grounding.results.findings import finding
-from counterprobe.grounding.results.series import LABELS, Series, column_names, where
-from counterprobe.report import capitalised, counted, percent, stated
-from counterprobe.runs import Finding
+from counterprobe.grounding.results.series import LABELS, Series, where
+from counterprobe.grounding.results.stored import stored_rows
+from counterprobe.report import capitalised, counted, percent
 from counterprobe.stats.intervals import accuracy_interval
 
-if TYPE_CHECKING:
-    from counterprobe.grounding.results.conclusion import Draft
-
 PLAIN, VS_PLAIN = "the plain model", "vs_plain"
-_CLAIMS = {
-    "above": "The model is right more often with {target} than {control}{where}.",
-    "below": "The model is right less often with {target} than {control}{where}.",
-    "negligible": "The model is right hardly more or less often with {target} than {control}.",
-    "unclear": "It is not shown that the model is right more or less often with {target} than "
-    "{control}.",
-}
 
 
-def judge_repair(draft: "Draft", probe: Description, every: Sequence[Series]) -> list[Series]:
+def judge_repair(draft: Draft, probe: Description, every: Sequence[Series]) -> list[Series]:
     """Add a repair's findings, and return the series that are left for the other steps."""
-    own = [s for s in every if probe.repair and s.readout.table == ACCURACY.table]
-    said = [_judged(draft, series) for series in own]
-    draft.add_summary(probe.name, " ".join(said))
-    return [series for series in every if series not in own]
+    on_answers = [series for series in every if series.readout.table == ACCURACY.table]
+    draft.add_summary(probe.name, *(_judged(draft, series) for series in on_answers))
+    return [series for series in every if series not in on_answers]
 
 
 def against_plain(right: Series) -> Series:
     """The same target, with the unedited answer as its one control."""
     target = right.scores[:, :1]
-    plain = right.units["right"].to_numpy(float)[:, None, None] + 0 * target
+    plain = np.where(np.isnan(target), np.nan, right.units["right"].to_numpy(float)[:, None, None])
     both = np.concatenate([target, plain], axis=1)
     probe = replace(right.probe, control=PLAIN)
     return replace(right, probe=probe, scores=both, correct=both, places={}, donors=None)
 
 
-def _judged(draft: "Draft", series: Series) -> str:
-    probe, right = series.probe, series.of_right_answers(draft.run.settings["margin"])
+def _judged(draft: Draft, series: Series) -> str:
     shares = _shares(draft, series)
-    draft.add("repairs", shares, probe=probe.name, path=series.path)
+    draft.add("repairs", shares, probe=series.probe.name, path=series.path)
+    right = series.of_right_answers(draft.run.settings["margin"])
     plain = against_plain(right)
-    tables = draft.add_effects(right), draft.add_effects(plain, VS_PLAIN)
+    by_control, by_plain = draft.add_effects(right), draft.add_effects(plain, f"_{VS_PLAIN}")
     if not (name := series.finding):
         return ""
     # Of several columns, one and the same must hold against both.
-    holds = (tables[0]["verdict"].isin(["above"]) & tables[1]["verdict"].isin(["above"])).to_numpy()
-    controls = f"with {series.wording('control')}", "unedited"
-    found = [
-        _stated(finding(own, table[holds] if holds.any() else table), control, len(table) > 1)
-        for own, table, control in zip((right, plain), tables, controls, strict=True)
-    ]
+    holds = by_control["verdict"].isin(["above"]) & by_plain["verdict"].isin(["above"])
+    quoted = holds if holds.any() else slice(None)
+    found = finding(right, by_control[quoted]), finding(plain, by_plain[quoted], control=PLAIN)
     # A gain over only one of the two is neither good news nor bad.
-    if not holds.any() and any(own.verdict == "above" for own in found):
-        found = [replace(own, good=None) for own in found]
-    draft.findings |= {name: found[0], f"{name}_{VS_PLAIN}": found[1]}
+    is_mixed = not holds.any() and any(own.verdict == "above" for own in found)
+    for key, own in zip((name, f"{name}_{VS_PLAIN}"), found, strict=True):
+        draft.findings[key] = replace(own, good=None) if is_mixed else own
     draft.metrics.setdefault("helps", {})[name] = bool(holds.any())
     verdict = "is not shown to help"
     if holds.any():
-        verdict = "helps" + f" with {where(series.columns[holds])}" * (len(holds) > 1)
+        verdict = f"helps with {where(by_plain[holds])}" if len(holds) > 1 else "helps"
     elif found[1].verdict == "above":
         verdict = "gives more right answers, but is not shown to beat its control"
-    elif tables[1]["verdict"].isin(["below"]).all():
+    elif by_plain["verdict"].isin(["below"]).all():
         verdict = "does harm"
-    elif tables[1]["verdict"].isin(["negligible"]).all():
+    elif by_plain["verdict"].isin(["negligible"]).all():
         verdict = "makes hardly any difference"
     shown = shares[shares["where"] == found[1].where].set_index("variant")
     return f"{capitalised(series.wording('target'))} {verdict}. {_in_words(shown, series)}"
 
 
-def _stated(found: Finding, control: str, several: bool) -> Finding:
-    words = {"target": found.target, "control": control, "where": f" ({found.where})" * several}
-    return stated(found, {verdict: claim.format(**words) for verdict, claim in _CLAIMS.items()})
-
-
-def _shares(draft: "Draft", series: Series) -> pd.DataFrame:
+def _shares(draft: Draft, series: Series) -> pd.DataFrame:
     """A row for each column and variant. The controls' is the mean over their draws."""
-    parts = draft.run.table_in_batches("answer_scores")
-    rows = pd.concat(own[own["probe"] == series.probe.name] for own in parts)
-    rows = rows[(rows["variant"] != "clean") & (rows["path"].fillna("") == (series.path or ""))]
+    rows = stored_rows(draft.run, "answer_scores", probe=series.probe.name, path=series.path)
     about = draft.samples[["kind", "answer", "cluster", "correct", "score"]]
     about = about.rename(columns={"correct": "correct_plain", "score": "score_plain"})
-    rows = rows.join(about, on="sample").assign(layer=np.nan)
+    rows = rows[rows["variant"] != "clean"].join(about, on="sample")
     found = []
-    for _, column in rows.groupby(LABELS, dropna=False, sort=False):
+    for _, column in rows.assign(layer=np.nan).groupby(LABELS, dropna=False, sort=False):
         plain = column[column["variant"] == "target"].assign(variant="plain")
         plain = plain.assign(correct=plain["correct_plain"], score=plain["score_plain"])
-        name = column_names(column[LABELS][:1])[0]
         for variant, own in pd.concat([plain, column]).groupby("variant", sort=False):
-            found.append({"where": name, "variant": variant} | _figures(own))
+            found.append({"where": where(column[:1]), "variant": variant} | _figures(own))
     return pd.DataFrame(found)
 
 
@@ -126,9 +105,10 @@ def _figures(rows: pd.DataFrame) -> dict[str, Any]:
 def _in_words(shown: pd.DataFrame, series: Series) -> str:
     plain, target, control = (shown.loc[name] for name in ("plain", "target", "control"))
     shares = [percent(row["accuracy"], precise=True) for row in (target, plain, control)]
+    place = f" ({plain['where']})" if plain["where"] else ""
     text = (
-        f"With it{f' ({name})' if (name := plain['where']) else ''} the model is right on "
-        f"{shares[0]} of {counted(int(plain['samples']), 'question')}, against {shares[1]} "
+        f"With it{place} the model is right on {shares[0]} of "
+        f"{counted(int(plain['samples']), 'question')}, against {shares[1]} "
         f"unedited and {shares[2]} with {series.wording('control')}. It fixes "
         f"{counted(round(target['fixed']), 'answer')} and breaks {round(target['broken']):,}."
     )

@@ -10,7 +10,7 @@ from counterprobe.arrays import Bools
 from counterprobe.comparisons import Origin, Scores, identities
 from counterprobe.grounding.method.probes import stored_probes
 from counterprobe.grounding.method.readouts import ACCURACY
-from counterprobe.grounding.results import answers
+from counterprobe.grounding.results.accuracies import accuracy_rows, right_by_variant
 from counterprobe.grounding.results.effects import LAYER_COLUMNS, effects, margin_of
 from counterprobe.grounding.results.repairs import VS_PLAIN, against_plain
 from counterprobe.grounding.results.series import Series, column_names
@@ -49,7 +49,7 @@ def scores(run: StoredRun) -> dict[str, Scores]:
     accuracies, on_answers, by_layer, further = {}, {}, {}, {}
     margin = run.settings["margin"]
     of_shares = shared | {"margin": margin}
-    if len(right := answers.right_by_variant(None, samples)) and "clean_answers" in run.tables:
+    if len(right := right_by_variant(None, samples)) and "clean_answers" in run.tables:
         about = of_shares | {"title": "Right answers"}
         accuracies["accuracy"] = _accuracy(right, keyed(right.index), seed, about)
     for series in (s for probe in stored_probes(run) for s in stored_series(run, probe, samples)):
@@ -66,7 +66,7 @@ def scores(run: StoredRun) -> dict[str, Scores]:
         if series.correct is None or series.readout is ACCURACY or len(series.columns) > 1:
             continue
         # The unedited answers are `accuracy` already, and must not count twice.
-        right = answers.right_by_variant(series, samples)
+        right = right_by_variant(series, samples)
         right = right.drop(columns=["clean", "target"])
         if "donors" in series.probe.needs or series.donors is not None:
             gains = series.of_right_answers(margin)
@@ -154,7 +154,7 @@ def _accuracy(right: pd.DataFrame, samples: pd.DataFrame, seed: int, shared: Any
         )
         options = {"scale": "linear", "seed": seed, "margin": shared["margin"]}
         found = contrast(own, majority, clusters=clusters[chosen], **options)
-        rows = answers.accuracies(own, clusters).rename(columns={"accuracy": "effect"})
+        rows = accuracy_rows(own, clusters).rename(columns={"accuracy": "effect"})
         rows = rows.assign(p=found.p, verdict=found.verdict)
         rows.loc[pd.notna(list(found.reason)), ["p", "verdict"]] = np.nan, None
         return rows[_FIGURES]

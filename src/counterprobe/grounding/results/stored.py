@@ -14,7 +14,17 @@ from counterprobe.grounding.method.readouts import ACCURACY, Readout, readout_na
 from counterprobe.grounding.results.series import LABELS, Series
 from counterprobe.grounding.tables import OVER_FLOOR
 from counterprobe.inputs.records import field_name
-from counterprobe.runs import StoredRun
+from counterprobe.runs import StoredRun, migrate
+
+Label = str | list[Any] | None
+"""The value that a row must have, a list of those that it may have, or none at all."""
+
+
+def stored_rows(run: StoredRun, table: str, **labels: Label) -> pd.DataFrame:
+    """The rows with these labels, and none if the run lacks the table."""
+    if table not in run.tables:
+        return pd.DataFrame(columns=list(labels))
+    return pd.concat(_batches(run, table, **labels), ignore_index=True)
 
 
 def stored_samples(run: StoredRun) -> pd.DataFrame:
@@ -24,17 +34,13 @@ def stored_samples(run: StoredRun) -> pd.DataFrame:
         answers = run.table("clean_answers").set_index("sample")
         samples = samples.drop(columns=answers.columns, errors="ignore").join(answers)
     if "fields" in run.tables:
-        rows = pd.concat(_batches(run, "fields", field=field_name(run.settings["by"] or "")))
+        rows = stored_rows(run, "fields", field=field_name(run.settings["by"] or ""))
         samples["group"] = rows.set_index("sample")["value"]
     return samples.astype({"correct": "boolean"})
 
 
 def require_field(run: StoredRun, by: str) -> None:
-    if "fields" not in run.tables:
-        raise InputError(
-            f"{run.path} was written by a release that did not store the records' other fields. "
-            f"Run the study again with --by {by} and another --out."
-        )
+    migrate.require_fields(run.manifest, run.path, by)
     if field_name(by) not in (known := [*run.table("fields", ["field"])["field"].unique()]):
         raise InputError(
             f"{run.path} has no field {by!r} for --by. It has {', '.join(known) or 'none'}. Only "
@@ -51,7 +57,7 @@ def stored_series(run: StoredRun, probe: Description, samples: pd.DataFrame) -> 
             yield _with_places(run, curve)
         if readout.table not in run.tables:
             continue
-        rows = pd.concat(_batches(run, readout.table, probe=probe.name, readout=readout.name))
+        rows = stored_rows(run, readout.table, probe=probe.name, readout=readout.name)
         paths = rows[rows["variant"] != "clean"].groupby("path", dropna=False, sort=False)
         for path, own in sorted(paths, key=lambda part: order.get(part[0], 0)):
             series = series_of_rows(own, probe, readout, samples)
@@ -151,10 +157,7 @@ def _with_places(run: StoredRun, series: Series) -> Series:
     if "place_scores" not in run.tables:
         return series
     whose = {"probe": series.probe.name, "readout": series.readout.name}
-    rows = pd.concat(
-        own[own["path"].isna() if series.path is None else own["path"] == series.path]
-        for own in _batches(run, "place_scores", **whose)
-    )
+    rows = stored_rows(run, "place_scores", path=series.path, **whose)
     types = dict.fromkeys(LABELS, float) | {"at": "string"}
     units = series.units[["sample"]].assign(trial=series.units.groupby("sample").cumcount())
     rows = rows.astype(types).merge(series.columns.astype(types).reset_index(names="column"))
@@ -169,11 +172,13 @@ def _with_places(run: StoredRun, series: Series) -> Series:
     return replace(series, places=places)
 
 
-def _batches(run: StoredRun, table: str, **labels: str) -> Iterator[pd.DataFrame]:
+def _batches(run: StoredRun, table: str, **labels: Label) -> Iterator[pd.DataFrame]:
     """The rows with these labels. A table that serves only one has no column for it."""
     for rows in run.table_in_batches(table):
         for column in labels.keys() & set(rows):
-            rows = rows[rows[column] == labels[column]]
+            wanted = labels[column]
+            allowed = wanted if isinstance(wanted, list) else [wanted]
+            rows = rows[rows[column].isna() if wanted is None else rows[column].isin(allowed)]
         yield rows
 
 
