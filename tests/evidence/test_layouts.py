@@ -198,10 +198,8 @@ def test_labels_with_two_readings_are_refused(tmp_path, extra, message):
         ({"labels": [-1, 0, 1, 1]}, "-1, 0 and 1 were read as all the classes"),
         ({"label": [0, 1, 0, 1], "y": [1, 1, 0, 0]}, "y is not read: the labels are from label"),
         ({"emotion": list("abab")}, "emotion is not read"),
-        ({"emotion_labels": np.ones((4, 4, 2))}, "was used as a modality"),
         ({"class": [0, 1, 0, 1]}, "class is not read"),
         ({"meta": pd.DataFrame({"Label": [0, 1, 0, 1]})}, "--column label=meta.Label"),
-        ({"audio_timestamps": np.ones((4, 5, 2))}, "was used as a modality"),
         ({"spectrum": np.ones((4, 5, 2), complex)}, "spectrum is not read"),
         ({"folds": [([0, 1], [2]), ([1], [0, 2])]}, "folds is not read"),
         ({"fold": [0, 1, 0, 1]}, "fold is not read"),
@@ -214,6 +212,23 @@ def test_labels_with_two_readings_are_refused(tmp_path, extra, message):
 def test_what_may_be_misread_gets_a_note(extra, note):
     (found,) = read_dataset({"audio": rows()} | extra).notes
     assert note in found
+
+
+@pytest.mark.parametrize("key", ["emotion_labels", "audio_timestamps"])
+def test_what_seems_no_modality_is_one_only_on_request(key):
+    given = {"audio": rows(), key: rows()}
+    with pytest.raises(InputError, match=f"{key} has the shape of a modality.*--modalities"):
+        read_dataset(given)
+    assert list(read_dataset(given, modalities=["audio", key]).dimensions) == ["audio", key]
+
+
+def test_a_split_under_another_name_is_known_by_its_values():
+    splits = ["train", "train", "test", "valid"]
+    given = {"audio": rows(), "Partition": splits, "mode": ["major", "minor"] * 2}
+    assert column(read_dataset(given), "split") == splits
+    assert column(read_dataset(given | {"split": list("aabb")}), "split") == list("aabb")
+    with pytest.raises(InputError, match="could each be the split"):
+        read_dataset(given | {"fold_2": splits[::-1]})
 
 
 def test_a_clean_file_gets_no_note(planted):

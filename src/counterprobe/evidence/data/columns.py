@@ -36,8 +36,7 @@ SPELLINGS = {
 MISSING = {"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL"}
 _LABEL_LIKE = "label|target|emotion|sentiment|category|(^|[.])(y|class(es)?|ratings?)$"
 _RIVAL = "labels?|y|targets?|class|emotion|sentiment|category"
-_SPLIT_LIKE = "split|fold|partition|^(mode|set|subset)$"
-_NO_MODALITY = "(^|_)(labels?|targets?|y|masks?|logits|time(stamp)?s|intervals)$"
+_SPLIT_LIKE = "split|fold|partition|^(mode|set|subset|dataset|phase|usage)$"
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +155,9 @@ def settled(
     columns = {key: array for key, array in columns.items() if key not in displaced}
     if any(key in columns for key in LABELS):
         displaced.add("labels")
+    # Under a name such as `partition`, it takes the value `train` to make a column the split.
+    splits = [field_name(key) for key, array in columns.items() if _names_training(key, array)]
+    spellings = {**spellings, "split": (*SPELLINGS["split"], *splits)}
     for key in (key for key in spellings if key not in displaced and key not in columns):
         if own := _spelt(block.place, columns, key, spellings[key]):
             sources[key], columns[key] = own, columns.pop(own)
@@ -165,6 +167,11 @@ def settled(
     if chosen.get("cluster", "").lower() == "none" and "cluster" not in ours:
         ours["cluster"] = np.array("")
     return replace(block, columns=columns | ours, sources=sources)
+
+
+def _names_training(key: str, array: Array) -> bool:
+    is_like = array.ndim == 1 and re.search(_SPLIT_LIKE, field_name(key))
+    return bool(is_like) and any(as_name(cell).lower() in ("train", "training") for cell in array)
 
 
 def _spelt(place: str, columns: Mapping[str, Array], key: str, names: Sequence[str]) -> str | None:
@@ -197,11 +204,6 @@ def unread_notes(blocks: Sequence[Block], modalities: Collection[str], split: bo
     notes = []
     for key, array in columns.items():
         name = field_name(key)
-        if key in modalities and re.search(_NO_MODALITY, name):
-            notes.append(
-                f"{key} was used as a modality, like every N × T × D array of floats. If it is "
-                "none, name the others with --modalities."
-            )
         if key in (*PER_SAMPLE, *modalities, "class_names") or not 0 < array.ndim < 3:
             continue
         if re.fullmatch(_RIVAL, name) if labels else re.search(_LABEL_LIKE, name):

@@ -37,6 +37,7 @@ from counterprobe.options import checked, named_columns
 from counterprobe.report import counted
 
 _NO_FIELDS = (*PER_SAMPLE, "class_names", "keys", "notes", "file", "text")
+_NO_MODALITY = re.compile("(^|_)(labels?|targets?|y|masks?|logits|time(stamp)?s|intervals)$")
 
 
 @checked
@@ -155,6 +156,11 @@ def _choose_modalities(
             f"{path} gives {len(names)} modalities (N × T × D arrays of floats), and 1 to "
             f"{MOST_MODALITIES} can be used. Choose with --modalities from: {offered}. If these "
             "are samples or splits, save them as one array, or as a list with a dict for each."
+        )
+    if not wanted and (doubtful := [n for n in names if _NO_MODALITY.search(field_name(n))]):
+        raise InputError(
+            f"{path}: {doubtful[0]} has the shape of a modality, but not the name of one. Say "
+            f"which to use, with --modalities from: {offered}."
         )
     left = [shown[key] for key in arrays if key in (*USUAL_MODALITIES, *deep) and key not in names]
     if left and not wanted:

@@ -5,8 +5,9 @@ from itertools import islice, pairwise
 
 import numpy as np
 import torch
+import transformers
 from PIL.Image import Image
-from transformers import AutoModel, audio_utils
+from transformers import audio_utils
 
 from counterprobe.arrays import Floats
 from counterprobe.errors import InputError
@@ -25,7 +26,7 @@ class TextEncoder:
     """BERT (Devlin et al. 2019) or its like. A word's row is the mean of its tokens' last layer."""
 
     def __init__(self, source: ModelSource, device: torch.device) -> None:
-        model = load_model(source, AutoModel)
+        model = load_model(source, transformers.AutoModel)
         self.model = (model.get_encoder() if model.config.is_encoder_decoder else model).to(device)
         self._tokenizer = load_processor(source, "AutoTokenizer")
         self.most_tokens = most_tokens(source, self._tokenizer)
@@ -60,7 +61,7 @@ class SoundEncoder:
     """The last layer of wav2vec 2.0 (Baevski et al. 2020), or of HuBERT, WavLM and their like."""
 
     def __init__(self, source: ModelSource, device: torch.device) -> None:
-        self.model = load_model(source, AutoModel).to(device)
+        self.model = load_model(source, transformers.AutoModel).to(device)
         self._extractor = load_processor(source, "AutoFeatureExtractor")
         if self._extractor.sampling_rate != SOUND_RATE:
             raise InputError(f"{source.name} does not take sound at 16 kHz. Choose one that does.")
@@ -109,7 +110,7 @@ class FrameEncoder:
     """DINOv2 (Oquab et al. 2024) or any image encoder. A row is a frame's pooled output."""
 
     def __init__(self, source: ModelSource, device: torch.device) -> None:
-        model = load_model(source, AutoModel)
+        model = load_model(source, transformers.AutoModel)
         # CLIP and SigLIP have a text tower too.
         self.model, self._device = getattr(model, "vision_model", model).to(device), device
         self._processor = load_processor(source, "AutoImageProcessor")
