@@ -63,6 +63,7 @@ def test_a_layout_can_be_asked_for():
         (ASKED | {"choices": ["a", "b"], "options": ["c", "d"]}, "choices=options"),
         ({"question": "Which?", "img": "a.png", "file_name": "b.png"}, "image=img"),
         (ASKED | {"reference_image": "b.png"}, "image=image,reference_image"),
+        (ASKED | {"video": "a.mp4"}, "image=image"),
         (ASKED | {"question": "Is it healthy?", "label": "pneumonia"}, "answer=label"),
         (ASKED | {"question": "Is a cat here?", "label": "A"}, "answer=label"),
     ],
@@ -262,6 +263,13 @@ def test_a_mark_without_its_image_and_a_video():
         "a.mp4",
         ["image_missing"] * 2,
     )
+
+
+def test_the_clip_beside_an_image_is_shown_when_its_column_is_named():
+    records = [ASKED | {"video": "a.mp4"}, ASKED]
+    shown = [(q.images, q.video) for q in read(records, columns={"video": "video"})]
+    assert shown == [((), "a.mp4"), (("a.png",), None)]
+    assert read([ASKED | {"video_id": "v7"}])[0].images == ("a.png",)
 
 
 def test_a_clip_inside_parquet_is_the_clip_of_its_file(tmp_path):

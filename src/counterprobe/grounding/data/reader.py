@@ -138,12 +138,13 @@ def _as_written(table: Table, record: Record, convention: str) -> Question:
         question = _with_answers(table, blank)
         images = dict(_images(table, fields))
         # A Hugging Face folder of videos names them in `file_name`, as one of images does.
-        name = table.text("image", fields)
-        if len(images) == 1 and str(mimetypes.guess_type(name)[0]).startswith("video/"):
-            question, images = replace(question, video=name), {}
-        elif not images:
+        if len(images) == 1 and _is_video_name(name := table.text("image", fields)):
+            question = replace(question, video=name)
+        elif not images or "video" in table.chosen:
             question = replace(question, video=_video(table, fields))
-        question = _shown(question, images)
+        elif "image" not in table.chosen:
+            _require_no_clip(table, fields)
+        question = _shown(question, {} if question.video else images)
     except Unusable as fault:
         return replace(blank, fault=Unusable(*fault.args))
     if not (boxes := object_of(table, fields, question.image, convention)).is_given:
@@ -191,6 +192,22 @@ def _video(table: Table, fields: Fields) -> str | Embedded | None:
             "them as images with --column image=NAME, or join them into a video file.",
         )
     return table.text("video", fields) or None
+
+
+def _is_video_name(name: str) -> bool:
+    return str(mimetypes.guess_type(name)[0]).startswith("video/")
+
+
+def _require_no_clip(table: Table, fields: Fields) -> None:
+    """The image may be the clip's thumbnail, or the clip the source of a frame."""
+    if isinstance(table.get("video", fields), Embedded) or _is_video_name(
+        table.text("video", fields)
+    ):
+        image, video = table.columns("image")[0], table.columns("video")[0]
+        raise InputError(
+            f"{table.name} has records with both {image!r} and {video!r}, and does not say which "
+            f"is shown. Add --column image={image} or --column video={video}."
+        )
 
 
 def _images(table: Table, fields: Fields) -> Iterator[tuple[int, Any]]:
