@@ -45,7 +45,7 @@ def main():
     parser.add_argument("--planted", type=float, default=1)
     options = parser.parse_args()
     differences.contrast = partial(differences.contrast, resamples=RESAMPLES)
-    design = Design(next(s for s in findings_of(options.run) if s.finding == options.finding))
+    design = Design(dict(findings_of(options.run))[options.finding])
     quiet = pd.DataFrame({"at_noise_floor": np.zeros(2 * len(design.truth))})
     for name, sizes in CASES.items():
         found = 0

@@ -99,9 +99,11 @@ def findings_of(run):
     for probe in stored_probes(run):
         for series in stored_series(run, probe, samples):
             if series.donors is not None:
-                yield series.of_right_answers(run.settings["margin"])
+                yield "image_accuracy", series.of_right_answers(run.settings["margin"])
             if series.finding and series.is_scored.any():
-                yield series
+                yield series.finding, series
+                for kind in series.kinds:
+                    yield f"{series.finding}_{kind}", series.of_kind(kind)
 
 
 def main():
@@ -113,12 +115,13 @@ def main():
     )
     parser.add_argument("--findings", nargs="+")
     options = parser.parse_args()
-    for series in findings_of(options.run):
-        if series.finding in (options.findings or [series.finding]):
+    for name, series in findings_of(options.run):
+        if name in (options.findings or [name]):
             design = Design(series)
             for images in options.images:
-                line = rates(design, series.finding, images, options.draws)
-                print(f"{series.finding}, {images} images: {line}", flush=True)
+                line = rates(design, name, images, options.draws)
+                effect = design.truth.max()
+                print(f"{name} ({effect:.2f}), {images} images: {line}", flush=True)
 
 
 if __name__ == "__main__":

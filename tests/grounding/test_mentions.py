@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
+import counterprobe
 from benchmarks.calibration_mentions import CURVES, generated_mentions, generated_repair
 from counterprobe import InputError
 from counterprobe.grounding import Grounding, Question
@@ -352,3 +353,29 @@ def test_saying_less_is_no_repair():
         for kind in ("shorter", "better")
     )
     assert (shorter != "above", better) == (True, "above")
+
+
+class Careful(Writer):
+    """Names only the first two of an image's objects."""
+
+    scores_text = False
+
+    def reading(self, request):
+        return Reading(text=", ".join(things(seed_of(request.message.shown.pixels()))[0][:2]))
+
+
+def test_compare_has_chair_recall_and_dependence(play, tmp_path):
+    toys = {"a": Writer(lambda *_: 1), "b": Writer(lambda *_: 9), "c": Careful(None)}
+    runs = [play(toy, annotated(12), name, probes=["mentions"]) for name, toy in toys.items()]
+    comparison = counterprobe.compare(runs, tmp_path / "all")
+    assert {name: found.verdict for name, found in comparison.findings.items()} == {
+        "chair:b": "unclear",
+        "chair:c": "below",
+        "recall:b": "unclear",
+        "recall:c": "below",
+        "dependence:b": "above",
+    }
+    own = comparison.table("effects").query("run == 'c'").set_index("measure")["effect"]
+    chair = runs[2].metrics["chair"]
+    assert own.to_dict() == pytest.approx({"chair": chair["per_sentence"], "recall": 2 / 3})
+    assert "a hallucinates more often than c" in (comparison.path / "report.html").read_text()

@@ -8,6 +8,7 @@ import pandas as pd
 from counterprobe.arrays import Floats
 from counterprobe.comparisons.scores import Matched, Scores
 from counterprobe.stats import Contrast, contrast
+from counterprobe.stats.intervals import accuracy_interval, mean_interval
 from counterprobe.stats.student import no_surer_than, spread, unpaired
 from counterprobe.stats.verdicts import columns_of
 
@@ -19,12 +20,15 @@ _ROUNDING = 1e-5
 def own_effects(run: Matched) -> pd.DataFrame:
     """The study's own test, on the samples that enter the comparison."""
     scores = run.scores
-    rows = scores.test(run.kept).reset_index(drop=True)
-    rows["samples"] = len(run.common)
-    rows.insert(
-        0, *(("depth", scores.depths) if scores.columns is None else ("column", scores.columns))
-    )
-    return rows
+    if scores.test:
+        rows = scores.test(run.kept).reset_index(drop=True)
+    else:
+        interval = accuracy_interval if scores.unit == "%" else mean_interval
+        values = pd.DataFrame(run.in_order(scores.effects), run.common)
+        means = [interval(values[column], run.clusters) for column in values]
+        rows = pd.DataFrame(means, columns=FIGURES).assign(p=np.nan, verdict=None)
+    places = {"depth": scores.depths} if scores.columns is None else {"column": scores.columns}
+    return rows.assign(samples=len(run.common), **places)
 
 
 def difference(run: Matched, first: Matched, noisy: pd.DataFrame, seed: int) -> pd.DataFrame:

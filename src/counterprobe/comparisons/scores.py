@@ -49,8 +49,11 @@ class Scores:
     """The run's own `sample` number and its `cluster`, indexed by `identities`."""
     effects: Floats
     """Samples × columns. For a ratio, its logarithm."""
-    test: Callable[[Bools], pd.DataFrame]
-    """The study's own test of the chosen samples: `effect`, `low`, `high`, `p`, `verdict`."""
+    test: Callable[[Bools], pd.DataFrame] | None = None
+    """The study's own test of the chosen samples: `effect`, `low`, `high`, `p`, `verdict`.
+
+    Without one, each column gets its mean and interval. A `%` must then be right or wrong answers.
+    """
     columns: Sequence[str] | None = None
     """Without names the columns are layers, and the effects are ratios."""
     alternatives: bool = False
