@@ -91,23 +91,32 @@ def tested(paths, seed, only_last):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=200)
-    parser.add_argument("--clusters", type=int, default=24)
+    parser.add_argument("--clusters", type=int, default=24, help="over 72: no false positives")
     parser.add_argument("--effect", type=float, default=0.5, help="in nats; the margin is 0.2")
     given, rng = parser.parse_args(), np.random.default_rng(0)
-    print("case | unit | false positives | true effect | coverage | power | negligible")
+    print(
+        "case | unit | true effect | false positives | coverage | power | negligible at the margin"
+    )
     for name, case in CASES.items():
         null, planted = (
-            [tested(case(given.clusters, effect, rng), n, effect) for n in range(given.draws)]
-            for effect in (0, given.effect)
+            [tested(case(given.clusters, effect, rng), n, effect) for n in range(draws)]
+            for effect, draws in (
+                (0, given.draws * (given.clusters <= 72)),
+                (given.effect, given.draws),
+            )
         )
         for unit in ("nats", "points"):
-            false = [any(row.verdict in ("above", "below") for row in d[unit]) for d in null]
             rows = [draw[unit][-1] for draw in planted]
             truth = given.effect if unit == "nats" else np.mean([row.effect for row in rows])
-            covered = [row.low <= truth <= row.high for row in rows]
-            said = ([row.verdict == verdict for row in rows] for verdict in ("above", "negligible"))
-            first, *rest = (f"{np.mean(own):.1%}" for own in (false, covered, *said))
-            print(name, unit, first, f"{truth:.2f}", *rest, sep=" | ", flush=True)
+            outcomes = (
+                [any(row.verdict in ("above", "below") for row in draw[unit]) for draw in null],
+                [row.low <= truth <= row.high for row in rows],
+                [row.verdict == "above" for row in rows],
+                # As if the margin were the true effect.
+                [max(row.high, -row.low) <= truth for row in rows],
+            )
+            shares = (f"{np.mean(own):.1%}" if own else "" for own in outcomes)
+            print(name, unit, f"{truth:.3f}", *shares, sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -74,8 +74,9 @@ def _hold_against_places(table: pd.DataFrame, series: Series, seed: int, resampl
     found = found.set_axis(table.index[tried]).reindex(table.index)
     none = int(series.is_ratio)
     agrees = (found["effect"] - none) * (table["effect"] - none) > 0
-    # The controls have settled the direction, so this test has only one side.
-    p = (found["p"] / 2).where(agrees & (found["p"] < 1), 1)
+    # The controls have settled the direction, so this test has one side, which halves its p.
+    # Leaving columns out uses that up, since it too favours a verdict.
+    p = (found["p"] * min(0.5 / tried.mean(), 1)).where(agrees & (found["p"] < 1), 1)
     table.loc[tried, "p"] = np.maximum(table["p"], p)
     holds = (p <= ALPHA) & (found["verdict"] != "negligible")
     table["by_position"] = table["verdict"].isin(["above", "below"]) & ~holds
