@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 import counterprobe
 from benchmarks.evidence_contest import generate
 from counterprobe import InputError
 from counterprobe.cli import app
+from counterprobe.cli.compat import q3_files
 from counterprobe.evidence import read_dataset
 from counterprobe.evidence.model.text_features import load_tokenizer
 from counterprobe.evidence.settings import TOKENIZER
@@ -95,6 +97,8 @@ def test_the_contest_commands_write_every_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="--resume"):
         command("compat", "q3", "--output-dir", out)
 
+    # The cards' figures are drawn above, and take most of the time.
+    monkeypatch.setattr(q3_files, "card_figure", lambda *_: Figure((1, 1)))
     lean, given = tmp_path / "lean", ["--checkpoints", out / "checkpoints"]
     command("compat", "q3", "--output-dir", lean, "--skip-validation", "--no-frames", *given)
     assert not [*lean.glob("validation_*"), *lean.rglob("*.jpg"), *lean.glob("checkpoints")]

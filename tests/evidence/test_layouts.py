@@ -224,7 +224,7 @@ def test_what_seems_no_modality_is_one_only_on_request(key):
 
 def test_a_split_under_another_name_is_known_by_its_values():
     splits = ["train", "train", "test", "valid"]
-    given = {"audio": rows(), "Partition": splits, "mode": ["major", "minor"] * 2}
+    given = {"audio": rows(), "Partition": splits, "mode": ["test", "study"] * 2}
     assert column(read_dataset(given), "split") == splits
     assert column(read_dataset(given | {"split": list("aabb")}), "split") == list("aabb")
     with pytest.raises(InputError, match="could each be the split"):

@@ -21,6 +21,8 @@ SUFFIXES = ("_lengths", "_rate", "_times", "_spans")
 KEYS = {"label": "labels", "class": "classification_labels", "intensity": "regression_labels"}
 """The key of a field, where `--column` has a shorter name for it."""
 LABELS = tuple(KEYS.values())
+_DISPLACED = {"labels": LABELS, "classification_labels": ("labels",)}
+"""The keys that are no longer read once the user has named a column for this one."""
 PER_SAMPLE = ("id", "split", "raw_text", "text_bert", "words", "word_times", "duration", *LABELS)
 
 SPELLINGS = {
@@ -36,7 +38,8 @@ SPELLINGS = {
 MISSING = {"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL"}
 _LABEL_LIKE = "label|target|emotion|sentiment|category|(^|[.])(y|class(es)?|ratings?)$"
 _RIVAL = "labels?|y|targets?|class|emotion|sentiment|category"
-_SPLIT_LIKE = "split|fold|partition|^(mode|set|subset|dataset|phase|usage)$"
+_SPLIT_LIKE = "split|fold|partition|^(mode|set|subset|dataset|usage)$"
+_SPLIT_VALUE = re.compile("train(ing)?|test(ing)?|val(id(ation)?)?|dev", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,40 +141,41 @@ def settled(
     """The block under our keys. `chosen` names a field's column, in place of its `spellings`."""
     columns, sources = dict(block.columns), dict[str, str]()
     chosen = {KEYS.get(field, field): name for field, name in chosen.items()}
-    displaced = {*chosen, *(LABELS if "labels" in chosen else ())}
-    displaced |= {"labels"} if "classification_labels" in chosen else set()
-    ours = {}
+    named = {}
     for key, name in chosen.items():
         if found := column_at(block.columns, name):
-            sources[key], ours[key] = found
+            sources[key], named[key] = found
             # A speaker may be the cluster, and stay a field too.
             if key not in ("cluster", "id", "split"):
-                columns.pop(found[0], None)
-            for end in (end for end in SUFFIXES if found[0] + end in columns):
-                ours[key + end] = columns.pop(found[0] + end)
+                columns.pop(sources[key], None)
+            for end in SUFFIXES:
+                if sources[key] + end in columns:
+                    named[key + end] = columns.pop(sources[key] + end)
+        elif key == "cluster" and name.lower() == "none":
+            named[key] = np.array("")
+    displaced = {*chosen, *(rival for key in chosen for rival in _DISPLACED.get(key, ()))}
     if displaced & {"labels", "classification_labels"} & set(columns):
         # They are the names of the classes that were passed over.
         columns.pop("class_names", None)
     columns = {key: array for key, array in columns.items() if key not in displaced}
     if any(key in columns for key in LABELS):
         displaced.add("labels")
-    # Under a name such as `partition`, it takes the value `train` to make a column the split.
-    splits = [field_name(key) for key, array in columns.items() if _names_training(key, array)]
-    spellings = {**spellings, "split": (*SPELLINGS["split"], *splits)}
-    for key in (key for key in spellings if key not in displaced and key not in columns):
-        if own := _spelt(block.place, columns, key, spellings[key]):
-            sources[key], columns[key] = own, columns.pop(own)
+    splits = [field_name(k) for k, a in columns.items() if not block.split and _are_splits(k, a)]
+    for key, names in {**spellings, "split": (*SPELLINGS["split"], *splits)}.items():
+        is_open = key not in displaced and key not in columns
+        if is_open and (source := _spelt(block.place, columns, key, names)):
+            sources[key], columns[key] = source, columns.pop(source)
     for key in list(columns):
         if (short := re.fullmatch("(.+)_(length|lens?)", key)) and short[1] in columns:
             columns.setdefault(f"{short[1]}_lengths", columns.pop(key))
-    if chosen.get("cluster", "").lower() == "none" and "cluster" not in ours:
-        ours["cluster"] = np.array("")
-    return replace(block, columns=columns | ours, sources=sources)
+    return replace(block, columns=columns | named, sources=sources)
 
 
-def _names_training(key: str, array: Array) -> bool:
+def _are_splits(key: str, array: Array) -> bool:
+    """Under a name such as `mode`, only values such as `train` leave no doubt."""
     is_like = array.ndim == 1 and re.search(_SPLIT_LIKE, field_name(key))
-    return bool(is_like) and any(as_name(cell).lower() in ("train", "training") for cell in array)
+    values = set(map(as_name, array)) - MISSING if is_like else set()
+    return bool(values) and all(map(_SPLIT_VALUE.fullmatch, values))
 
 
 def _spelt(place: str, columns: Mapping[str, Array], key: str, names: Sequence[str]) -> str | None:

@@ -68,16 +68,17 @@ def read_blocks(
     layout: str | None,
 ) -> list[Block]:
     """`wanted` are the modalities if the user has named them, and `chosen` the `--column`s."""
-    place, blocks, pickled = source if isinstance(source, Path) else IN_MEMORY, [], False
+    place = source if isinstance(source, Path) else IN_MEMORY
     if layout not in (None, *ARRAY_LAYOUTS):
         raise InputError(f"{place} is read as arrays. Their --layout is {listed(ARRAY_LAYOUTS)}.")
-    named = [chosen.get(name, name) for name in wanted]
+    blocks, pickled, named = [], False, [chosen.get(name, name) for name in wanted]
     for file in data_files(source) if isinstance(source, Path) else [place]:
         content, pickled = read_file(file) if isinstance(source, Path) else (source, False)
-        found = _blocks(content, str(file), named, [*chosen.values()])
-        if len(found) == 1 and pickled:
-            found = [_of_one_file(found[0], file.stem, in_folder=file != source)]
-        blocks += found
+        whole = _whole_block(content, str(file), named, [*chosen.values()])
+        parts = _in_splits(whole, named, [*chosen.values()])
+        if len(parts) == 1 and pickled:
+            parts = [_of_one_file(parts[0], file.stem, in_folder=file != source)]
+        blocks += parts
     for field, name in chosen.items():
         if (field, name.lower()) != ("cluster", "none"):
             _require_column(place, blocks, field, name)
@@ -126,7 +127,7 @@ def _of_one_file(block: Block, stem: str, in_folder: bool) -> Block:
     return replace(block, split=block.split or (named.pop() if len(named) == 1 else ""), file=stem)
 
 
-def _blocks(content: Any, place: str, wanted: Sequence[str], chosen: Sequence[str]) -> list[Block]:
+def _whole_block(content: Any, place: str, wanted: Sequence[str], chosen: Sequence[str]) -> Block:
     # numpy.savez(file, data) in place of numpy.savez(file, **data).
     if isinstance(content, Mapping) and list(content) == ["arr_0"]:
         content = content["arr_0"]
@@ -148,33 +149,30 @@ def _blocks(content: Any, place: str, wanted: Sequence[str], chosen: Sequence[st
         if not array.ndim and _unsplit(outer) in LABELS and not any("." in n for n in chosen):
             raise InputError(f"{outer} is a dict. Give one entry for each sample, in their order.")
     notes = [f"{key} is not read, since it is no regular array of real numbers." for key in faults]
+    return Block(arrays, place, notes=notes)
+
+
+def _in_splits(block: Block, wanted: Sequence[str], chosen: Sequence[str]) -> list[Block]:
+    """A block for each split that the keys name, unless all the samples lie outside these."""
+    place = block.place
 
     def modalities(part: Arrays) -> set[str]:
         deep = {key for key, a in part.items() if a.ndim > 2 and ("." not in key or key in chosen)}
         return {key for key in wanted or deep if key in part and is_features(key, part[key])}
 
-    splits, rest = _by_split(arrays, place)
+    splits, rest = _by_split(block.columns, place)
     inside = set[str]().union(*map(modalities, splits.values()))
     beside = {key for key in modalities(rest) if wanted or len(rest[key]) > 1}
     # Beside `train_audio`, `unseen_audio` must not pass for the only modality, or be dropped.
-    alike = {k for k, a in rest.items() if a.ndim > 2 and inside & {*re.split(_JOINT, k)} - {k}}
-    if (alike := {key for key in alike if len(rest[key]) > 1}) and beside <= alike and not wanted:
+    several = [key for key, array in rest.items() if array.ndim > 2 and len(array) > 1]
+    alike = {key for key in several if inside & (set(re.split(_JOINT, key)) - {key})}
+    if alike and beside <= alike and not wanted:
         raise InputError(
             f"{place}: {min(alike)} seems to be one more split, but the keys can name only "
             f"{listed(dict.fromkeys(_SPLITS.values()))}. {_ANY_SPLIT}"
         )
     if not inside or beside:
-        counts = {len(array) for key, array in rest.items() if is_features(key, array)}
-        # Beside all the samples, an array such as `test_logits` is no split and no modality.
-        side = [
-            key
-            for key, a in arrays.items()
-            if counts and a.ndim and _split_in(key) and key not in (*wanted, *chosen)
-            if _PREFIXED.fullmatch(key) or len(a) not in counts or a.ndim < 3
-        ]
-        if side and "split" not in rest:
-            notes.append(f"There are no splits: {some(side)} went unused. Add the key split.")
-        return [Block({k: a for k, a in arrays.items() if k not in side}, place, notes=notes)]
+        return [_without_side_arrays(block, rest, (*wanted, *chosen))]
     if stray := [key for key, a in rest.items() if our_key(key) in PER_SAMPLE and a.size > 1]:
         raise InputError(
             f"{place} has its samples under {some(list(splits))}, but {stray[0]} stands outside, "
@@ -183,9 +181,21 @@ def _blocks(content: Any, place: str, wanted: Sequence[str], chosen: Sequence[st
     shared = {k: a for k, a in rest.items() if a.size == 1 and k.endswith(("_rate", "duration"))}
     shared |= {key: array for key, array in rest.items() if our_key(key) == "class_names"}
     return [
-        Block(shared | part, f"{place}, split {name}", split=split_name(name), notes=notes)
+        Block(shared | part, f"{place}, split {name}", split=split_name(name), notes=block.notes)
         for name, part in splits.items()
     ]
+
+
+def _without_side_arrays(block: Block, rest: Arrays, named: Sequence[str]) -> Block:
+    """Beside all the samples, an array such as `test_logits` is no split and no modality."""
+    kept, counts = {}, {len(array) for key, array in rest.items() if is_features(key, array)}
+    for key, array in block.columns.items():
+        is_whole = array.ndim > 2 and len(array) in counts and not _PREFIXED.fullmatch(key)
+        if not (counts and array.ndim and _split_in(key)) or is_whole or key in named:
+            kept[key] = array
+    if (side := [key for key in block.columns if key not in kept]) and "split" not in rest:
+        block.notes.append(f"There are no splits: {some(side)} went unused. Add the key split.")
+    return replace(block, columns=kept)
 
 
 def _split_in(key: str) -> tuple[str, str] | None:
@@ -238,8 +248,8 @@ def _arrays(
 
 
 def _leaves(content: Any, above: str, named: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    for own, value in content.items():
-        key, name = f"{above}{own}", _unsplit(str(own))
+    for step, value in content.items():
+        key, name = f"{above}{step}", _unsplit(str(step))
         # Under a key of ours, such as the labels from pandas.get_dummies, a table is an array.
         is_array = name in (*USUAL_MODALITIES, *PER_SAMPLE, *named)
         inner = value if is_array and hasattr(value, "columns") else _as_mapping(value)

@@ -195,17 +195,13 @@ class Game:
         masks = np.concatenate([self.cells.visible[None], masks])
         if self._engine == "plain":
             return self._compute(masks)
+        asked, known = len(masks), dict[bytes, Floats]()
         # Shared passes start from the whole input in every batch, and cost little.
-        known = self._known if self._shared is None else {}
-        asked = len(masks)
         if self._shared is None:
+            known = self._known
             masks, self._waiting = np.concatenate([masks, self._waiting]), masks[:0]
         keys = [blake2b(row, digest_size=16).digest() for row in np.packbits(masks, axis=1)]
-        new: dict[bytes, int] = {}
-        for index, key in enumerate(keys):
-            if key not in known:
-                new.setdefault(key, index)
-        if new:
+        if new := {key: index for index, key in enumerate(keys) if key not in known}:
             known.update(zip(new, self._compute(masks[list(new.values())]), strict=True))
         return np.array([known[key] for key in keys[:asked]])
 
