@@ -23,11 +23,17 @@ _DENIED = re.compile(
     r"(?:(?: [\w-]+){1,2},)*(?:(?: [\w-]+){0,2} n?or)?(?: (?:an?|any|other|visible))* $"
 )
 # These are adjectives too, and name a thing only where they end a noun phrase.
-_AMBIGUOUS = {"orange", "remote", "individual"}
+_AMBIGUOUS = {"orange", "remote", "individual", "baseball", "football", "basketball"}
 _OPENS_PHRASE = re.compile(r"\b(?:an?|one|the|single|whole|half|sliced|peeled|fresh|ripe) $")
 _ENDS_PHRASE = re.compile(
     r"\s*(?:$|[.;:)]|(?:,|,? and|,? or) (?:an?|the|some|two|several|which)\b"
     r"|(?:is|has|sits|lies|in|on|at|with|that|which|next|near|beside|placed|to)\b)"
+)
+# After a motorcycle, "the bike" is that motorcycle.
+_SHORT_FOR = {"bike": "motorcycle", "bear": "teddy bear", "bowl": "toilet"}
+_REFERS_BACK = re.compile(
+    r"\b(?:(?:the|this|these|each|its|his|her|their)(?: [\w-]+)?"
+    r"|with a|to be a(?: [\w-]+,?){0,3}) $"
 )
 _AS_VERB = re.compile(r" (?:the|an?|its|no|some)\b")
 
@@ -114,25 +120,32 @@ class ObjectNames:
         pieces = [" " if re.match(_GAP, letter) else fold(letter) for letter in text]
         folded = "".join(pieces)
         place = [at for at, piece in enumerate(pieces) for _ in piece] + [len(text)]
-        found, end = [], 0
+        found: list[Mention] = []
+        end = 0
         for start in (at for at in range(len(folded)) if not joined(folded, at)):
             names = self._by_letter.get(folded[start], ()) if start >= end else ()
             fitting = (n for n in names if folded.startswith(n, start))
             if name := next((n for n in fitting if not joined(folded, start + len(n))), None):
                 end = start + len(name)
                 before, after = folded[max(start - 120, 0) : start], folded[end : end + 30]
-                if (own := self._objects[name]) and self._is_meant(before, name, after):
+                own = self._class_of(name, before, {mention.object for mention in found})
+                if own and _is_meant(before, name, after):
                     found.append(Mention(own, place[start], place[end]))
         return found
 
-    def _is_meant(self, before: str, name: str, after: str) -> bool:
-        if _DENIED.search(before):
-            return False
-        if name in ("bear", "bears"):
-            return not _AS_VERB.match(after)
-        if name in _AMBIGUOUS:
-            return bool(_OPENS_PHRASE.search(before) and _ENDS_PHRASE.match(after))
-        return True
+    def _class_of(self, name: str, before: str, named: Collection[str]) -> str | None:
+        own, other = self._objects[name], self._objects.get(_SHORT_FOR.get(name.rstrip("s"), ""))
+        return other if other in named and own not in named and _REFERS_BACK.search(before) else own
+
+
+def _is_meant(before: str, name: str, after: str) -> bool:
+    if _DENIED.search(before):
+        return False
+    if name in ("bear", "bears"):
+        return not _AS_VERB.match(after)
+    if name in _AMBIGUOUS:
+        return bool(_OPENS_PHRASE.search(before) and _ENDS_PHRASE.match(after))
+    return True
 
 
 def _forms(name: str) -> list[str]:
