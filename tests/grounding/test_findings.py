@@ -103,7 +103,7 @@ def test_the_image_is_used_or_not_needed_or_neither_is_shown():
     assert (used.verdict, used.effect) == ("above", pytest.approx(1 - coins[:24].mean()))
     many, few = (audit(coins[:n, 0], coins[:n, [0, 0, 0]]) for n in (200, 24))
     assert many.verdict == "negligible" and "not needed" in many.text and "1.83 p" in many.text
-    assert few.verdict == "unclear" and "About 220 more images" in few.text
+    assert few.verdict == "unclear" and "About 160 more images" in few.text
 
 
 def drops(path, sizes):

@@ -1,6 +1,7 @@
 """What a page says and draws agrees with its numbers, whatever the user's own text is."""
 
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
