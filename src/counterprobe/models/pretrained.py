@@ -9,7 +9,7 @@ import torch
 from counterprobe.models.hub import ModelSource, loading_model, require_all_weights
 
 # Weights that checkpoints often lack, and that nothing here runs.
-_UNUSED = ("pooler", "masked_spec_embed", "contact_head")
+_UNUSED = ("masked_spec_embed", "contact_head")
 
 
 def load_model(source: ModelSource, kind: Any, *, whole: bool = False) -> Any:
@@ -21,7 +21,7 @@ def load_model(source: ModelSource, kind: Any, *, whole: bool = False) -> Any:
         model, loaded = kind.from_pretrained(
             source.name, output_loading_info=True, dtype=torch.float32, **source.pinned
         )
-    unused = _UNUSED[whole:]
+    unused = _UNUSED if whole else ("pooler", *_UNUSED)
     missing = loaded["missing_keys"]
     require_all_weights(source.name, (k for k in missing if not any(u in k for u in unused)))
     if any("pooler" in key for key in missing):
@@ -54,7 +54,8 @@ def most_tokens(source: ModelSource, tokenizer: Any) -> int:
     """RoBERTa and its relatives never use their first two positions."""
     config = source.config
     positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
-    positions -= 2 * (positions % 8 == 2)
+    if positions % 8 == 2:
+        positions -= 2
     # A tokenizer that states no limit has an astronomical one.
     limits = [limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < 1 << 24]
     return min(limits, default=512)

@@ -186,7 +186,7 @@ def _require_same_run(
     folder: Path, earlier: dict[str, Any], now: dict[str, Any], study: Study, free: Set[str]
 ) -> None:
     if differences := _differences(earlier, now, study, free):
-        growing = " To extend it, keep its probes and at least its sample." * bool(free)
+        growing = " To extend it, keep its probes and at least its sample." if free else ""
         raise InputError(
             f"{folder} holds another run: {'; '.join(differences)}. Repeat the first command to "
             f"resume it, or choose another --out.{growing}"

@@ -2,9 +2,8 @@
 
 import queue
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import suppress
 from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -98,16 +97,18 @@ def in_threads(
     count: int, start: Callable[[], Worker], payloads: Sequence[Any]
 ) -> Iterator[Result]:
     """For tasks that mostly wait. A failure is raised once the others have given what they have."""
-    worker, waiting, count = start(), deque(payloads), min(count, len(payloads))
+    worker, count = start(), min(count, len(payloads))
+    # Taken from the end. Each thread stops at a `None`.
+    waiting = [*[None] * count, *reversed(payloads)]
     finished: queue.SimpleQueue[Result | BaseException | None] = queue.SimpleQueue()
 
     def serve() -> None:
         try:
-            for payload in iter(lambda: _next(waiting), None):
+            for payload in iter(waiting.pop, None):
                 for result in worker(payload):
                     finished.put(result)
         except BaseException as failure:
-            waiting.clear()
+            del waiting[count:]
             finished.put(failure)
         finished.put(None)
 
@@ -122,15 +123,9 @@ def in_threads(
                 else:
                     failures.append(found)
     finally:
-        waiting.clear()
+        del waiting[count:]
     if failures:
         raise failures[0]
-
-
-def _next(waiting: deque[P]) -> P | None:
-    with suppress(IndexError):
-        return waiting.popleft()
-    return None
 
 
 class Work:

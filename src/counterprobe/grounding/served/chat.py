@@ -54,7 +54,7 @@ def data_url(image: Image.Image) -> str:
 
 def content_of(text: str, urls: Sequence[str], *, marked: bool = True) -> Content:
     """Each image at its mark, and any others first."""
-    marks = image_marks(text, len(urls) * marked)
+    marks = image_marks(text, len(urls) if marked else 0)
     images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     parts, done = [image for index, image in enumerate(images) if index not in marks], 0
     for index, (start, end) in marks.items():

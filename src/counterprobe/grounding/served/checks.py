@@ -138,10 +138,10 @@ def _in_words(facts: Mapping[str, Any], repeats: int) -> dict[str, Any]:
         scale = "gives log-probabilities, which score yes-or-no and choice questions"
     elif facts["reasons"]:
         scale = "reasons before it answers, so its answers are matched as text"
-    tokens = f" (one takes {facts['image_tokens']:,} tokens)" * bool(facts["image_tokens"])
+    tokens = f" (one takes {facts['image_tokens']:,} tokens)" if facts["image_tokens"] else ""
     same = f"It repeated itself when asked again ({repeats} of {repeats})."
     if not facts["repeats"]:
-        size = f" (by up to {number(facts['noise'])} nats)" * facts["scored"]
+        size = f" (by up to {number(facts['noise'])} nats)" if facts["scored"] else ""
         same = f"It is not repeatable: asked again, it answered differently{size}."
         same += " That is noise, which the tests allow for."
     warnings = []
@@ -154,5 +154,5 @@ def _in_words(facts: Mapping[str, Any], repeats: int) -> dict[str, Any]:
         )
     if "temperature" not in facts["options"]:
         warnings.append("The server refuses temperature 0, so its answers may be sampled.")
-    sees = f"It looks at images{tokens}. " * facts["sees"]
+    sees = f"It looks at images{tokens}. " if facts["sees"] else ""
     return {"summary": f"The served model {scale}. {sees}{same}", "warnings": warnings}

@@ -39,7 +39,9 @@ class Failure(Exception):
         lasting = "insufficient_quota" in said or (status >= 500 and "not supported" in said)
         self.may_pass = not lasting and (status in (0, *_PASSING) or status >= 500)
         busy = max(_BUSY.get(status, 0), min(3 * wait, _LOADING))
-        self.patience = self.may_pass * (_LOADING if re.search(r"\bloading", said) else busy)
+        patience = _LOADING if re.search(r"\bloading", said) else busy
+        self.patience = patience if self.may_pass else 0
+        """How many seconds without any answer it is worth waiting."""
 
 
 class Connection:
@@ -54,7 +56,7 @@ class Connection:
         if not (key.isascii() and key.isprintable()):
             raise InputError(f"{KEY} holds characters that no key has. Set it again.")
         login = base64.b64encode(f"{url.username}:{url.password}".encode()).decode()
-        secrets = [key, url.password, login * bool(url.userinfo), *url.params.values()]
+        secrets = [key, url.password, login if url.userinfo else "", *url.params.values()]
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
         self._headers = {"Content-Type": "application/json"}
         if key or url.userinfo:
@@ -96,13 +98,15 @@ class Connection:
                 return self._once(path, body, parse, time.monotonic() - began)
             except Failure as failure:
                 is_loading = failure.patience == _LOADING
-                self.was_away |= bool(self._answered) and (is_loading or not failure.status)
+                if self._answered and (is_loading or not failure.status):
+                    self.was_away = True
                 wait = max(pause * random.uniform(0.8, 1.2), failure.wait)
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 idle = time.monotonic() + wait - max(began, self._answered)
                 if is_loading or (patient and failure.patience):
-                    tries *= idle <= failure.patience
-                    if tries and idle > 5 and not self._said_so:
+                    if idle > failure.patience:
+                        raise
+                    if idle > 5 and not self._said_so:
                         self._said_so = True
                         say(f"Waiting for the server ({failure}).", aside=True)
                 else:

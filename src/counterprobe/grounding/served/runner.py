@@ -271,7 +271,7 @@ class ServedModel:
             given = request.expected.answer if "tokens" in request.signals else ""
             # A question's own answer is read from the request that scores it.
             is_long = request.generate > SHORT or request.expected.kind == "description"
-            most = request.generate * is_long
+            most = request.generate if is_long else 0
             draw, kind = "" if found.repeats else request.draw, request.expected.kind
             key = xxh3_128_digest(repr((own.digest, text, most, given, draw, kind)).encode())
             keys.append(key)
