@@ -392,6 +392,16 @@ def test_a_server_that_goes_away_while_it_is_checked_again_is_no_wrong_address(
         audit(serve(answers), half_red(text="Is there red in {}?"), concurrency=1)
 
 
+def test_a_probe_that_reads_scores_has_the_server_checked_on_its_own_questions(serve, audit):
+    def trials(sample):
+        assert sample.scores()
+        return [Trial(Variant(), grey(sample.image))]
+
+    run = audit(serve(), half_red(8), probes=[probe(trials)])
+    assert "(3 of 3)" in run.metrics["summaries"]["server"]
+    assert (run.summary["counts"]["done"], len(run.table("skipped"))) == (8, 0)
+
+
 def test_several_images_are_audited(serve, audit):
     pairs = [
         Question([scene(n, BOX, red=n % 2), scene(99 + n)], "Is <image 1> red?", answer)

@@ -201,8 +201,9 @@ class ServedModel:
             say(f"Warning: {warning}", aside=True)
 
     def read(self, requests: Sequence[Request]) -> list[Reading | Unusable]:
-        found = self._found
-        assert found is not None
+        if (found := self._found) is None:
+            # A probe may ask for scores while the checks' questions are being chosen.
+            return [Unusable("unchecked", "The server is yet to be checked.")] * len(requests)
         pictures = _pictures(requests)
         keys = self._submit(requests, found, pictures)
         self._turn.release()
