@@ -118,7 +118,9 @@ def test_labels_become_the_models_classes(encoders, given, labels):
 
 
 def in_classes(tmp_path, lines, known):
-    return in_classes_of_model(read_raw(table(tmp_path, lines), "text", None), known, "m")
+    return in_classes_of_model(
+        read_raw(table(tmp_path, lines), "text", None, classes=known), known, "m"
+    )
 
 
 def test_a_test_split_without_labels_in_a_table(tmp_path):
@@ -135,6 +137,12 @@ def test_two_numbered_classes_under_a_model_with_three_get_a_note(tmp_path):
 def test_signed_whole_numbers_are_the_intensity_of_a_model_with_one_output(tmp_path):
     data = in_classes(tmp_path, "text,label\na,-2\nb,0\nc,3\n", [])
     assert [(s.label, s.intensity) for s in data.samples] == [(None, -2), (None, 0), (None, 3)]
+
+
+def test_names_beside_numbered_labels_settle_the_order_of_the_classes(tmp_path):
+    lines = "text,label,label_text\na,0,positive\nb,1,negative\n"
+    for known, labels in [(["NEGATIVE", "POSITIVE"], [1, 0]), (["LABEL_0", "LABEL_1"], [0, 1])]:
+        assert [sample.label for sample in in_classes(tmp_path, lines, known).samples] == labels
 
 
 def test_a_row_of_totals_is_no_class_and_a_full_stop_no_other_split(tmp_path):

@@ -197,6 +197,7 @@ def test_labels_with_two_readings_are_refused(tmp_path, extra, message):
         ({"classification_labels": [1, 2, 3, 1]}, "No sample has class 0"),
         ({"labels": [-1, 0, 1, 1]}, "-1, 0 and 1 were read as all the classes"),
         ({"label": [0, 1, 0, 1], "y": [1, 1, 0, 0]}, "y is not read: the labels are from label"),
+        ({"label": [0, 1, 0, 1], "gold_label": [1, 1, 0, 0]}, "gold_label is not read"),
         ({"emotion": list("abab")}, "emotion is not read"),
         ({"class": [0, 1, 0, 1]}, "class is not read"),
         ({"meta": pd.DataFrame({"Label": [0, 1, 0, 1]})}, "--column label=meta.Label"),
@@ -423,6 +424,10 @@ def clusters(columns=None, **given):
 @pytest.mark.parametrize("key", ["speaker", "Subject_ID", "patient", "groups", "meta.session"])
 def test_a_column_that_says_which_samples_belong_together_is_the_cluster(key):
     assert clusters(**{key: [7, 7, 3, 3]}) == ([0, 0, 1, 1], [key.lower()])
+
+
+def test_a_speaker_in_other_capitals_is_the_same():
+    assert clusters(speaker=["Ann", "ann", "Bo", "BO"])[0] == [0, 0, 1, 1]
 
 
 def test_several_such_columns():

@@ -37,7 +37,7 @@ SPELLINGS = {
 # What pandas, R and spreadsheets write for a missing value.
 MISSING = {"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL"}
 _LABEL_LIKE = "label|target|emotion|sentiment|category|(^|[.])(y|class(es)?|ratings?)$"
-_RIVAL = "labels?|y|targets?|class|emotion|sentiment|category"
+_RIVAL = r"(.+_)?labels?(_?\d)?|y|targets?|class|emotion|sentiment|category"
 _SPLIT_LIKE = "split|fold|partition|^(mode|set|subset|dataset|usage)$"
 _SPLIT_VALUE = re.compile("train(ing)?|test(ing)?|val(id(ation)?)?|dev", re.IGNORECASE)
 

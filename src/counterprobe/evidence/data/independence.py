@@ -15,7 +15,7 @@ CLIP_MARK = "$_$"
 _CLIP_OF_VIDEO = re.compile(rf"(.*?){re.escape(CLIP_MARK)}.*|(.+)\[\d+\]", re.DOTALL)
 _TOGETHER = re.compile(
     r"(.+\.)?(video|vid|speaker|spk|talker|actor|subject|subj|participant|patient|person|user|client"
-    r"|author|session|dialog(ue)?|conversation|group|cluster)s?_?(ids?|name|no|num|number)?"
+    r"|author|reviewer|signer|animal|meeting|session|dialog(ue)?|conversation|group|cluster)s?_?(ids?|name|no|num|number)?"
 )
 # A column with fewer values that cuts across another is a condition, such as session 1 and 2.
 _FEWEST_LEVELS = 8
@@ -30,12 +30,13 @@ def find_clusters(
     Crossed ones would join nearly all, and then the one with the largest clusters is used.
     """
     if "cluster" in fields:
-        return list(fields["cluster"]), ["cluster"] if any(fields["cluster"]) else []
+        return _one_spelling(fields["cluster"]), ["cluster"] if any(fields["cluster"]) else []
     columns = {}
     for name in filter(_TOGETHER.fullmatch, fields):
         # One speaker for all ties no samples together more than others. One video does.
-        if len(set(fields[name]) - {""}) >= (1 if "video" in name else 2):
-            columns[name] = fields[name]
+        values = _one_spelling(fields[name])
+        if len(set(values) - {""}) >= (1 if "video" in name else 2):
+            columns[name] = values
     # Beside its subjects, a group is a condition: patients and controls.
     columns = {name: own for name, own in columns.items() if "group" not in name} or columns
     videos = [
@@ -69,6 +70,11 @@ def find_clusters(
                 named.setdefault(joined[index], value if name == names[0] else f"{name} {value}")
     clusters = [named.get(joined[index], "") for index in range(len(ids))]
     return clusters, names[:1] if clusters == list(columns[names[0]]) else names
+
+
+def _one_spelling(names: Sequence[str]) -> list[str]:
+    first: dict[str, str] = {}
+    return [first.setdefault(name.casefold(), name) for name in names]
 
 
 def find_copies(samples: Sequence[Sample]) -> list[tuple[int, int]]:

@@ -33,7 +33,7 @@ class _Layout:
     """How a row's cells under the first two of these make its id, which is its recording's name."""
     columns: Mapping[str, str] = field(default_factory=dict)
     labels: Sequence[str] = ()
-    """Its sets of labels. The first is used, unless a classifier's classes fit another better."""
+    """Columns of class names. The one that has most of a classifier's classes is its label."""
 
 
 _LAYOUTS = {
@@ -45,9 +45,10 @@ _LAYOUTS = {
     "meld": _Layout(
         ("dialogue_id", "utterance_id", "emotion", "sentiment"),
         "dia{}_utt{}",
-        labels=("emotion", "sentiment"),
+        {"label": "emotion"},
+        ("emotion", "sentiment"),
     ),
-    "table": _Layout(),
+    "table": _Layout(labels=("label_text", "label_name")),
 }
 
 
@@ -80,10 +81,10 @@ def read_table(
         ]
         columns.setdefault("id", np.array(ids, object))
     stated = {key: name for key, name in form.columns.items() if name in present}
-    if offered := [name for name in form.labels if name in present]:
-        known = {name.casefold() for name in classes}
-        labels = {name: {str(cell).casefold() for cell in columns[name]} for name in offered}
-        stated["label"] = max(offered, key=lambda name: len(labels[name] & known))
+    known = {name.casefold() for name in classes}
+    fit = {n: len({str(c).casefold() for c in columns.get(n, ())} & known) for n in form.labels}
+    if any(fit.values()):
+        stated["label"] = max(fit, key=fit.__getitem__)
     if chosen.keys() & KEYS:
         stated = {key: name for key, name in stated.items() if key not in KEYS}
     for name in _KEYS_OF_ARRAYS - {*map(field_name, named)}:
