@@ -21,6 +21,7 @@ import argparse
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -30,12 +31,13 @@ from scipy.ndimage import uniform_filter1d
 from scipy.stats import binomtest, ttest_1samp
 
 from counterprobe.evidence import Evidence
-from counterprobe.evidence.data.samples import Sample, Stream
-from counterprobe.evidence.results.conclusion import all_findings
+from counterprobe.evidence.data.samples import Dataset, Sample, Stream
+from counterprobe.evidence.results.findings import explanation_findings
 from counterprobe.evidence.results.tester import Tester
 from counterprobe.evidence.settings import WIDTHS
 from counterprobe.evidence.tables import first_output
-from counterprobe.evidence.worker import Explain, Plan, Worker
+from counterprobe.evidence.worker import Explain, Worker
+from counterprobe.evidence.worker.plan import Plan
 from counterprobe.stats import random_stream
 
 NAMES, BINS, SPAN = ("text", "audio", "vision"), 20, 3
@@ -99,7 +101,7 @@ def explained_pool(case, size):
     rng = random_stream(0, "pool", repr(case))
     samples = [sample for _ in range(size // case.clips) for sample in video(case, rng)]
     study = Evidence("generated", predictor(WORTH), untrained=predictor(UNTRAINED), fill="zero")
-    worker = Worker(Plan(study, samples[0], None, {}, (), 0, None))
+    worker = Worker(Plan(study, Dataset(Path("generated"), samples[:1], {})))
     tables = defaultdict(list)
     for index, sample in enumerate(samples):
         made = worker.measure(Explain(index, sample), worker.untrained).tables.arrow()
@@ -142,7 +144,7 @@ def rates(case, pool, samples, draws):
         numbers = (case.clips * chosen[:, None] + np.arange(case.clips)).ravel()
         tables = {name: rows[rows["sample"].isin(numbers)] for name, rows in pool.items()}
         tester = Tester(pd.Series(numbers // case.clips, numbers).astype(str), draw)
-        findings = all_findings(tables.get, tester, "logit")[0]
+        findings = explanation_findings(tables.get, tester, "logit")[0]
         made = {}
         for name, finding in findings.items():
             true = "below" if name.endswith("sufficiency") else "above"

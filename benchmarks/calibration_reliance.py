@@ -16,6 +16,7 @@ nothing elsewhere, so that audio is worth exactly the margin of 5 points.
 import argparse
 import time
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -23,11 +24,12 @@ import pyarrow as pa
 import torch
 
 from counterprobe.evidence import Evidence
-from counterprobe.evidence.data.samples import Sample, Stream
+from counterprobe.evidence.data.samples import Dataset, Sample, Stream
 from counterprobe.evidence.method.reliance import dealt
 from counterprobe.evidence.results.reliance import Reliance
 from counterprobe.evidence.results.tester import Tester
-from counterprobe.evidence.worker import Mix, Plan, Worker
+from counterprobe.evidence.worker import Mix, Worker
+from counterprobe.evidence.worker.plan import Plan
 from counterprobe.stats import random_stream
 
 NAMES = ("text", "audio", "vision", *"abcde")
@@ -76,7 +78,7 @@ def generate(case, rng):
 def study(case, draw):
     samples = list(generate(case, random_stream(0, "reliance", repr(case), draw)))
     settings = Evidence("generated", predictor(case), seed=draw)
-    worker = Worker(Plan(settings, samples[0], None, {}, (), 2, None))
+    worker = Worker(Plan(settings, Dataset(Path("generated"), samples[:1], {}), 2))
     clusters = pd.Series([sample.cluster for sample in samples])
     mixes = (
         Mix({n: samples[n] for n in members}, owners, case.output)

@@ -98,18 +98,24 @@ def test_the_functions_take_a_fill_too():
         explain(additive, features, fill={"audio": [1, 2]})
 
 
-def test_the_functions_do_not_measure_an_offset():
-    audio = noise()["audio"]
-    features = {"audio": audio - 8}
-    found = occlusion(additive, features, widths=[1])["audio"][0, :, 1]
-    np.testing.assert_allclose(found, audio[:, 0] - audio[:, 0].mean(), atol=1e-4)
-    with pytest.raises(InputError, match=r"audio lies far from 0.*fill="):
-        explain(additive, features)
-    # The sample's own mean is no fill for a whole modality: a sum would seem not to use it.
-    for fill, worth in ((-8, audio[:, 0].sum()), (features["audio"].mean(axis=0), 0)):
-        values = explain(additive, features, fill={"audio": fill}).shapley.values
-        assert values[0, 1] == pytest.approx(worth, abs=1e-3)
-    explain(lambda x, seen: additive({"a": x["audio"] * seen["audio"][..., None]}, seen), features)
+@pytest.mark.parametrize("offset", [-8, -1.5, 100])
+def test_the_functions_do_not_measure_an_offset(offset):
+    features = noise(bins=40)
+    features["audio"][7, 0] = 30
+    rows, moved = features["audio"][:, 0], features | {"audio": features["audio"] + offset}
+    found = occlusion(additive, moved, widths=[1])["audio"][0, :, 1]
+    np.testing.assert_allclose(found, rows - np.median(rows), atol=1e-3)
+    with pytest.warns(UserWarning, match=r"audio is not centred on 0.*fill=") as caught:
+        explained = explain(additive, moved)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert explained.shapley.values[1, 1] == pytest.approx((rows - np.median(rows)).sum(), abs=0.01)
+    given = explain(additive, moved, fill={"audio": offset})
+    assert given.shapley.values[1, 1] == pytest.approx(rows.sum(), abs=0.01)
+
+
+def test_features_that_start_at_zero_are_hidden_with_it():
+    rows = np.random.default_rng(0).random((40, 3))
+    assert explain(additive, {"m": rows}).shapley.values[0, 1] == pytest.approx(rows[:, 0].sum())
 
 
 @pytest.mark.parametrize("function", [explain, occlusion])
@@ -227,6 +233,18 @@ def test_groups_and_the_view_across_samples_find_what_was_planted(tmp_path):
     assert "Each modality's share" in page_of(finished)[1]
     with pytest.raises(InputError, match=r"no sample .* has a field 'kin'.*kind"):
         run(tmp_path, arrays, additive, "typo", by="kin")
+
+
+def test_no_word_and_no_time_drives_a_class_where_all_act_alike(tmp_path):
+    rng = np.random.default_rng(0)
+    # Every word supports the class that its sample is given, and the longer ones more so.
+    words = np.tile(["a", "longer", "one"], (24, 1))
+    times = np.tile([[0, 0.2], [0.2, 0.8], [0.8, 1]], (24, 1, 1))
+    arrays = {"audio": rng.normal(1, 0.3, size=(24, 15, 1)), "audio_rate": 15}
+    finished = run(tmp_path, arrays | {"words": words, "word_times": times}, additive, fill="zero")
+    rows = finished.table("drivers")
+    assert rows.word.notna().any()
+    assert ((rows["mean"] > 0.5) & (rows.low < 0) & (rows.high > 0)).all()
 
 
 def test_a_needed_modality_is_above_and_an_ignored_one_unclear(tmp_path):

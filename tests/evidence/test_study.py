@@ -255,6 +255,21 @@ def test_training_samples_are_called_out_though_the_file_names_no_split(tmp_path
 
 
 @quick
+def test_what_a_checkpoint_has_memorised_gives_no_need(tmp_path):
+    data = save(tmp_path / "d.npz", 24, 4, text=None, vision=None, labels=np.arange(24) % 2)
+    options = {"model": "early-concat", "bins": 4, "epochs": 1, "progress": False}
+    checkpoint = train(data, tmp_path / "out", **options)
+    run = counterprobe.run(Evidence(data, checkpoint, controls=1), tmp_path / "run")
+    unseen = set(range(24)) - set(run.recorded["memorised"])
+    assert run.summary["counts"]["done"] == 24
+    assert 0 < len(unseen) < 6
+    assert set(run.table("donors")["sample"]) == set(run.table("donors").donor) == unseen
+    assert run.findings["needs_audio"].untested
+    asked = counterprobe.run(Evidence(data, checkpoint, controls=1, split="all"), tmp_path / "all")
+    assert asked.table("donors")["sample"].nunique() == 24
+
+
+@quick
 @pytest.mark.parametrize("names", [None, ["up", "down"]])
 def test_a_guessed_order_of_the_classes_is_called_out(tmp_path, names):
     data = save(tmp_path / "d.npz", 2, labels=["up", "down"], class_names=names)

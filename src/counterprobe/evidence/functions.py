@@ -1,8 +1,8 @@
 """The study as plain functions: explaining one sample."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,8 +40,8 @@ from counterprobe.options import Engine, checked
 from counterprobe.report import tables_html
 from counterprobe.stats import random_stream
 
-# In standard deviations of a feature, which take this many rows to tell.
-_LARGE_OFFSET, _ROWS_TO_TELL = 2, 8
+# Fewer rows do not tell an offset from chance.
+_ROWS_TO_TELL = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +104,8 @@ def explain(
         rank: order the bins by `signed` score, which keeps support only, or by `absolute` score.
         widths: the windows that are hidden, as odd numbers of bins. A score is their mean.
         fill: by modality, what hidden rows hold: D numbers, or T × D. Give each feature's mean over
-            your data. Without it features must be centred on 0, which then fills the rows.
+            your data. Without it they hold 0, or the sample's own median row in a modality that is
+            not centred on 0.
         controls: how many sets of matched random spans are drawn.
         seed: fixes those draws.
         engine: `plain` is the slow reference.
@@ -123,13 +124,14 @@ def explain(
     """
     require_controls(controls)
     require_widths(widths)
-    game, by_own_mean = _game(predictor, features, visible, fill, value, engine, vet)
-    # Its own mean still tells a pooling predictor all, so the modality would get no share.
-    for name in by_own_mean:
-        raise InputError(
-            f"{name} lies far from 0, so hiding it with zeros would measure that offset, and "
-            "one sample does not tell what is usual. Give each feature's mean over your data, "
-            f"as fill={{{name!r}: means}}, or fill={{{name!r}: 0}} if zero does mean absent."
+    game, uncentred = _game(predictor, features, visible, fill, value, engine)
+    vet(game)
+    for name in uncentred:
+        warnings.warn(
+            f"{name} is not centred on 0, so it is hidden with this sample's own median row, and "
+            "what stays the same throughout the sample gets no share. To count that too, give "
+            f"each feature's mean over your data, as fill={{{name!r}: means}}.",
+            stacklevel=4,
         )
     return explain_game(game, rank, widths, controls, random_stream(seed, "spans"))
 
@@ -149,11 +151,11 @@ def occlusion(
     """Only the local step of `explain`: by modality, widths × bins × outputs.
 
     Each entry is the full value less the value with a window hidden around that bin. The outputs
-    are the class and then the intensity, as far as the predictor has them. A modality that lies
-    far from 0 and has no `fill` is hidden with its own mean over time.
+    are the class and then the intensity, as far as the predictor has them.
     """
     require_odd(widths)
-    game, _ = _game(predictor, features, visible, fill, value, engine, vet_for_occlusion)
+    game, _ = _game(predictor, features, visible, fill, value, engine)
+    vet_for_occlusion(game)
     deltas = occlude(game.drops, game.cells, widths)
     return {name: deltas[:, part] for name, part in game.cells.slices.items()}
 
@@ -188,9 +190,8 @@ def _game(
     fill: Mapping[str, ArrayLike] | None,
     value: Value,
     engine: Engine,
-    check: Callable[[Game], object],
 ) -> tuple[Game, list[str]]:
-    """The game, and the modalities in which it matters that their own mean is their fill."""
+    """The game, and the modalities that are hidden with their own median."""
     if not features or not all(isinstance(name, str) for name in features):
         raise InputError("features must be a dict from each modality's name to its T × D array.")
     if visible is not None and not isinstance(visible, Mapping):
@@ -212,28 +213,30 @@ def _game(
         arrays[name], masks[name] = _rows(name, rows, (visible or {}).get(name))
     if not any(mask.any() for mask in masks.values()):
         raise InputError("Nothing is visible, so there is nothing to explain.")
-    fills = {name: _fill(name, (fill or {}).get(name, 0), rows) for name, rows in arrays.items()}
+    fills, uncentred = {}, []
+    for name, rows in arrays.items():
+        usual, shown = (fill or {}).get(name, 0), rows[masks[name]]
+        if name not in (fill or {}) and _has_offset(shown) and not ignores_hidden_rows(predictor):
+            # Zeros would measure the offset. Its mean would still tell a pooling predictor all.
+            usual = np.median(shown, axis=0)
+            uncentred.append(name)
+        fills[name] = _fill(name, usual, rows)
     tensors = [v for v in features.values() if torch.is_tensor(v) and v.is_floating_point()]
     caller = Caller(predictor, list(arrays), tensors[0].dtype if tensors else None)
-    device = device_of(predictor)
-    filled = partial(Game, caller, arrays, masks, value=value, engine=engine, device=device)
-    check(game := filled(fills=[fills] if fill else []))
-    means: dict[str, Floats] = {}
-    for name, seen in game.cells.seen.items():
-        rows = arrays[name][masks[name]]
-        if name in (fill or ()) or ignores_hidden_rows(predictor) or not _has_offset(rows):
-            continue
-        hidden, mean = game.cells.without([seen[::2]]), {name: rows.mean(axis=0)}
-        other = filled(fills=[fills | mean])
-        if not np.allclose(game.drops(hidden), other.drops(hidden), 1e-3, 1e-5):
-            means |= mean
-    return filled(fills=[fills | means]) if means else game, list(means)
+    device, filled = device_of(predictor), [fills] if fill or uncentred else []
+    game = Game(caller, arrays, masks, value=value, engine=engine, device=device, fills=filled)
+    return game, uncentred
 
 
 def _has_offset(rows: Floats) -> bool:
-    spread = rows.std(axis=0)
-    far = (np.abs(rows.mean(axis=0)) > _LARGE_OFFSET * spread) & (np.ptp(rows, axis=0) > 0)
-    return len(rows) >= _ROWS_TO_TELL and bool(far.mean() >= 0.5)
+    """Whether most features lie further from 0 than they vary, as log-mel and pixels do."""
+    if len(rows) < _ROWS_TO_TELL:
+        return False
+    spread, lowest = rows.std(axis=0), rows.min(axis=0)
+    is_far = (np.abs(rows.mean(axis=0)) > spread) & (np.ptp(rows, axis=0) > 0)
+    # Counts and activations start at 0, where it does mean absent.
+    starts_at_zero = (lowest >= 0) & (lowest < spread)
+    return bool((is_far & ~starts_at_zero).mean() >= 0.5)
 
 
 def _rows(name: str, features: ArrayLike, visible: ArrayLike | None) -> tuple[Floats, Bools]:

@@ -14,15 +14,12 @@ from counterprobe.evidence.data.reader import read_dataset
 from counterprobe.evidence.data.samples import Dataset, Sample
 from counterprobe.evidence.data.transcript import read_transcript
 from counterprobe.evidence.data.video import video_folder, video_of
-from counterprobe.evidence.method.routing import expert_names
+from counterprobe.evidence.method.routing import expert_names, exposure_shares, router_utility
 from counterprobe.evidence.model.checkpoint import Checkpoint, load_checkpoint
 from counterprobe.evidence.model.game import Game
 from counterprobe.evidence.model.text_features import tokenizer_for
-from counterprobe.evidence.report.router_figure import Routing, lanes_of, router_figure
-from counterprobe.evidence.settings import (
-    TOKENIZER,
-    Layout,
-)
+from counterprobe.evidence.report.router_figure import Lanes, Routing, router_figure
+from counterprobe.evidence.settings import TOKENIZER, Layout
 from counterprobe.models.overriding import own_precision
 from counterprobe.report import percent, save_figure
 from counterprobe.report.style import plot_style
@@ -66,36 +63,34 @@ def draw_router(
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = load_checkpoint(checkpoint)
     checkpoint.require_model("mofe")
-    dataset = read_dataset(
-        data,
-        split=None if split == "all" else split,
-        modalities=list(checkpoint.dimensions),
-        columns=columns,
-        layout=layout,
-    )
+    names, split = list(checkpoint.dimensions), None if split == "all" else split
+    dataset = read_dataset(data, split=split, modalities=names, columns=columns, layout=layout)
     checkpoint.require_fit(dataset)
-    folder, rows, notes = video_folder(videos, dataset.path), [], []
+    folder, panels, notes = video_folder(videos, dataset.path), [], []
     for gap in gaps:
-        sample = _find(dataset, gap.sample)
-        tracks, video = bin_sample(sample, checkpoint.bins), video_of(folder, sample.id)
-        needed = tokenizer_for(tokenizer) if sample.token_ids is not None else None
-        transcript = read_transcript(sample, needed)
-        lanes = lanes_of(sample, tracks, checkpoint.scaled(tracks), transcript, video)
-        conditions: dict[str, dict[str, slice]] = {"complete": {}}
-        conditions |= _hidden_bins(gap, checkpoint)
-        rows.append((lanes, [_route(checkpoint, sample, *pair) for pair in conditions.items()]))
-        notes += [f"{sample.id}: {note}" for note in (transcript.note, *video.notes) if note]
+        sample, bins = _find(dataset, gap.sample), _hidden_bins(gap, checkpoint)
+        needed = None if sample.token_ids is None else tokenizer_for(tokenizer)
+        transcript, video = read_transcript(sample, needed), video_of(folder, sample.id)
+        tracks = bin_sample(sample, checkpoint.bins)
+        lanes = Lanes(sample, tracks, checkpoint.scaled(tracks), transcript, video)
+        hidden = f"{percent(len(bins) / checkpoint.bins)} of {' and '.join(gap.modalities)} hidden"
+        panels += [
+            _route(checkpoint, lanes, "complete", {}),
+            _route(checkpoint, lanes, hidden, dict.fromkeys(gap.modalities, bins)),
+        ]
     with plot_style():
-        save_figure(router_figure(rows), Path(out).expanduser())
-    routings = [routing for _, pair in rows for routing in pair]
-    scores = pd.concat([_scores(routing) for routing in routings], ignore_index=True)
-    return RouterView(scores, pd.DataFrame(map(_summary, routings)), list(dict.fromkeys(notes)))
+        save_figure(router_figure(panels), Path(out).expanduser())
+    for lanes in (panel.lanes for panel in panels):
+        said = lanes.transcript.note, *lanes.video.notes
+        notes += [f"{lanes.sample.id}: {note}" for note in said if note]
+    scores = pd.concat([panel.scores for panel in panels], ignore_index=True)
+    summary = pd.DataFrame(panel.summary for panel in panels)
+    return RouterView(scores, summary, list(dict.fromkeys(notes)))
 
 
 def _find(data: Dataset, wanted: str | int) -> Sample:
     found = [sample for sample in data.samples if sample.id == wanted]
-    if not found and str(wanted).isdecimal() and str(wanted) == str(int(wanted)):
-        found = list(data.samples[int(wanted) :][:1])
+    found = found or [sample for n, sample in enumerate(data.samples) if str(n) == str(wanted)]
     if len(found) != 1 or found[0].is_empty:
         raise InputError(
             f"{data.path} has no single sample {wanted!r} with data. Give an id such as "
@@ -104,8 +99,7 @@ def _find(data: Dataset, wanted: str | int) -> Sample:
     return found[0]
 
 
-def _hidden_bins(gap: Gap, checkpoint: Checkpoint) -> dict[str, dict[str, slice]]:
-    """The condition's name, and what it hides."""
+def _hidden_bins(gap: Gap, checkpoint: Checkpoint) -> range:
     if not gap.modalities or set(gap.modalities) - set(checkpoint.dimensions):
         raise InputError(
             f"A gap can hide {', '.join(checkpoint.dimensions)}, not {gap.modalities}."
@@ -115,46 +109,31 @@ def _hidden_bins(gap: Gap, checkpoint: Checkpoint) -> dict[str, dict[str, slice]
         raise InputError("A gap's fraction must be above 0, and with its start within 0 to 1.")
     length = max(round(gap.fraction * checkpoint.bins), 1)
     first = min(int(start * checkpoint.bins + 1e-9), checkpoint.bins - length)
-    name = f"{percent(length / checkpoint.bins)} of {' and '.join(gap.modalities)} hidden"
-    return {name: dict.fromkeys(gap.modalities, slice(first, first + length))}
+    return range(first, first + length)
 
 
 def _route(
-    checkpoint: Checkpoint, sample: Sample, condition: str, hidden: Mapping[str, slice]
+    checkpoint: Checkpoint, lanes: Lanes, condition: str, hidden: Mapping[str, range]
 ) -> Routing:
-    features, visible = checkpoint.inputs(sample)
+    features, visible = checkpoint.inputs(lanes.sample)
     for name, bins in hidden.items():
         visible[name][bins] = False
     game = Game(checkpoint.predictor, features, visible, engine="plain")
-    prediction: dict[str, str | float] = {}
+    weights = game.router
+    assert weights is not None
+    labels, experts = {"id": lanes.sample.id, "condition": condition}, expert_names(list(visible))
+    scores = pd.DataFrame(labels | {"bin": np.arange(len(weights))})
+    scores[[f"weight_{name}" for name in experts]] = weights
+    scores = scores.join(pd.DataFrame(visible).add_prefix("visible_"))
+
+    summary = pd.Series(labels, dtype=object)
     if "logits" in game.full:
-        prediction["predicted"] = checkpoint.class_names[game.explained_class]
-        prediction["confidence"] = float(softmax(game.full["logits"]).max())
+        summary["predicted"] = checkpoint.class_names[game.explained_class]
+        summary["confidence"] = softmax(game.full["logits"]).max()
     if "intensity" in game.full:
-        prediction["intensity"] = float(game.full["intensity"][0])
-    assert game.router is not None
-    return Routing(sample.id, condition, hidden, visible, game.router, prediction)
-
-
-def _scores(routing: Routing) -> pd.DataFrame:
-    names = [f"weight_{name}" for name in expert_names(list(routing.visible))]
-    labels = {
-        "id": routing.id,
-        "condition": routing.condition,
-        "bin": np.arange(len(routing.weights)),
-    }
-    visible = {f"visible_{name}": mask for name, mask in routing.visible.items()}
-    return pd.DataFrame(labels | dict(zip(names, routing.weights.T, strict=True)) | visible)
-
-
-def _summary(routing: Routing) -> dict[str, object]:
-    names = list(routing.visible)
-    shares = zip(names, routing.exposure, strict=True)
-    means = zip(expert_names(names), routing.mean_weights, strict=True)
-    return {
-        "id": routing.id,
-        "condition": routing.condition,
-        **routing.prediction,
-        **{f"exposure_{name}": share for name, share in shares},
-        **{f"mean_weight_{name}": mean for name, mean in means},
-    }
+        summary["intensity"] = game.full["intensity"][0]
+    exposure = pd.Series(exposure_shares(router_utility(weights)), list(visible))
+    # Over the bins in which anything is visible, so that they sum to 1.
+    means = pd.Series(weights.sum(axis=0) / max(weights.any(axis=1).sum(), 1), experts)
+    parts = summary, exposure.add_prefix("exposure_"), means.add_prefix("mean_weight_")
+    return Routing(lanes, hidden, scores, pd.concat(parts).to_dict())

@@ -1,7 +1,7 @@
 """The columns of the per-sample tables. docs/evidence.md says what they mean."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,31 +32,33 @@ _COLUMNS = {
     "untrained": "draw similarity",
     "known_spans": "modality predictor hit chance",
     "span_bins": "modality bin inside top",
-    "stretches": "modality word tenth start_s end_s score",
+    "stretches": "modality word tenth bins start_s end_s score",
     "router": "modality exposure",
     "utility": "modality bin utility",
     "experts": "bin expert weight",
     "errors": "predicted label modality value share",
     "words": "output word first_bin last_bin first_char last_char score marked",
 }
-_RELIANCE_COLUMNS = {
-    "donors": "modality donor score correct",
-    "additive": "score additive_score correct additive_correct",
+SWAPS = {
+    "donors": ["modality", "donor", "score", "correct"],
+    "additive": ["score", "additive_score", "correct", "additive_correct"],
 }
 _TEXT = (
     "id video split predicted_name label_name dominant transcript notes card visible output "
     "modality first second timing direction words frame method predictor expert word group"
 )
 _WHOLE = (
-    "sample predicted label bin width first_row last_row rank first_bin last_bin peak_bin "
+    "sample predicted label bin bins width first_row last_row rank first_bin last_bin peak_bin "
     "first_char last_char draw first_width second_width donor tenth"
 )
 _TYPES = dict.fromkeys(_TEXT.split(), pa.string()) | dict.fromkeys(_WHOLE.split(), pa.int64())
 _TYPES |= dict.fromkeys(("present", "marked", "inside", "correct", "additive_correct"), pa.bool_())
 
 
-def probability_columns(class_names: Sequence[str]) -> list[str]:
-    return [f"probability_{name}" for name in class_names]
+def explanation_columns(class_names: Sequence[str] = ()) -> dict[str, list[str]]:
+    chances = [f"probability_{name}" for name in class_names]
+    columns = {table: names.split() for table, names in _COLUMNS.items()}
+    return columns | {"predictions": columns["predictions"] + chances}
 
 
 def first_output(rows: pd.DataFrame) -> pd.DataFrame:
@@ -89,18 +91,15 @@ def clusters_of(stated: pd.Series, copies: Sequence[Sequence[int]] = ()) -> pd.S
 class SampleTables:
     """One sample's rows. Every table is there even when empty, and always with the same types."""
 
-    def __init__(self, sample: int, class_names: Sequence[str] = (), stage: str = "") -> None:
+    def __init__(self, sample: int, columns: Mapping[str, Sequence[str]]) -> None:
         self._sample = sample
-        columns = _RELIANCE_COLUMNS if stage == RELIANCE else _COLUMNS
-        self._names = {table: ["sample", *names.split()] for table, names in columns.items()}
-        if "predictions" in columns:
-            self._names["predictions"] += probability_columns(class_names)
+        self._names = {table: ["sample", *names] for table, names in columns.items()}
         self._values: dict[tuple[str, str], list[Any]] = defaultdict(list)
 
     def add(self, table: str, /, **columns: Any) -> None:
         """Add rows. The columns are broadcast against one another, and absent ones are null."""
-        names = self._names[table]
-        given: dict[str, Any] = dict.fromkeys(names) | columns | {"sample": self._sample}
+        given: dict[str, Any] = dict.fromkeys(self._names[table]) | columns
+        given["sample"] = self._sample
         for name, values in zip(given, np.broadcast_arrays(*given.values()), strict=True):
             self._values[table, name] += values.ravel().tolist()
 

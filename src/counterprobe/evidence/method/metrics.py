@@ -61,11 +61,17 @@ def majority_baseline(rows: pd.DataFrame) -> dict[str, float]:
     return found
 
 
+def by_subset(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The rows of each value of the column `visible`, fullest first."""
+    subsets = dict(list(rows.groupby("visible", sort=False)))
+    fullest_first = sorted(subsets, key=lambda name: (not name, -name.count(" + ")))
+    return {name: subsets[name] for name in fullest_first}
+
+
 def performance_by_input(rows: pd.DataFrame) -> dict[str, dict[str, float]]:
-    """For each value of the column `visible`, fullest first, and then for the baseline."""
-    groups = dict(list(rows.groupby("visible", sort=False)))
-    fullest_first = sorted(filter(None, groups), key=lambda name: -name.count(" + "))
-    found = {name: performance(groups[name]) for name in fullest_first}
+    """With each subset of the modalities visible but none, and then for the baseline."""
+    groups = by_subset(rows)
+    found = {name: performance(own) for name, own in groups.items() if name}
     if not any(found.values()):
         return {}
     return found | {"majority baseline": majority_baseline(groups[next(iter(found))])}

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax
 
-from counterprobe.arrays import Bools, Floats, Integers
+from counterprobe.arrays import Array, Bools, Floats, Integers
 from counterprobe.stats.donors import donor_blocks
 
 _FEWEST_MIXTURES = 64
@@ -85,8 +85,9 @@ def unless_rounding(
     return np.where(same, own, changed)
 
 
-def label_score(outputs: Floats, truth: float) -> Floats:
+def label_score(outputs: Floats, truth: float) -> dict[str, Array | None]:
     """From … × classes, the true class's log-probability; from … × 1, minus the absolute error."""
     if outputs.shape[-1] == 1:
-        return -np.abs(outputs[..., 0] - truth)
-    return log_softmax(outputs, axis=-1)[..., int(truth)]
+        return {"score": -np.abs(outputs[..., 0] - truth), "correct": None}
+    score = log_softmax(outputs, axis=-1)[..., int(truth)]
+    return {"score": score, "correct": outputs.argmax(axis=-1) == truth}

@@ -1,6 +1,5 @@
 """Which samples are judged, and in which groups."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from counterprobe.errors import InputError
@@ -28,10 +27,10 @@ def in_split(data: Dataset, split: str | None, learnt: str = "train") -> list[Sa
     return [sample for sample in data.samples if sample.split in wanted]
 
 
-def grouped(data: Dataset, by: str | None) -> Sequence[Sample]:
-    """The samples with `by` as their only field."""
+def grouped(data: Dataset, by: str | None) -> Dataset:
+    """The data with `by` as each sample's only field."""
     if by is None:
-        return data.samples
+        return data
     known = [
         {"id": sample.id, "split": sample.split, "cluster": sample.cluster, **sample.fields}
         for sample in data.samples
@@ -45,4 +44,5 @@ def grouped(data: Dataset, by: str | None) -> Sequence[Sample]:
             f"--by: {by} has {count:,} values, past the limit of {MOST_GROUPS}. Name a field that "
             "many samples share."
         )
-    return [replace(s, fields={by: group}) for s, group in zip(data.samples, groups, strict=True)]
+    pairs = zip(data.samples, groups, strict=True)
+    return replace(data, samples=[replace(sample, fields={by: group}) for sample, group in pairs])

@@ -8,26 +8,16 @@ from typing import Any
 import pandas as pd
 from markupsafe import Markup
 
-from counterprobe.evidence.report.card import Card, heat_map
-from counterprobe.evidence.report.card_figure import card_plot, is_frame
+from counterprobe.evidence.report.card import Card
+from counterprobe.evidence.report.card_figure import card_plot, frames_in, heat_map
 from counterprobe.evidence.tables import misclassified
-from counterprobe.report import (
-    Block,
-    Cards,
-    Filter,
-    Html,
-    Samples,
-    Table,
-    Text,
-    counted,
-    percent,
-    render,
-)
+from counterprobe.report import Block, Cards, Filter, Html, Samples, Table, Text, amount, render
 from counterprobe.runs import StoredRun
 
 MOST_CARDS = 120
 # With the figures and the list, the page must stay under the 15 MB that mail servers take.
 _CARD_BYTES = 10_000_000
+_LISTED = "sample id predicted_name label_name confidence intensity true_intensity dominant group"
 _HEADINGS = {
     "predicted_name": "predicted",
     "label_name": "true class",
@@ -36,13 +26,13 @@ _HEADINGS = {
 }
 
 
-def gallery(run: StoredRun, predictions: pd.DataFrame) -> list[Block]:
+def gallery(run: StoredRun, predictions: pd.DataFrame, cards: Mapping[int, Card]) -> list[Block]:
     typical = run.metrics["typical_sample"]
-    cards = read_cards(run, _worth_a_card(predictions, typical))
     drawn, size = dict[int, Markup](), 0
     for sample, card in cards.items():
         markup = _card_html(card, run.path)
-        if drawn and (size := size + len(markup)) > _CARD_BYTES:
+        size += len(markup)
+        if drawn and size > _CARD_BYTES:
             break
         drawn[sample] = markup
     return [
@@ -52,7 +42,7 @@ def gallery(run: StoredRun, predictions: pd.DataFrame) -> list[Block]:
             "aside, it is the nearest to the median shares and confidence."
         ),
         Cards({typical: drawn[typical]}),
-        _sample_list(predictions, drawn, len(run.recorded["modalities"])),
+        _sample_list(run, predictions, drawn),
         card_plot("typical_card", cards[typical], run.path),
     ]
 
@@ -65,12 +55,10 @@ def read_cards(run: StoredRun, samples: Collection[int]) -> dict[int, Card]:
             own = batch[batch["sample"].isin(rows)]
             for row in own.astype(object).where(own.notna(), None).to_dict("records"):
                 rows[row["sample"]][name].append(row)
-    return {
-        sample: Card.of(own, run.settings["value"], run.recorded) for sample, own in rows.items()
-    }
+    return {sample: Card(own, run.settings["value"], run.recorded) for sample, own in rows.items()}
 
 
-def _worth_a_card(predictions: pd.DataFrame, typical: int) -> list[int]:
+def worth_a_card(predictions: pd.DataFrame, typical: int) -> list[int]:
     """The typical sample, some errors, some of the least confident, and then the first."""
     rows, part = predictions.set_index("sample"), MOST_CARDS // 4
     wrong = rows[misclassified(rows)]
@@ -83,11 +71,6 @@ def _card_html(card: Card, folder: Path) -> Markup:
     def table(cells: Sequence[Sequence[str]]) -> Table:
         return Table(pd.DataFrame(cells[1:], columns=cells[0], dtype=object))
 
-    frames = [
-        ((folder / path).read_bytes(), caption)
-        for path, caption in card.frames()
-        if is_frame(folder, path)
-    ]
     return render(
         __package__,
         "card.html.j2",
@@ -95,28 +78,26 @@ def _card_html(card: Card, folder: Path) -> Markup:
         shares=table(card.share_table()),
         segments=table(card.segment_table()) if card.moments else None,
         heat_map=heat_map(card),
-        frames=frames,
+        frames=[(path.read_bytes(), caption) for path, caption in frames_in(folder, card)],
     )
 
 
-def _sample_list(
-    predictions: pd.DataFrame, cards: Mapping[int, Markup], modalities: int
-) -> Samples:
-    names = "sample id predicted_name label_name confidence intensity true_intensity"
-    names += " dominant" * (modalities > 1)
-    rows = predictions.filter([*names.split(), "group"]).dropna(axis=1, how="all")
+def _sample_list(run: StoredRun, predictions: pd.DataFrame, cards: Mapping[int, Markup]) -> Samples:
+    rows = predictions.filter(_LISTED.split()).dropna(axis=1, how="all")
+    if len(run.recorded["modalities"]) == 1:
+        rows = rows.drop(columns="dominant")
     filters = []
     if "label_name" in rows:
         filters.append(Filter("wrong", "wrong, marked ✗", misclassified(predictions)))
     if "confidence" in rows:
         unsure = rows.confidence <= rows.confidence.quantile(0.25)
-        most = percent(rows.confidence[unsure].max(), precise=True)
+        most = amount(rows.confidence[unsure].max(), "%")
         filters.append(Filter("unsure", f"the least confident quarter, up to {most}", unsure))
     note = "Each has a card like the one above."
     if len(cards) < len(rows):
         note = (
             f"To stay small, this page holds the full cards of {len(cards)} of the "
-            f"{counted(len(rows), 'sample')}: the typical one, some errors, some of the least "
+            f"{len(rows):,} samples: the typical one, some errors, some of the least "
             "confident, and the first. The run folder's cards/ has them all, as Markdown."
         )
     return Samples(

@@ -1,14 +1,14 @@
 """A card as Markdown."""
 
+import html
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from urllib.parse import quote
 
-from counterprobe.evidence.report.card import Card, heat_map
+from counterprobe.evidence.report.card import Card
+from counterprobe.evidence.report.card_figure import heat_map
 from counterprobe.privacy import public
-
-_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 
 def card_files(card: Card) -> dict[str, bytes]:
@@ -53,7 +53,7 @@ def as_markdown(card: Card, picture: str, links: Mapping[str, str]) -> str:
 def escape(text: str) -> str:
     """Text that no Markdown dialect reads as markup, HTML or mathematics, on one line."""
     plain = re.sub(r"[\\`*_\[\]|$~#{}^]", r"\\\g<0>", re.sub(r"\s+", " ", public(text)))
-    return re.sub("[<>&]", lambda found: _ENTITIES[found[0]], plain)
+    return html.escape(plain, quote=False)
 
 
 def _marked(text: str, mark: float) -> str:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -12,9 +11,9 @@ from counterprobe.evidence.results.findings import router_sentence
 from counterprobe.evidence.results.tester import Tester
 from counterprobe.evidence.results.wording import value_name
 from counterprobe.evidence.tables import MEASURES
-from counterprobe.report import save_figure
-from counterprobe.report.spreadsheet import write_csv
-from counterprobe.report.style import CONTROL, NEUTRAL, TARGET, plot_style
+from counterprobe.report import save_figure, write_csv
+from counterprobe.report.drawing import draw_effects, legend_below
+from counterprobe.report.style import NEUTRAL, plot_style
 from counterprobe.runs import StoredRun
 from counterprobe.runs.files import write_bytes
 
@@ -24,10 +23,6 @@ _TITLES = {
     "comprehensiveness": "Comprehensiveness\n(higher is better)",
     "sufficiency": "Sufficiency\n(lower is better)",
     "deletion_auc": "Deletion AUC\n(higher is better)",
-}
-_MARKS = {
-    False: (TARGET, "o", "top bins less matched random spans"),
-    True: ("black", "D", "paired difference of two methods"),
 }
 
 
@@ -105,22 +100,11 @@ def methods_figure(table: pd.DataFrame, value: str) -> Figure:
     panels = figure.subplots(1, len(_TITLES), sharey=True)
     for axes, (measure, title) in zip(panels, _TITLES.items(), strict=True):
         rows = table[table.measure == measure]
-        rows = rows.replace([-np.inf, np.inf], np.nan).reset_index(drop=True)
-        for paired, own in rows.groupby(rows.ranking == "both"):
-            colour, marker, label = _MARKS[paired]
-            axes.hlines(own.index, own.low, own.high, color=colour)
-            axes.plot(own.effect, own.index, marker, color=colour, ms=4, label=label)
-        axes.axvline(0, color=CONTROL, ls="--", lw=1, label="no difference")
+        names = rows.method + ": " + rows.predictor + ", " + rows.ranking
+        draw_effects(axes, rows, names.mask(rows.ranking == "both", rows.method))
         axes.axhline(0.5, color=NEUTRAL, ls=":", lw=0.8, label="E0 is in another predictor's units")
         axes.locator_params(axis="x", nbins=5)
         axes.set_title(title, fontsize=9)
-        axes.margins(x=0.08)
-    labels = [
-        row.method if row.ranking == "both" else f"{row.method}: {row.predictor}, {row.ranking}"
-        for row in rows.itertuples()
-    ]
-    panels[0].set_yticks(range(len(labels)), labels)
-    panels[0].set_ylim(len(labels) - 0.5, -0.5)
-    panels[1].set_xlabel(f"difference in the drop of the {value}, with its 95 % interval")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    panels[1].set_xlabel(f"drop in the {value}: top bins less random spans")
+    legend_below(figure, 3)
     return figure

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import pandas as pd
 
@@ -10,12 +9,35 @@ from counterprobe.evidence.report.card import Card
 from counterprobe.evidence.results.wording import ALARMING_SIMILARITY, asked
 from counterprobe.evidence.tables import first_output, scored_by
 from counterprobe.privacy import public
-from counterprobe.report import News, Opening, Reading, amount, listed, number, shortened, to_settle
+from counterprobe.report import (
+    News,
+    Opening,
+    Reading,
+    amount,
+    listed,
+    number,
+    sentences,
+    shortened,
+    to_settle,
+)
 from counterprobe.runs import Finding, StoredRun
 from counterprobe.stats import Verdict
 
 _NEEDS = "What does the predictor need?"
-_DELETION: Mapping[str, tuple[str, Verdict]] = {
+_LEARNT = "Is the explanation about what was learnt?"
+_ROUTER = "Can the router's weights be read as an explanation?"
+_UNHELPFUL = "A modality can move the output, and so have a large share, without helping."
+_BIN = (
+    "A bin is a short step of one modality, and its occlusion score is how far the output moves "
+    "when it is hidden."
+)
+_LOGIT = "A logit is a class's raw score, and centred it is less the mean of all classes."
+_AGREEMENT: dict[str, tuple[str, Verdict]] = {
+    "correlation": ("Ordering the modalities as their shares do", "above"),
+    "agreement": ("Naming the weightiest modality, against chance", "above"),
+    "over_commonest": ("Naming the weightiest modality, against a constant guess", "above"),
+}
+_DELETION: dict[str, tuple[str, Verdict]] = {
     "comprehensiveness": ("Hiding the top moments", "above"),
     "sufficiency": ("Keeping only the top moments", "below"),
     "deletion_auc": ("Hiding more and more, top moments first", "above"),
@@ -64,8 +86,8 @@ def opening(run: StoredRun, predictions: pd.DataFrame, typical: Card) -> Opening
 
 def needs_of(run: StoredRun) -> dict[str, Finding]:
     """By modality, the largest effect first."""
-    named = ((key.removeprefix("needs_"), key, found) for key, found in run.findings.items())
-    return {name: found for name, key, found in named if name != key}
+    needs = {key: found for key, found in run.findings.items() if key.startswith("needs_")}
+    return {key.removeprefix("needs_"): found for key, found in needs.items()}
 
 
 def _needed(run: StoredRun, needs: Mapping[str, Finding]) -> str:
@@ -87,7 +109,7 @@ def _needed(run: StoredRun, needs: Mapping[str, Finding]) -> str:
         if more and len(unclear) > 1 and not why:
             more = f"For {name}, {more[0].lower()}{more[1:]}"
         parts.append(f"It is not shown to need {' or '.join(unclear)}.{why} {more}".strip())
-    return " ".join([*parts, _weightiest(run) if len(unclear) == len(needs) else ""]).strip()
+    return sentences(*parts, _weightiest(run) if len(unclear) == len(needs) else "")
 
 
 def _loss(run: StoredRun, name: str) -> str:
@@ -114,57 +136,37 @@ def _weightiest(run: StoredRun) -> str:
 
 
 def readings(run: StoredRun) -> dict[str, Reading]:
-    found = {}
-    for name, finding in needs_of(run).items():
-        found[f"needs_{name}"] = Reading(
-            f"Does it need {name}?",
-            _NEEDS,
-            "above",
-            meaning="A modality can move the output, and so have a large share, without helping."
-            * (finding.verdict != "above" and len(run.recorded["modalities"]) > 1),
-        )
-    harms = "cross_modal" in run.findings and run.findings["cross_modal"].verdict == "below"
+    verdicts = {name: finding.verdict for name, finding in run.findings.items()}
+    names, output, found = run.recorded["modalities"], run.recorded["outputs"][0], {}
+    for name, need in needs_of(run).items():
+        meaning = _UNHELPFUL if need.verdict != "above" and len(names) > 1 else ""
+        found[f"needs_{name}"] = Reading(f"Does it need {name}?", _NEEDS, "above", meaning=meaning)
     found["cross_modal"] = Reading(
         "Is the fusion more than a sum?",
         _NEEDS,
-        news="bad" if harms else None,
+        news="bad" if verdicts.get("cross_modal") == "below" else None,
         meaning="A sum would need no fusion: one small model for each modality would do.",
     )
-    outputs = run.recorded["outputs"]
-    for prefix, group in {
-        "": f"Do the marked moments drive the {outputs[0]}?",
-        "intensity_": "Do the marked moments drive the intensity?",
-    }.items():
-        found |= {
-            prefix + key: Reading(title, group, good) for key, (title, good) in _DELETION.items()
-        }
-    found["comprehensiveness"] = replace(
-        found["comprehensiveness"],
-        meaning="A bin is a short step of one modality, and its occlusion score is how far the "
-        "output moves when it is hidden."
-        + " A logit is a class's raw score, and centred it is less the mean of all classes."
-        * (outputs[0] == "class"),
-    )
-    learnt = "Is the explanation about what was learnt?"
-    for name in run.recorded["modalities"]:
+    meanings = {"comprehensiveness": sentences(_BIN, _LOGIT if output == "class" else "")}
+    for prefix, driven in {"": output, "intensity_": "intensity"}.items():
+        group = f"Do the marked moments drive the {driven}?"
+        for key, (title, good) in _DELETION.items():
+            found[prefix + key] = Reading(
+                title, group, good, meaning=meanings.get(prefix + key, "")
+            )
+    for name in names:
         title = f"Finding the known evidence in {name}"
-        found[f"known_spans_{name}"] = Reading(title, learnt, "above")
-    likeness = getattr(run.findings.get("untrained_similarity"), "verdict", None)
+        found[f"known_spans_{name}"] = Reading(title, _LEARNT, "above")
+    likeness = verdicts.get("untrained_similarity")
     alike = likeness == "above" and run.metrics["untrained_similarity"] > ALARMING_SIMILARITY
     found["untrained_similarity"] = Reading(
         "Likeness to an untrained model's maps",
-        learnt,
+        _LEARNT,
         "negligible",
         news="bad" if alike else "neutral" if likeness in ("above", "below") else None,
         meaning="Near 0 the maps owe their shape to training, and near 1 they would be the same "
         f"without it. We take more than {ALARMING_SIMILARITY} as bad news.",
     )
-    router = "Can the router's weights be read as an explanation?"
-    for key, (title, good) in _DELETION.items():
-        found[f"router_{key}"] = Reading(title.replace("top", "favoured"), router, good)
-    titles = {
-        "router_correlation": "Ordering the modalities as their shares do",
-        "router_agreement": "Naming the weightiest modality, against chance",
-        "router_over_commonest": "Naming the weightiest modality, against a constant guess",
-    }
-    return found | {key: Reading(title, router, "above") for key, title in titles.items()}
+    for key, (title, good) in (_DELETION | _AGREEMENT).items():
+        found[f"router_{key}"] = Reading(title.replace("top", "favoured"), _ROUTER, good)
+    return found

@@ -1,11 +1,11 @@
-"""The router figure. It is laid out in inches, so that nothing moves with its content."""
+"""The router figure: a sample's inputs, and under them each expert's weight, bin by bin."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import PowerNorm
@@ -13,21 +13,16 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Patch
 from matplotlib.textpath import text_to_path
-from PIL.Image import Image
 
-from counterprobe.arrays import Bools, Floats
+from counterprobe.arrays import Floats
 from counterprobe.evidence.data.binning import Track
 from counterprobe.evidence.data.samples import Sample
 from counterprobe.evidence.data.transcript import Transcript
-from counterprobe.evidence.data.video import (
-    PICTURE_MODALITIES,
-    SOUND_MODALITIES,
-    Timeline,
-    timelines,
-)
+from counterprobe.evidence.data.video import PICTURE_MODALITIES, SOUND_MODALITIES, timelines
 from counterprobe.evidence.method.faithfulness import runs_of
-from counterprobe.evidence.method.routing import expert_names, exposure_shares, router_utility
-from counterprobe.evidence.report.card import HIDDEN
+from counterprobe.evidence.method.routing import expert_names
+from counterprobe.evidence.report.card_figure import HIDDEN
+from counterprobe.evidence.results.wording import ROUTING
 from counterprobe.inputs.audio import Undecodable
 from counterprobe.inputs.video import Video
 from counterprobe.report import number, percent, shortened
@@ -35,272 +30,153 @@ from counterprobe.report.style import NEUTRAL, TARGET
 
 _FRAMES = 5
 _WAVE_POINTS, _WAVE_RATE = 400, 8000
-_WORD_SIZE = 6.5
 _WORD_LINES = 4
-# Keeps a word legible over the hatching.
-_BACKING = {"facecolor": "white", "linewidth": 0, "pad": 0.3}
-
-# Two panels make the width of a page, so that the type is printed at its own size.
-_LABELS, _PANEL, _LANES, _SHARES = 0.8, 3.4, 2.62, 0.52
-_TITLE, _LANE, _AXIS, _EXPERT, _FOOT = 0.62, 0.54, 0.36, 0.62, 0.55
-_EXPERTS_IN_A_ROW = 8
-_NORM = PowerNorm(0.5, 0, 1)
-_SHADES = colormaps["Blues"]
+# In inches. Two panels make the width of a page, so that the type is printed at its own size.
+_PAGE, _LANE_WIDTH, _LANE, _EXPERT = 7.6, 2.4, 0.52, 0.16
+_NORM, _SHADES = PowerNorm(0.5, 0, 1), "Blues"
+_GAP: dict[str, Any] = {"fc": (1, 1, 1, 0.55), "ec": TARGET, "hatch": "////", "lw": 0.8}
 
 
 @dataclass(frozen=True, eq=False)
-class Lane:
-    """What is drawn for one modality along progress 0 to 1: the first of these that it has."""
+class Lanes:
+    """A sample's modalities, each drawn in a box that runs from 0 to 1 both ways."""
 
-    words: Sequence[tuple[float, str]] = ()
-    frames: Sequence[Image | None] = ()
-    wave: Floats | None = None
-    size: Floats | None = None
-    """The root mean square of the scaled features in each bin."""
+    sample: Sample
+    tracks: Mapping[str, Track]
+    features: Mapping[str, Floats]
+    transcript: Transcript
+    video: Video
 
-    @property
-    def kind(self) -> str:
-        kinds = {"words": self.words, "frames": any(self.frames), "waveform": self.wave is not None}
-        fallback = "absent" if self.size is None else "feature size"
-        return next((kind for kind, there in kinds.items() if there), fallback)
+    def draw(self, axes: Axes, name: str) -> str:
+        """Returns what was drawn."""
+        if not self.tracks[name].visible.any():
+            return "absent"
+        if name == "text" and self._words(axes):
+            return "words"
+        start, end = timelines(self.sample, self.tracks, self.video)[name].seconds[[0, -1], [0, 1]]
+        if name.lower() in PICTURE_MODALITIES and end > start and self._frames(axes, start, end):
+            return "frames"
+        if name.lower() in SOUND_MODALITIES and end > start and self._wave(axes, start, end):
+            return "waveform"
+        size = np.sqrt((self.features[name] ** 2).mean(axis=1))
+        steps = 0.9 * size / (size.max() or 1)
+        axes.stairs(steps, np.linspace(0, 1, len(steps) + 1), fill=True, color=NEUTRAL)
+        return "feature size"
 
-    def draw(self, axes: Axes, width: float, height: float) -> None:
-        """`width` and `height` are those of `axes`, in inches."""
-        if self.words:
-            _draw_words(axes, self.words, 72 * width)
-        elif any(self.frames):
-            _draw_frames(axes, self.frames, width / len(self.frames) / height)
-        elif self.wave is not None:
-            reach = 0.45 * self.wave / (np.nanmax(self.wave, initial=0) or 1) + 0.005
-            along = np.linspace(0, 1, len(reach))
-            axes.fill_between(along, 0.5 - reach, 0.5 + reach, color=NEUTRAL, lw=0)
-        elif self.size is not None:
-            steps = 0.9 * self.size / (self.size.max() or 1)
-            axes.stairs(steps, np.linspace(0, 1, len(steps) + 1), fill=True, color=NEUTRAL)
-        axes.set(xlim=(0, 1), ylim=(0, 1), xticks=[], yticks=[])
+    def _words(self, axes: Axes) -> bool:
+        """Each at the middle of its rows' bins, on the first line with room, or else as a dot."""
+        weights, font = self.tracks["text"].weights.toarray(), FontProperties(size=6.5)
+        ranges, word_of = self.transcript.words_by_row(np.flatnonzero(weights.any(axis=0)))
+        weights, taken = weights[:, weights.any(axis=0)], np.zeros(_WORD_LINES)
+        centres = (np.arange(len(weights)) + 0.5) / len(weights)
+        for index, (low, high) in enumerate(ranges):
+            word = self.transcript.text[low:high]
+            middle = np.average(centres, weights=weights[:, word_of == index].sum(axis=1))
+            points = text_to_path.get_text_width_height_descent(word, font, False)[0] + 2.5
+            width = points / 72 / _LANE_WIDTH
+            left = min(max(middle - width / 2, 0), 1 - width)
+            if len(free := np.flatnonzero(taken <= left)):
+                taken[free[0]] = left + width
+                # The box keeps a word legible over the hatching.
+                style: Any = {"va": "top", "bbox": {"fc": "white", "lw": 0, "pad": 0.3}}
+                axes.text(left, 0.96 - 0.92 * free[0] / _WORD_LINES, word, font=font, **style)
+            else:
+                axes.plot(middle, 0.04, ".", color=NEUTRAL, ms=1.5)
+        return len(ranges) > 0
 
+    def _frames(self, axes: Axes, start: float, end: float) -> bool:
+        for left in np.arange(_FRAMES) / _FRAMES:
+            if frame := self.video.frame(start + (left + 0.5 / _FRAMES) * (end - start)):
+                cell = axes.inset_axes((left, 0, 1 / _FRAMES, 1), zorder=1)
+                cell.imshow(np.asarray(frame))
+                cell.set_axis_off()
+        return bool(axes.child_axes)
 
-Lanes = Mapping[str, Lane]
-
-
-def lanes_of(
-    sample: Sample,
-    tracks: Mapping[str, Track],
-    features: Mapping[str, Floats],
-    transcript: Transcript,
-    video: Video,
-) -> Lanes:
-    lanes = {}
-    for name, line in timelines(sample, tracks, video).items():
-        if not tracks[name].visible.any():
-            lanes[name] = Lane()
-            continue
-        start, end = line.seconds[0, 0], line.seconds[-1, 1]
-        moments = start + (np.arange(_FRAMES) + 0.5) / _FRAMES * (end - start)
-        timed = line.timing != "unknown"
-        lanes[name] = Lane(
-            _words(transcript, tracks[name], line) if name == "text" else (),
-            [video.frame(t) for t in moments if timed and name.lower() in PICTURE_MODALITIES],
-            _wave(video, start, end) if timed and name.lower() in SOUND_MODALITIES else None,
-            np.sqrt((features[name] ** 2).mean(axis=1)),
-        )
-    return lanes
-
-
-def _words(transcript: Transcript, track: Track, line: Timeline) -> list[tuple[float, str]]:
-    """Each word at the middle of the bins that its rows feed."""
-    weights, words = track.weights.tocsc(), []
-    rows = range(min(len(transcript.by_row), weights.shape[1]))
-    for (low, high), group in groupby(rows, key=lambda row: tuple(transcript.by_row[row])):
-        reach = weights[:, list(group)].sum(axis=1)
-        if high > low and reach.any():
-            middle = np.average(line.progress.mean(axis=1), weights=reach)
-            words.append((float(middle), transcript.text[low:high]))
-    return words
-
-
-def _wave(video: Video, start: float, end: float) -> Floats | None:
-    try:
-        sound = video.sound(_WAVE_RATE)
-    except Undecodable:
-        video.notes.append("The video's sound is cut or damaged.")
-        return None
-    if sound is None:
-        return None
-    bounds = (np.linspace(start, end, _WAVE_POINTS + 1) * _WAVE_RATE).clip(0)
-    pieces = np.split(np.abs(sound), bounds.astype(int))[1:-1]
-    return np.array([piece.max() if len(piece) else np.nan for piece in pieces])
-
-
-def _draw_words(axes: Axes, words: Sequence[tuple[float, str]], points: float) -> None:
-    """Each word on the first line where it fits, or as a dot where none has room."""
-    font, taken, placed = FontProperties(size=_WORD_SIZE), np.zeros(_WORD_LINES), []
-    for middle, word in words:
-        width = (text_to_path.get_text_width_height_descent(word, font, False)[0] + 2.5) / points
-        left = min(max(middle - width / 2, 0), 1 - width)
-        if len(free := np.flatnonzero(taken <= left)):
-            taken[free[0]] = left + width
-            placed.append((left + width / 2, free[0], word))
-        else:
-            axes.plot(middle, 0.04, ".", color=NEUTRAL, ms=1.5)
-    lines = np.count_nonzero(taken)
-    for middle, line, word in placed:
-        height = 0.5 + ((lines - 1) / 2 - line) * 0.92 / _WORD_LINES
-        axes.text(
-            middle,
-            height,
-            word,
-            ha="center",
-            va="center_baseline",
-            fontproperties=font,
-            bbox=_BACKING,
-        )
-
-
-def _draw_frames(axes: Axes, frames: Sequence[Image | None], aspect: float) -> None:
-    for index, frame in enumerate(frames):
-        if frame is not None:
-            own = frame.width / frame.height
-            wide, high = min(own / aspect, 1) / len(frames) / 2, min(aspect / own, 1) / 2
-            middle = (index + 0.5) / len(frames)
-            extent = (middle - wide, middle + wide, 0.5 - high, 0.5 + high)
-            axes.imshow(np.asarray(frame), extent=extent, aspect="auto")
+    def _wave(self, axes: Axes, start: float, end: float) -> bool:
+        try:
+            sound = self.video.sound(_WAVE_RATE)
+        except Undecodable:
+            self.video.notes.append("The video's sound is cut or damaged.")
+            return False
+        if sound is None:
+            return False
+        bounds = (np.linspace(start, end, _WAVE_POINTS + 1) * _WAVE_RATE).clip(0)
+        pieces = np.split(np.abs(sound), bounds.astype(int))[1:-1]
+        peaks = np.array([piece.max() if len(piece) else np.nan for piece in pieces])
+        reach = 0.45 * peaks / (np.nanmax(peaks, initial=0) or 1) + 0.005
+        along = np.linspace(0, 1, len(reach))
+        axes.fill_between(along, 0.5 - reach, 0.5 + reach, color=NEUTRAL, lw=0)
+        return True
 
 
 @dataclass(frozen=True, eq=False)
 class Routing:
-    """The router's weights, bins × experts, for one sample under one condition."""
+    """One sample under one condition, with its rows of the figure's two tables."""
 
-    id: str
-    condition: str
-    hidden: Mapping[str, slice]
-    visible: Mapping[str, Bools]
-    weights: Floats
-    prediction: Mapping[str, str | float]
-
-    @property
-    def mean_weights(self) -> Floats:
-        """Over the bins in which anything is visible, so that they sum to 1."""
-        return self.weights.sum(axis=0) / max(np.count_nonzero(self.weights.any(axis=1)), 1)
-
-    @property
-    def exposure(self) -> Floats:
-        return exposure_shares(router_utility(self.weights))
+    lanes: Lanes
+    hidden: Mapping[str, range]
+    scores: pd.DataFrame
+    summary: Mapping[str, Any]
 
 
-def router_figure(rows: Sequence[tuple[Lanes, Sequence[Routing]]]) -> Figure:
-    first = rows[0][1][0]
-    expert_rows = -(-first.weights.shape[1] // _EXPERTS_IN_A_ROW)
-    height = _TITLE + _LANE * len(first.visible) + _AXIS + _EXPERT * expert_rows
-    figure = Figure(figsize=(_LABELS + 2 * _PANEL, height * len(rows) + _FOOT))
-    figure.set_layout_engine("none")
-    for down, (lanes, routings) in enumerate(rows):
-        top, experts_top = down * height, (down + 1) * height - _EXPERT * expert_rows
-        _draw_labels(figure, lanes, top + _TITLE, experts_top)
-        for across, routing in enumerate(routings):
-            left = _LABELS + across * _PANEL
-            _draw_title(figure, routing, chr(ord("a") + 2 * down + across), left, top)
-            _draw_inputs(figure, lanes, routing, left, top + _TITLE)
-            _draw_experts(figure, routing, left, experts_top)
-    _draw_key(figure, height * len(rows))
+def router_figure(panels: Sequence[Routing]) -> Figure:
+    """Two panels to a row: a complete sample, and the same with its gap."""
+    modalities = len(panels[0].lanes.tracks)
+    heights = [_LANE] * modalities + [_EXPERT * (2**modalities - 1)]
+    figure = Figure(figsize=(_PAGE, (sum(heights) + 1.2) * len(panels) / 2 + 0.9))
+    grid = figure.add_gridspec(len(panels) // 2, 2)
+    for index, routing in enumerate(panels):
+        cells = grid[index].subgridspec(len(heights), 1, height_ratios=heights, hspace=0)
+        column = [figure.add_subplot(cells[row]) for row in range(len(heights))]
+        column[0].set_title(f"({chr(ord('a') + index)}) {_title(routing.summary)}", size=8)
+        _draw_inputs(column[:-1], routing)
+        _draw_experts(column[-1], routing)
+    ticks, label = [0, 0.05, 0.25, 0.5, 1], "router weight (square-root scale)"
+    scale = ScalarMappable(_NORM, _SHADES)
+    bar = figure.colorbar(scale, ax=figure.axes, location="bottom", shrink=0.4, aspect=25)
+    bar.set_ticks(ticks, labels=[f"{tick:g}" for tick in ticks], size=7)
+    bar.set_label(label, size=8)
+    marks = [Patch(label="hidden", **_GAP), Patch(fc=HIDDEN, label="not observed")]
+    figure.legend(handles=marks, loc="lower left")
+    figure.text(0.99, 0.02, ROUTING.replace(" routing", "\nrouting"), size=7.5, ha="right")
     return figure
 
 
-def _axes(figure: Figure, left: float, top: float, width: float, height: float) -> Axes:
-    wide, high = figure.get_size_inches()
-    axes = figure.add_axes((left / wide, 1 - (top + height) / high, width / wide, height / high))
-    axes.spines[:].set(visible=True, color="#999999", linewidth=0.5)
-    axes.tick_params(labelsize=7, length=2, width=0.5, pad=1.5)
-    return axes
+def _title(summary: Mapping[str, Any]) -> str:
+    said = []
+    if "predicted" in summary:
+        sure = percent(summary["confidence"])
+        said.append(f"predicted {shortened(summary['predicted'], 18)} ({sure})")
+    if "intensity" in summary:
+        said.append(f"intensity {number(summary['intensity'])}")
+    lines = f"Sample {shortened(summary['id'], 30)}", shortened(summary["condition"], 44)
+    return "\n".join([*lines, ", ".join(said)])
 
 
-def _write(figure: Figure, left: float, top: float, text: str, size: float, side: str) -> None:
-    wide, high = figure.get_size_inches()
-    figure.text(left / wide, 1 - top / high, text, fontsize=size, ha=side, va="center")
-
-
-def _draw_title(figure: Figure, routing: Routing, letter: str, left: float, top: float) -> None:
-    said = routing.prediction
-    parts = [f"intensity {number(float(said['intensity']))}"] if "intensity" in said else []
-    if "predicted" in said:
-        sure = percent(float(said["confidence"]))
-        parts.insert(0, f"predicted {shortened(str(said['predicted']), 18)} ({sure})")
-    _write(figure, left, top + 0.17, f"({letter}) Sample {shortened(routing.id, 30)}", 9, "left")
-    _write(figure, left, top + 0.35, shortened(routing.condition, 56), 7.5, "left")
-    _write(figure, left, top + 0.5, ", ".join(parts), 7.5, "left")
-
-
-def _draw_labels(figure: Figure, lanes: Lanes, top: float, experts_top: float) -> None:
-    """Once for both panels. A modality's initial is the name of its own expert."""
-    right, experts = _LABELS - 0.05, expert_names(list(lanes))
-    for index, (name, lane) in enumerate(lanes.items()):
-        middle = top + (index + 0.45) * _LANE
-        label = name if experts[index] == name else f"{shortened(name, 8)} ({experts[index]})"
-        _write(figure, right, middle - 0.07, shortened(label, 12), 8, "right")
-        _write(figure, right, middle + 0.08, lane.kind, 7, "right")
-    _write(figure, right, experts_top + 0.16, "expert and\nmean weight", 7, "right")
-    _write(figure, right, experts_top + 0.44, "weight by bin", 7, "right")
-
-
-def _draw_inputs(figure: Figure, lanes: Lanes, routing: Routing, left: float, top: float) -> None:
-    bins, height = len(routing.weights), _LANE - 0.05
-    for index, (name, lane) in enumerate(lanes.items()):
-        axes = _axes(figure, left, top + index * _LANE, _LANES, height)
-        lane.draw(axes, _LANES, height)
-        gap = np.zeros(bins, dtype=bool)
-        gap[routing.hidden.get(name, slice(0))] = True
-        for start, stop in runs_of(~routing.visible[name] & ~gap) / bins:
+def _draw_inputs(column: Sequence[Axes], routing: Routing) -> None:
+    names, bins = list(routing.lanes.tracks), len(routing.scores)
+    # A modality's initial is the name of its own expert.
+    for axes, name, expert in zip(column, names, expert_names(names), strict=False):
+        label = shortened(name, 12) if expert == name else f"{shortened(name, 8)} ({expert})"
+        drawn, share = routing.lanes.draw(axes, name), percent(routing.summary[f"exposure_{name}"])
+        axes.set_ylabel(
+            f"{label}\n{drawn}\n{share} exposure", rotation=0, ha="right", va="center", size=7
+        )
+        axes.set(xlim=(0, 1), ylim=(0, 1), xticks=[], yticks=[])
+        axes.spines[:].set(visible=True, color="#999999", linewidth=0.5)
+        for start, stop in runs_of(~routing.lanes.tracks[name].visible) / bins:
             axes.axvspan(start, stop, color=HIDDEN, alpha=0.75, lw=0, zorder=2)
-        for start, stop in runs_of(gap) / bins:
-            axes.axvspan(start, stop, fc=(1, 1, 1, 0.55), ec=TARGET, hatch="////", lw=0.8, zorder=2)
-    ticks = np.unique(np.linspace(0, bins, 6).round())
-    axes.set_xticks(ticks / bins, [f"{tick:.0f}" for tick in ticks])
-    axes.set_xlabel("bin", fontsize=7.5, labelpad=0)
-
-    shares, count = routing.exposure, len(lanes)
-    axes = _axes(figure, left + _LANES + 0.1, top, _SHARES, count * _LANE - 0.05)
-    axes.barh(range(count), shares, 0.22, color=_SHADES(0.75))
-    for index, share in enumerate(shares):
-        axes.text(0.06, index - 0.15, percent(share), fontsize=7, va="bottom")
-    axes.set(xlim=(0, 1), ylim=(count - 0.55, -0.45), xticks=[], yticks=[])
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("exposure\nshare", fontsize=7.5, labelpad=2)
+        if gap := routing.hidden.get(name):
+            axes.axvspan(gap.start / bins, gap.stop / bins, zorder=2, **_GAP)
 
 
-def _draw_experts(figure: Figure, routing: Routing, left: float, top: float) -> None:
-    names = expert_names(list(routing.visible))
-    columns = min(len(names), _EXPERTS_IN_A_ROW)
-    step = (_LANES + 0.1 + _SHARES + 0.04) / columns
-    for index, (name, mean) in enumerate(zip(names, routing.mean_weights, strict=True)):
-        x, y = left + index % columns * step, top + index // columns * _EXPERT
-        box = _axes(figure, x, y, step - 0.04, 0.32)
-        box.set(facecolor=_SHADES(_NORM(mean)), xticks=[], yticks=[])
-        ink, size = "white" if mean > 0.4 else "black", min(7.5, 105 * step / len(name))
-        box.text(0.5, 0.7, name, color=ink, fontsize=size, ha="center", va="center")
-        box.text(0.5, 0.27, f"{mean:.2f}", color=ink, fontsize=7.5, ha="center", va="center")
-        strip = _axes(figure, x, y + 0.35, step - 0.04, 0.18)
-        weights = routing.weights[None, :, index]
-        strip.imshow(weights, cmap=_SHADES, norm=_NORM, aspect="auto", interpolation="none")
-        strip.set(xticks=[], yticks=[])
-
-
-def _draw_key(figure: Figure, top: float) -> None:
-    bar = _axes(figure, _LABELS, top + 0.08, 2.0, 0.1)
-    scale = figure.colorbar(ScalarMappable(_NORM, _SHADES), cax=bar, orientation="horizontal")
-    scale.set_ticks([0, 0.05, 0.25, 0.5, 1], labels=["0", "0.05", "0.25", "0.5", "1"])
-    scale.set_label("router weight (square-root scale)", fontsize=7.5, labelpad=1)
-    marks = [
-        Patch(fc="white", ec=TARGET, hatch="////", label="hidden"),
-        Patch(fc=HIDDEN, label="not observed"),
-    ]
-    wide, high = figure.get_size_inches()
-    anchor = (2.9 / wide, 1 - (top + 0.2) / high)
-    figure.legend(handles=marks, loc="center left", bbox_to_anchor=anchor, ncols=2, fontsize=7.5)
-    _write(
-        figure,
-        wide - 0.16,
-        top + 0.2,
-        "Router weights describe\nrouting, not contribution.",
-        7.5,
-        "right",
-    )
+def _draw_experts(axes: Axes, routing: Routing) -> None:
+    names = expert_names(list(routing.lanes.tracks))
+    weights = routing.scores[[f"weight_{name}" for name in names]].T
+    axes.pcolormesh(weights, cmap=_SHADES, norm=_NORM, rasterized=True)
+    means = [f"{shortened(n, 14)}  {routing.summary[f'mean_weight_{n}']:.2f}" for n in names]
+    axes.set_yticks(np.arange(len(names)) + 0.5, means)
+    axes.set_xlabel("bin", size=8)
+    axes.set_ylabel("expert and\nmean weight", size=7)
+    axes.invert_yaxis()
+    axes.tick_params(labelsize=7, length=2)

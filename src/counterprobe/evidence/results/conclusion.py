@@ -1,6 +1,5 @@
 """What the stored tables say of the data set as a whole."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,104 +10,74 @@ import pyarrow as pa
 from counterprobe.evidence.data.samples import irregularity_notes
 from counterprobe.evidence.method.metrics import performance_by_input
 from counterprobe.evidence.results.drivers import drivers
-from counterprobe.evidence.results.findings import (
-    agreement_findings,
-    deletion_curves,
-    deletion_findings,
-    span_findings,
-    untrained_findings,
-)
+from counterprobe.evidence.results.findings import deletion_curves, explanation_findings
 from counterprobe.evidence.results.reliance import Reliance, baseline_warnings, subsets
 from counterprobe.evidence.results.tester import Tester
 from counterprobe.evidence.results.wording import ALARMING_SIMILARITY
 from counterprobe.evidence.tables import (
     GROUPS,
     RELIANCE,
+    SWAPS,
     SampleTables,
+    explanation_columns,
     first_output,
     misclassified,
     scored_by,
 )
 from counterprobe.report import amount, counted, listed, number
-from counterprobe.runs import Finding, Outcome, StoredRun
+from counterprobe.runs import Outcome, StoredRun
 
 
 def conclude(run: StoredRun) -> Outcome:
     predictions, shapley, tester = run.table("predictions"), run.table("shapley"), Tester.of(run)
-    blank = SampleTables(0).arrow()
+    blank, first = SampleTables(0, explanation_columns()).arrow(), first_output(shapley)
 
     def table(name: str) -> pd.DataFrame:
         return run.table(name) if name in run.tables else blank[name].to_pandas()
 
-    findings, measured, tests = all_findings(table, tester, run.settings["value"])
-    shares = _mean_shares(shapley, tester)
+    findings, measured, tests = explanation_findings(table, tester, run.settings["value"])
+    shares = mean_shares(shapley, tester)
+    coalitions = table("coalitions").merge(predictions[["sample", "label", "true_intensity"]])
     metrics: dict[str, Any] = {
-        "shares": _by_output(shares),
+        "shares": {
+            output: dict(zip(rows.modality, rows["mean"], strict=True))
+            for output, rows in shares.groupby("output", sort=False)
+        },
         "largest_residual": shapley.residual.abs().max(),
-        "performance": _performance(run, predictions),
-        "typical_sample": _typical_sample(predictions, first_output(shapley)),
+        "performance": performance_by_input(coalitions),
+        "typical_sample": _typical_sample(predictions, first),
         "summaries": {"reading": run.recorded["reading"]},
     } | measured
     tables = {
         "shares": shares,
         "tests": tests,
-        "curves": deletion_curves(run.table("faithfulness"), tester),
-        "drivers": drivers(table("stretches"), predictions, shapley, tester),
+        "curves": deletion_curves(table("faithfulness"), tester),
+        "drivers": drivers(table("stretches"), _predicted(predictions, first), tester.clusters),
     }
     warnings = _warnings(run, predictions, metrics)
     if scored_by(predictions)[1].any():
-        tables["subsets"] = subsets(run.table("coalitions"), predictions, tester)
-        warnings += baseline_warnings(tables["subsets"], predictions, tester)
-        swapped = _swapped(run, RELIANCE)
-        leading, tables["reliance"] = _reliance(run, swapped, predictions, tester)
-        tables |= {name: rows for name, rows in swapped.items() if len(rows)}
+        swapped, names = _swapped(run, RELIANCE), run.recorded["modalities"]
+        reliance = Reliance.of(
+            predictions, tester, run.settings["margin"], run.recorded.get("memorised", [])
+        )
+        leading, tables["reliance"] = reliance.findings(swapped, names, run.settings["donors"])
         findings = leading | findings
-    else:
-        headline = findings["comprehensiveness"]
-        findings["comprehensiveness"] = replace(headline, text=_leader(shares) + headline.text)
+        tables |= {name: rows for name, rows in swapped.items() if len(rows)}
+        tables["subsets"] = subsets(coalitions, tester)
+        warnings += baseline_warnings(tables["subsets"], predictions, tester)
+    elif len(ranked := first_output(shares).sort_values("mean", ascending=False)) > 1:
+        each = listed(f"{row.modality} {amount(row.mean, '%')}" for row in ranked.itertuples())
+        text = f"The mean Shapley shares are {each}. {findings['comprehensiveness'].text}"
+        findings["comprehensiveness"] = replace(findings["comprehensiveness"], text=text)
     if run.settings["by"]:
         tables |= _by_group(run, predictions, shapley, tester)
     return Outcome(findings, metrics, tables, warnings)
 
 
-def all_findings(
-    table: Callable[[str], pd.DataFrame], tester: Tester, value: str
-) -> tuple[dict[str, Finding], dict[str, Any], pd.DataFrame]:
-    """The findings, the metrics behind them, and the deletion tests as a table."""
-    findings, tests = deletion_findings(table("faithfulness"), table("shapley"), tester, value)
-    metrics: dict[str, Any] = {}
-    for found, measured in (
-        span_findings(table("known_spans"), table("span_bins"), tester),
-        untrained_findings(table("untrained"), tester),
-        agreement_findings(first_output(table("shapley")), table("router"), tester),
-    ):
-        findings |= found
-        metrics |= measured
-    return findings, metrics, tests
-
-
 def _swapped(run: StoredRun, stage: str) -> dict[str, pd.DataFrame]:
     """The tables of a stage that swaps modalities. They are empty until it has begun."""
-    parts = [SampleTables(0, stage=RELIANCE).arrow(), *(r.tables for r in run.results(stage))]
-    return {name: pa.concat_tables(part[name] for part in parts).to_pandas() for name in parts[0]}
-
-
-def _reliance(
-    run: StoredRun, swapped: dict[str, pd.DataFrame], predictions: pd.DataFrame, tester: Tester
-) -> tuple[dict[str, Finding], pd.DataFrame]:
-    """`needs_MODALITY`, the clearest need first, then `cross_modal`; and the same as a table."""
-    names, reliance = (
-        run.recorded["modalities"],
-        Reliance.of(predictions, tester, run.settings["margin"]),
-    )
-    tested = [reliance.needs(swapped["donors"], name, len(names)) for name in names]
-    ordered = sorted(
-        tested, key=lambda pair: (pair[0].verdict != "above", -pair[1]["score_effect"])
-    )
-    if len(names) > 1:
-        tested.append(reliance.cross_modal(swapped["additive"], run.settings["donors"]))
-    findings = {row["finding"]: found for found, row in ordered + tested[len(names) :]}
-    return findings, pd.DataFrame(row for _, row in tested)
+    parts = [SampleTables(0, SWAPS).arrow(), *(r.tables for r in run.results(stage) if r.tables)]
+    return {name: pa.concat_tables(part[name] for part in parts).to_pandas() for name in SWAPS}
 
 
 def _by_group(
@@ -119,43 +88,31 @@ def _by_group(
     shares, needs, tests = [], [], len(names) * predictions.group.nunique()
     for group, rows in predictions.groupby("group"):
         labels = {"group": group, "samples": len(rows)}
-        own = shapley[shapley["sample"].isin(rows["sample"])]
-        shares.append(_mean_shares(own, tester).assign(**labels))
-        if len((reliance := Reliance.of(rows, tester, run.settings["margin"])).truth):
-            lent = donors[donors["sample"].isin(rows["sample"])]
+        own, lent = (table[table["sample"].isin(rows["sample"])] for table in (shapley, donors))
+        shares.append(mean_shares(own, tester).assign(**labels))
+        if scored_by(rows)[1].any():
+            reliance = Reliance.of(
+                rows, tester, run.settings["margin"], run.recorded.get("memorised", [])
+            )
             needs += [labels | reliance.needs(lent, name, tests)[1] for name in names]
     tables = {"shares_by_group": pd.concat(shares, ignore_index=True)}
     return tables | ({"reliance_by_group": pd.DataFrame(needs)} if needs else {})
 
 
-def _by_output(shares: pd.DataFrame) -> dict[str, dict[str, float]]:
-    return {
-        output: dict(zip(rows.modality, rows["mean"], strict=True))
-        for output, rows in shares.groupby("output", sort=False)
-    }
-
-
-def _mean_shares(shapley: pd.DataFrame, tester: Tester) -> pd.DataFrame:
+def mean_shares(shapley: pd.DataFrame, tester: Tester) -> pd.DataFrame:
     parts = []
     for output, rows in shapley.groupby("output", sort=False):
-        wide = rows.pivot(index="sample", columns="modality", values="share")
-        means = tester.means(wide[rows.modality.unique()])
-        means = means.where(np.isfinite(means)).clip(0, 1)
-        parts.append(means.reset_index().assign(output=output))
-    return pd.concat(parts, ignore_index=True)[["output", "modality", "mean", "low", "high"]]
+        means = tester.means(rows.pivot_table("share", "sample", "modality", sort=False))
+        parts.append(means.where(np.isfinite(means)).clip(0, 1).assign(output=output))
+    return pd.concat(parts).reset_index()[["output", "modality", "mean", "low", "high"]]
 
 
-def _leader(shares: pd.DataFrame) -> str:
-    own = first_output(shares).sort_values("mean", ascending=False)
-    if len(own) < 2:
-        return ""
-    each = [f"{row.modality} {amount(row.mean, '%')}" for row in own.itertuples()]
-    return f"The mean Shapley shares are {listed(each)}. "
-
-
-def _performance(run: StoredRun, predictions: pd.DataFrame) -> dict[str, dict[str, float]]:
-    labels = predictions[["sample", "label", "true_intensity"]]
-    return performance_by_input(run.table("coalitions").merge(labels, on="sample"))
+def _predicted(predictions: pd.DataFrame, shapley: pd.DataFrame) -> pd.Series:
+    """By sample, its class; or else which way the modalities move its intensity."""
+    if predictions.predicted_name.notna().any():
+        return predictions.set_index("sample").predicted_name
+    is_lower = shapley.groupby("sample").value.sum() < 0
+    return is_lower.map({True: "a lower intensity", False: "a higher intensity"})
 
 
 def _typical_sample(predictions: pd.DataFrame, shapley: pd.DataFrame) -> int:
@@ -179,9 +136,12 @@ def _warnings(run: StoredRun, predictions: pd.DataFrame, metrics: dict[str, Any]
         source = "from the training data, so"
         if run.recorded["encoded_again"]:
             source = "in the split train. If the classifier learnt from it,"
+        apart = (
+            "What it needs is tested without them. " if run.recorded.get("memorised", []) else ""
+        )
         warnings.append(
             f"{trained_on:,} of these samples are {source} the metrics flatter the predictor. "
-            "Keep others apart under the key split, and judge only those."
+            f"{apart}Keep others apart under the key split, and judge only those."
         )
     warnings += run.recorded["leaks"]
     if copies := {later for later, _ in run.recorded["copies"]}:

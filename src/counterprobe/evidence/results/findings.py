@@ -1,6 +1,6 @@
 """Findings on the explanation, from the per-sample tables, each against its control."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from counterprobe.evidence.method.occlusion import spearman
 from counterprobe.evidence.method.reliance import dealt
 from counterprobe.evidence.results.tester import Compared, Tester
 from counterprobe.evidence.results.wording import value_name
-from counterprobe.evidence.tables import CURVE, MEASURES, PERCENTS
+from counterprobe.evidence.tables import CURVE, MEASURES, PERCENTS, first_output
 from counterprobe.report import amount, counted, number, stated
 from counterprobe.runs import Finding
 from counterprobe.stats import random_stream
@@ -74,27 +74,42 @@ _ROUTER = {
     "negligible": "The router {} about as well as {}.",
     "unclear": "It is not shown that the router {} better than {}.",
 }
+_COSTS = {
+    "above": "costs more",
+    "below": "costs less",
+    "negligible": "costs hardly more or less",
+    "unclear": "is not shown to cost more",
+}
 
 
 def worded(claims: Mapping[str, str], *parts: str, **named: str) -> dict[str, str]:
     return {verdict: claim.format(*parts, **named) for verdict, claim in claims.items()}
 
 
-def deletion_findings(
-    faithfulness: pd.DataFrame, shapley: pd.DataFrame, tester: Tester, value: str
-) -> tuple[dict[str, Finding], pd.DataFrame]:
-    """The findings of each method and output, and the same figures as a table."""
-    findings, tables, first = {}, [], faithfulness.output.iloc[0]
+def explanation_findings(
+    table: Callable[[str], pd.DataFrame], tester: Tester, value: str
+) -> tuple[dict[str, Finding], dict[str, Any], pd.DataFrame]:
+    """The findings, the metrics behind them, and the deletion tests as a table."""
+    faithfulness, shapley = table("faithfulness"), table("shapley")
+    findings, metrics, tests = {}, dict[str, Any](), []
     sizes = shapley.value.abs().groupby(shapley.output).sum() / shapley["sample"].nunique()
     for (method, output), rows in faithfulness.groupby(["method", "output"], sort=False):
         size = sizes[output]
         bounds = {"margin": _DELETION_MARGIN * size, "largest": _LARGEST_DELETION * size}
         compared = tester.compare_draws(rows, MEASURES, **bounds if size else {})
-        prefix = "router_" if method == "router" else "" if output == first else f"{output}_"
-        for column, measure in enumerate(MEASURES):
-            findings[prefix + measure] = _deletion(compared, column, method, output, value)
-        tables.append(compared.rows(method=method, output=output, measure=MEASURES))
-    return findings, pd.concat(tables, ignore_index=True)
+        prefix = "" if output == faithfulness.output.iloc[0] else f"{output}_"
+        for measure in MEASURES:
+            name = f"router_{measure}" if method == "router" else prefix + measure
+            findings[name] = _deletion(compared, measure, method, output, value)
+        tests.append(compared.rows(method=method, output=output, measure=MEASURES))
+    for found, measured in (
+        span_findings(table("known_spans"), table("span_bins"), tester),
+        untrained_findings(table("untrained"), tester),
+        agreement_findings(first_output(shapley), table("router"), tester),
+    ):
+        findings |= found
+        metrics |= measured
+    return findings, metrics, pd.concat(tests, ignore_index=True)
 
 
 def deletion_curves(faithfulness: pd.DataFrame, tester: Tester) -> pd.DataFrame:
@@ -106,23 +121,18 @@ def deletion_curves(faithfulness: pd.DataFrame, tester: Tester) -> pd.DataFrame:
     return pd.concat(curves, ignore_index=True)
 
 
-def _deletion(compared: Compared, column: int, method: str, output: str, value: str) -> Finding:
-    ranking, measure = (
-        "router weight" if method == "router" else "occlusion score",
-        MEASURES[column],
-    )
-    top, good = (
-        f"the top 10 % of bins by {ranking}",
-        "below" if measure == "sufficiency" else "above",
-    )
-    verbs = ("lowers", "raises") if output == "class" else ("weakens", "strengthens")
+def _deletion(compared: Compared, measure: str, method: str, output: str, value: str) -> Finding:
+    ranking = "router weight" if method == "router" else "occlusion score"
+    top, column = f"the top 10 % of bins by {ranking}", MEASURES.index(measure)
+    good = "below" if measure == "sufficiency" else "above"
+    lowers, raises = ("lowers", "raises") if output == "class" else ("weakens", "strengthens")
     target, control = compared.target[column], compared.control[column]
     return stated(
         compared.finding(column, target=top, control="random spans", good=good),
         worded(_READINGS[measure], top=top, ranking=ranking),
-        f"{_ACTIONS[measure]} {verbs[int(target < 0)]} the {value_name(output, value)} by "
-        f"{number(abs(target))}. Doing the same with random spans {verbs[int(control < 0)]} it by "
-        f"{number(abs(control))}.",
+        f"{_ACTIONS[measure]} {raises if target < 0 else lowers} the {value_name(output, value)} "
+        f"by {number(abs(target))}. Doing the same with random spans "
+        f"{raises if control < 0 else lowers} it by {number(abs(control))}.",
     )
 
 
@@ -228,14 +238,14 @@ def agreement_findings(shapley: pd.DataFrame, router: pd.DataFrame, tester: Test
         ("agreement", permuted, 1, naming, "chance"),
         ("over_commonest", guessed, commonest, naming, f"always naming {names[commonest]}"),
     ):
-        unit, sides = "%" * (does == naming), (compared.target[column], compared.control[column])
-        measure = "It is right in" if unit else "The rank correlation is"
+        lead, unit = ("It is right in", "%") if does == naming else ("The rank correlation is", "")
+        own, other = amount(compared.target[column], unit), amount(compared.control[column], unit)
         rival = "with the samples permuted" if compared is permuted else "for that guess"
-        fields = {"unit": unit and "points", "target": "the router", "control": control}
+        fields = {"unit": "points" if unit else "", "target": "the router", "control": control}
         findings[f"router_{key}"] = stated(
             compared.finding(column, good="above", **fields),
             worded(_ROUTER, does, control),
-            f"{measure} {amount(sides[0], unit)}, against {amount(sides[1], unit)} {rival}.",
+            f"{lead} {own}, against {other} {rival}.",
         )
     metrics = {
         "samples": len(samples),
@@ -260,14 +270,14 @@ def router_sentence(findings: Mapping[str, Finding]) -> str:
     deletion = findings["router_deletion_auc"].verdict
     names = ("router_agreement", "router_over_commonest")
     modalities = all(name in findings and findings[name].verdict == "above" for name in names)
-    passed = (deletion == "above") + modalities
-    failed = "are not" if deletion in ("below", "negligible") else "are not shown to be"
-    verdict = (failed, "are only in part", "are, by these tests,")[passed]
-    cost = {"above": "costs more", "below": "costs less", "unclear": "is not shown to cost more"}
-    cost["negligible"] = "costs hardly more or less"
+    is_split = (deletion == "above") != modalities
+    if deletion == "above" or modalities:
+        verdict = "are only in part" if is_split else "are, by these tests,"
+    else:
+        verdict = "are not shown to be" if deletion == "unclear" else "are not"
     return (
         f"The router's weights {verdict} a faithful explanation: deleting the bins that they "
-        f"favour {cost[deletion]} than deleting random spans, {'but' if passed == 1 else 'and'} "
+        f"favour {_COSTS[deletion]} than deleting random spans, {'but' if is_split else 'and'} "
         f"they {'name' if modalities else 'are not shown to name'} a sample's dominant modality "
         "more often than both permuted samples and a constant guess do."
     )

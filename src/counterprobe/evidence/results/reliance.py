@@ -1,11 +1,13 @@
 """Does the predictor need each modality, and is its fusion more than a sum?"""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from counterprobe.evidence.method.metrics import by_subset
 from counterprobe.evidence.results.findings import untestable, worded
 from counterprobe.evidence.results.tester import Compared, Tester
 from counterprobe.evidence.tables import scored_by
@@ -27,6 +29,7 @@ _FUSION = {
     "unclear": "The fusion is not shown to be more than a sum of the modalities.",
 }
 _FIGURES = ("effect", "low", "high", "p", "verdict")
+_SUBSETS = "visible samples accuracy low high mae mae_low mae_high"
 
 Row = dict[str, Any]
 
@@ -41,16 +44,30 @@ class Reliance:
 
     tester: Tester
     truth: pd.Series
-    """By sample, its class or else its true intensity."""
+    """By sample, its class or else its true intensity. Memorised samples are left out."""
     classes: bool
     margin: float
 
     @classmethod
-    def of(cls, predictions: pd.DataFrame, tester: Tester, margin: float) -> "Reliance":
+    def of(
+        cls, predictions: pd.DataFrame, tester: Tester, margin: float, memorised: Sequence[int]
+    ) -> "Reliance":
         output, labelled = scored_by(predictions)
-        rows = predictions[labelled].set_index("sample")
+        rows = predictions[labelled & ~predictions["sample"].isin(memorised)].set_index("sample")
         truth = rows.label if output == "class" else rows.true_intensity
         return cls(tester, truth, output == "class", margin)
+
+    def findings(
+        self, swapped: Mapping[str, pd.DataFrame], modalities: Sequence[str], donors: int
+    ) -> tuple[dict[str, Finding], pd.DataFrame]:
+        """`needs_MODALITY`, the clearest need first, then `cross_modal`; and their table."""
+        needs = [self.needs(swapped["donors"], name, len(modalities)) for name in modalities]
+        fusion = [self.cross_modal(swapped["additive"], donors)] if len(modalities) > 1 else []
+        ranked = sorted(
+            needs, key=lambda pair: (pair[0].verdict != "above", -pair[1]["score_effect"])
+        )
+        findings = {row["finding"]: found for found, row in ranked + fusion}
+        return findings, pd.DataFrame(row for _, row in needs + fusion)
 
     def needs(self, donors: pd.DataFrame, name: str, tests: int) -> tuple[Finding, Row]:
         """As one of so many `tests` that are corrected together."""
@@ -98,7 +115,7 @@ class Reliance:
         if score is None:
             found, detail = self._untestable(), ""
         else:
-            found = score.finding(unit="nats" * self.classes)
+            found = score.finding(unit="nats" if self.classes else "")
             row |= {"score": score.target[0], "control_score": score.control[0]}
             detail = (
                 f"The mean absolute error is {number(-row['score'])} with {own}, and "
@@ -116,9 +133,8 @@ class Reliance:
             if right.verdict == "negligible" or (found.untested and right.verdict == "unclear"):
                 found = right
             else:
-                found = replace(
-                    found, more=found.more and min(found.more, right.more or found.more)
-                )
+                if found.more and right.more:
+                    found = replace(found, more=min(found.more, right.more))
                 detail += (
                     f" The true class's log-probability, which is what is tested, is "
                     f"{number(row['score'])} against {number(row['control_score'])}."
@@ -127,31 +143,28 @@ class Reliance:
         return stated(replace(found, target=own, control=other), claims, detail), row
 
     def _untestable(self) -> Finding:
-        if (clusters := self.tester.clusters[self.truth.index].nunique()) < FEWEST_CLUSTERS:
+        clusters = self.tester.clusters[self.truth.index].nunique()
+        if not clusters:
+            return untestable(clusters, "the predictor was trained on every one of these samples")
+        if clusters < FEWEST_CLUSTERS:
             return untestable(clusters)
         if self.truth.nunique() == 1:
             return untestable(clusters, "every sample has the same label")
         return untestable(clusters, "no sample has a usable result with its donors")
 
 
-def subsets(coalitions: pd.DataFrame, predictions: pd.DataFrame, tester: Tester) -> pd.DataFrame:
+def subsets(coalitions: pd.DataFrame, tester: Tester) -> pd.DataFrame:
     """The accuracy and the mean absolute error with each subset visible, fullest first."""
-    rows = coalitions.merge(predictions[["sample", "label", "true_intensity"]], on="sample")
-    rows["correct"] = (rows.predicted == rows.label).astype(float).where(rows.label.notna())
-    rows["error"] = (rows.intensity - rows.true_intensity).abs()
-    rows["cluster"] = rows["sample"].map(tester.clusters)
     found = []
-    for visible, own in rows.groupby("visible", sort=False):
-        row = {"visible": visible, "samples": own[["correct", "error"]].count().max()}
-        accuracy = accuracy_interval(own.correct, own.cluster)
-        error = np.maximum(mean_interval(own.error, own.cluster), 0)
-        row |= zip(("accuracy", "low", "high"), accuracy, strict=True)
-        row |= zip(("mae", "mae_low", "mae_high"), error, strict=True)
-        found.append(row)
-    fullest_first = sorted(
-        found, key=lambda row: -bool(row["visible"]) - row["visible"].count(" + ")
-    )
-    return pd.DataFrame(fullest_first)
+    for visible, rows in by_subset(coalitions).items():
+        correct = (rows.predicted == rows.label).astype(float).where(rows.label.notna())
+        errors = (rows.intensity - rows.true_intensity).abs()
+        clusters = rows["sample"].map(tester.clusters)
+        accuracy, error = accuracy_interval(correct, clusters), mean_interval(errors, clusters)
+        found.append(
+            [visible, max(correct.count(), errors.count()), *accuracy, *np.maximum(error, 0)]
+        )
+    return pd.DataFrame(found, columns=_SUBSETS.split())
 
 
 def baseline_warnings(table: pd.DataFrame, predictions: pd.DataFrame, tester: Tester) -> list[str]:

@@ -1,6 +1,8 @@
 """Words that the cards, the findings and the report share."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -20,6 +22,11 @@ CONTEXT = (
 )
 ESTIMATED_TIMES = "Where the data give no times, a time is an estimate: progress × duration."
 CAVEATS = (NOT_CAUSES, ROUTING, CONTEXT, ESTIMATED_TIMES)
+_FILLS = {
+    "zero": "zeros",
+    "mean": "each feature's mean",
+    "donor": "the rows of samples from other clusters, and the values are averaged over them",
+}
 
 
 def value_name(output: str, value: str) -> str:
@@ -27,9 +34,31 @@ def value_name(output: str, value: str) -> str:
     return f"predicted class's {name}" if output == "class" else "intensity"
 
 
-def is_generated(sample_id: str) -> bool:
-    """Whether the sample is one of the demo's."""
-    return re.fullmatch(r"generated-\d+", sample_id) is not None
+def are_generated(ids: Iterable[str]) -> bool:
+    """Whether the samples are the demo's."""
+    return all(re.fullmatch(r"generated-\d+", sample) for sample in ids)
+
+
+def caveats_for(
+    segments: Sequence[Mapping[str, Any]], ids: Iterable[str], recorded: Mapping[str, Any]
+) -> list[str]:
+    """Those that apply to a card, or to all of a run's."""
+    caveats = [NOT_CAUSES]
+    is_worded = any(row["words"] and row["modality"] == "text" for row in segments)
+    if is_worded and not (recorded["encoded_again"] or are_generated(ids)):
+        caveats.append(CONTEXT)
+    if any(row["timing"] == "estimated" for row in segments):
+        caveats.append(ESTIMATED_TIMES)
+    return caveats
+
+
+def fill_sentence(run: StoredRun) -> str:
+    if run.recorded["encoded_again"]:
+        return "A hidden word is deleted, or a hidden slice silenced, and the input encoded again."
+    fill = run.settings["fill"]
+    if run.recorded["obeys_visible"]:
+        return f"This predictor ignores hidden rows, so their fill ({fill}) makes no difference."
+    return f"Hidden rows were marked as not visible and filled with {_FILLS[fill]} (--fill {fill})."
 
 
 def asked(run: StoredRun, predictions: pd.DataFrame) -> str:
@@ -42,8 +71,10 @@ def asked(run: StoredRun, predictions: pd.DataFrame) -> str:
         tasks.append(f"to label each as {classes}")
     if "intensity" in run.recorded["outputs"]:
         tasks.append("to give each a number, its intensity")
-    generated = " The data are generated: noise, with the label planted in one short stretch."
-    return (
+    text = (
         f"A model was given the {listed(run.recorded['modalities'])} of "
         f"{counted(len(predictions), 'sample')}, {', and '.join(tasks)}."
-    ) + generated * all(map(is_generated, predictions.id))
+    )
+    if are_generated(predictions.id):
+        text += " The data are generated: noise, with the label planted in one short stretch."
+    return text
