@@ -61,7 +61,10 @@ def prepare(study: Evidence) -> Job:
     else:
         whole, digest, files = _read(study, checkpoint)
 
-    pool = in_split(whole, study.split, _learnt_split(checkpoint, digest))
+    trained = checkpoint.training["settings"] if checkpoint else {}
+    # Samples without a split are training data only if the checkpoint comes from this file.
+    learnt = split_name(trained["train_split"]) if trained.get("data") == digest else None
+    pool = in_split(whole, study.split, learnt or "train")
     data = grouped(replace(whole, samples=pool[: study.limit]), study.by)
     if checkpoint:
         checkpoint.require_fit(data)
@@ -104,12 +107,12 @@ def prepare(study: Evidence) -> Job:
     if study.untrained is not None and start().untrained:
         inputs["untrained"] = start().untrained_digest
 
-    def is_learnt(sample: Sample) -> bool:
-        return checkpoint.has_learnt(sample, digest) if checkpoint else sample.split == "train"
+    def is_fitted(sample: Sample) -> bool:
+        return checkpoint is not None and checkpoint.has_learnt(sample, digest)
 
-    learnt, copies = [n for n, sample in usable.items() if is_learnt(sample)], find_copies(samples)
-    # A predictor needs whatever it has memorised. Whoever names a split asks for just that one.
-    memorised = learnt if checkpoint and study.split is None else []
+    def is_learnt(sample: Sample) -> bool:
+        named = sample.split_for_training == learnt if learnt else sample.split == "train"
+        return named or is_fitted(sample)
 
     def reads(*indices: int) -> list[Path]:
         paths = [videos and find_video(videos, samples[index].id) for index in indices]
@@ -136,9 +139,10 @@ def prepare(study: Evidence) -> Job:
         "widths": study.window_widths,
         "irregularities": data.irregularities(),
         "reading": data.reading + _choice(study, pool, whole),
-        "from_training": len(learnt),
-        "memorised": memorised,
-        "copies": copies,
+        "from_training": sum(map(is_learnt, samples)),
+        # A predictor needs whatever it has memorised. Whoever names a split asks for just that.
+        "memorised": [] if study.split else [n for n in usable if is_fitted(usable[n])],
+        "copies": find_copies(samples),
         "leaks": leak_notes(
             [sample for sample in whole.samples if is_learnt(sample)],
             [sample for sample in samples if not is_learnt(sample)],
@@ -229,11 +233,6 @@ def _read(study: Evidence, checkpoint: Checkpoint | None) -> tuple[Dataset, str,
             # A fault in another split need not stop this one.
             data = read(study.data, split=study.split)
         return data, data_digest(study.data), files
-
-
-def _learnt_split(checkpoint: Checkpoint | None, digest: str) -> str:
-    trained = checkpoint.training["settings"] if checkpoint else {}
-    return split_name(trained["train_split"]) if trained.get("data") == digest else "train"
 
 
 def _choice(study: Evidence, pool: Sequence[Sample], whole: Dataset) -> str:

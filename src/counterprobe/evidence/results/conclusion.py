@@ -1,5 +1,6 @@
 """What the stored tables say of the data set as a whole."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,7 @@ from counterprobe.evidence.tables import (
     misclassified,
     scored_by,
 )
-from counterprobe.report import amount, counted, listed, number
+from counterprobe.report import amount, counted, listed, number, sentences
 from counterprobe.runs import Outcome, StoredRun
 
 
@@ -36,7 +37,7 @@ def conclude(run: StoredRun) -> Outcome:
         return run.table(name) if name in run.tables else blank[name].to_pandas()
 
     findings, measured, tests = explanation_findings(table, tester, run.settings["value"])
-    shares = mean_shares(shapley, tester)
+    shares = _mean_shares(shapley, tester)
     coalitions = table("coalitions").merge(predictions[["sample", "label", "true_intensity"]])
     metrics: dict[str, Any] = {
         "shares": {
@@ -55,11 +56,10 @@ def conclude(run: StoredRun) -> Outcome:
         "drivers": drivers(table("stretches"), _predicted(predictions, first), tester.clusters),
     }
     warnings = _warnings(run, predictions, metrics)
+    margin, memorised = run.settings["margin"], run.recorded.get("memorised", [])
     if scored_by(predictions)[1].any():
         swapped, names = _swapped(run, RELIANCE), run.recorded["modalities"]
-        reliance = Reliance.of(
-            predictions, tester, run.settings["margin"], run.recorded.get("memorised", [])
-        )
+        reliance = Reliance.of(predictions, tester, margin, memorised)
         leading, tables["reliance"] = reliance.findings(swapped, names, run.settings["donors"])
         findings = leading | findings
         tables |= {name: rows for name, rows in swapped.items() if len(rows)}
@@ -70,7 +70,8 @@ def conclude(run: StoredRun) -> Outcome:
         text = f"The mean Shapley shares are {each}. {findings['comprehensiveness'].text}"
         findings["comprehensiveness"] = replace(findings["comprehensiveness"], text=text)
     if run.settings["by"]:
-        tables |= _by_group(run, predictions, shapley, tester)
+        donors = _swapped(run, GROUPS)["donors"]
+        tables |= by_group(predictions, shapley, donors, tester, margin, memorised)
     return Outcome(findings, metrics, tables, warnings)
 
 
@@ -80,26 +81,29 @@ def _swapped(run: StoredRun, stage: str) -> dict[str, pd.DataFrame]:
     return {name: pa.concat_tables(part[name] for part in parts).to_pandas() for name in SWAPS}
 
 
-def _by_group(
-    run: StoredRun, predictions: pd.DataFrame, shapley: pd.DataFrame, tester: Tester
+def by_group(
+    predictions: pd.DataFrame,
+    shapley: pd.DataFrame,
+    donors: pd.DataFrame,
+    tester: Tester,
+    margin: float,
+    memorised: Sequence[int],
 ) -> dict[str, pd.DataFrame]:
     """The needs of all groups and modalities are corrected together."""
-    donors, names = _swapped(run, GROUPS)["donors"], run.recorded["modalities"]
+    names = shapley.modality.unique()
     shares, needs, tests = [], [], len(names) * predictions.group.nunique()
     for group, rows in predictions.groupby("group"):
         labels = {"group": group, "samples": len(rows)}
         own, lent = (table[table["sample"].isin(rows["sample"])] for table in (shapley, donors))
-        shares.append(mean_shares(own, tester).assign(**labels))
+        shares.append(_mean_shares(own, tester).assign(**labels))
         if scored_by(rows)[1].any():
-            reliance = Reliance.of(
-                rows, tester, run.settings["margin"], run.recorded.get("memorised", [])
-            )
+            reliance = Reliance.of(rows, tester, margin, memorised)
             needs += [labels | reliance.needs(lent, name, tests)[1] for name in names]
     tables = {"shares_by_group": pd.concat(shares, ignore_index=True)}
     return tables | ({"reliance_by_group": pd.DataFrame(needs)} if needs else {})
 
 
-def mean_shares(shapley: pd.DataFrame, tester: Tester) -> pd.DataFrame:
+def _mean_shares(shapley: pd.DataFrame, tester: Tester) -> pd.DataFrame:
     parts = []
     for output, rows in shapley.groupby("output", sort=False):
         means = tester.means(rows.pivot_table("share", "sample", "modality", sort=False))
@@ -136,12 +140,14 @@ def _warnings(run: StoredRun, predictions: pd.DataFrame, metrics: dict[str, Any]
         source = "from the training data, so"
         if run.recorded["encoded_again"]:
             source = "in the split train. If the classifier learnt from it,"
-        apart = (
-            "What it needs is tested without them. " if run.recorded.get("memorised", []) else ""
-        )
+        memorised = len(run.recorded.get("memorised", []))
+        apart = f"What it needs is tested without the {memorised:,} that it was fitted on."
         warnings.append(
-            f"{trained_on:,} of these samples are {source} the metrics flatter the predictor. "
-            f"{apart}Keep others apart under the key split, and judge only those."
+            sentences(
+                f"{trained_on:,} of these samples are {source} the metrics flatter the predictor.",
+                apart if memorised else "",
+                "Keep others apart under the key split, and judge only those.",
+            )
         )
     warnings += run.recorded["leaks"]
     if copies := {later for later, _ in run.recorded["copies"]}:
