@@ -26,6 +26,7 @@ _EVIDENCE_FACTS = {
     "gives_probabilities": False,
     "reading": "",
     "from_training": 0,
+    "memorised": [],
     "copies": [],
     "leaks": [],
     "memorised": [],

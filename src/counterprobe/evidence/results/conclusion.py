@@ -56,7 +56,7 @@ def conclude(run: StoredRun) -> Outcome:
         "drivers": drivers(table("stretches"), _predicted(predictions, first), tester.clusters),
     }
     warnings = _warnings(run, predictions, metrics)
-    margin, memorised = run.settings["margin"], run.recorded.get("memorised", [])
+    margin, memorised = run.settings["margin"], run.recorded["memorised"]
     if scored_by(predictions)[1].any():
         swapped, names = _swapped(run, RELIANCE), run.recorded["modalities"]
         reliance = Reliance.of(predictions, tester, margin, memorised)
@@ -140,7 +140,7 @@ def _warnings(run: StoredRun, predictions: pd.DataFrame, metrics: dict[str, Any]
         source = "from the training data, so"
         if run.recorded["encoded_again"]:
             source = "in the split train. If the classifier learnt from it,"
-        memorised = len(run.recorded.get("memorised", []))
+        memorised = len(run.recorded["memorised"])
         apart = f"What it needs is tested without the {memorised:,} that it was fitted on."
         warnings.append(
             sentences(
