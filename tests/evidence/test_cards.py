@@ -4,6 +4,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
 import counterprobe
@@ -176,6 +177,8 @@ def test_users_text_stays_text_everywhere(tmp_path, browser_page):
 
 def test_the_list_sorts_filters_and_opens_a_card(tmp_path, browser_page, monkeypatch):
     monkeypatch.setattr(gallery, "MOST_CARDS", 8)
+    # Drawing is most of a report's time, and the list does not need it.
+    monkeypatch.setattr(Figure, "savefig", lambda self, target, **_: target.write(b"drawn"))
     data = save(tmp_path / "d.npz", 12, labels=np.arange(12) % 2, raw_text=["a"] * 11 + ["a zebra"])
     run = counterprobe.run(Evidence(data, additive, controls=2), tmp_path / "run")
     rows, page, requests = run.table("predictions"), browser_page, []

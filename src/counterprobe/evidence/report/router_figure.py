@@ -32,7 +32,7 @@ _FRAMES = 5
 _WAVE_POINTS, _WAVE_RATE = 400, 8000
 _WORD_LINES = 4
 # In inches. Two panels make the width of a page, so that the type is printed at its own size.
-_PAGE, _LANE_WIDTH, _LANE, _EXPERT = 7.6, 2.4, 0.52, 0.16
+_PAGE, _LANE_WIDTH, _LANE, _EXPERT = 7.6, 2.7, 0.5, 0.16
 _NORM, _SHADES = PowerNorm(0.5, 0, 1), "Blues"
 _GAP: dict[str, Any] = {"fc": (1, 1, 1, 0.55), "ec": TARGET, "hatch": "////", "lw": 0.8}
 
@@ -123,22 +123,21 @@ def router_figure(panels: Sequence[Routing]) -> Figure:
     """Two panels to a row: a complete sample, and the same with its gap."""
     modalities = len(panels[0].lanes.tracks)
     heights = [_LANE] * modalities + [_EXPERT * (2**modalities - 1)]
-    figure = Figure(figsize=(_PAGE, (sum(heights) + 1.2) * len(panels) / 2 + 0.9))
-    grid = figure.add_gridspec(len(panels) // 2, 2)
+    rows = len(panels) // 2
+    figure = Figure(figsize=(_PAGE, (sum(heights) + 1.3) * rows + 0.7))
+    grid = figure.subplots(len(heights) * rows + 1, 2, height_ratios=[*heights * rows, 0.1])
     for index, routing in enumerate(panels):
-        cells = grid[index].subgridspec(len(heights), 1, height_ratios=heights, hspace=0)
-        column = [figure.add_subplot(cells[row]) for row in range(len(heights))]
-        column[0].set_title(f"({chr(ord('a') + index)}) {_title(routing.summary)}", size=8)
-        _draw_inputs(column[:-1], routing)
-        _draw_experts(column[-1], routing)
-    ticks, label = [0, 0.05, 0.25, 0.5, 1], "router weight (square-root scale)"
-    scale = ScalarMappable(_NORM, _SHADES)
-    bar = figure.colorbar(scale, ax=figure.axes, location="bottom", shrink=0.4, aspect=25)
-    bar.set_ticks(ticks, labels=[f"{tick:g}" for tick in ticks], size=7)
-    bar.set_label(label, size=8)
+        *lanes, experts = np.split(grid[:-1, index % 2], rows)[index // 2]
+        lanes[0].set_title(f"({chr(ord('a') + index)}) {_title(routing.summary)}", size=7.5)
+        _draw_inputs(lanes, routing)
+        _draw_experts(experts, routing)
+    scale, key = grid[-1]
+    figure.colorbar(ScalarMappable(_NORM, _SHADES), scale, orientation="horizontal")
+    scale.set_xticks([0, 0.05, 0.25, 0.5, 1], ["0", "0.05", "0.25", "0.5", "1"], size=7)
+    scale.set_xlabel("router weight (square-root scale)", size=8)
+    key.set_axis_off()
     marks = [Patch(label="hidden", **_GAP), Patch(fc=HIDDEN, label="not observed")]
-    figure.legend(handles=marks, loc="lower left")
-    figure.text(0.99, 0.02, ROUTING.replace(" routing", "\nrouting"), size=7.5, ha="right")
+    figure.legend(handles=marks, loc="lower right", ncols=2, title=ROUTING, title_fontsize=7.5)
     return figure
 
 
@@ -146,7 +145,7 @@ def _title(summary: Mapping[str, Any]) -> str:
     said = []
     if "predicted" in summary:
         sure = percent(summary["confidence"])
-        said.append(f"predicted {shortened(summary['predicted'], 18)} ({sure})")
+        said.append(f"predicted {shortened(summary['predicted'], 14)} ({sure})")
     if "intensity" in summary:
         said.append(f"intensity {number(summary['intensity'])}")
     lines = f"Sample {shortened(summary['id'], 30)}", shortened(summary["condition"], 44)
@@ -177,6 +176,7 @@ def _draw_experts(axes: Axes, routing: Routing) -> None:
     means = [f"{shortened(n, 14)}  {routing.summary[f'mean_weight_{n}']:.2f}" for n in names]
     axes.set_yticks(np.arange(len(names)) + 0.5, means)
     axes.set_xlabel("bin", size=8)
+    axes.locator_params(axis="x", integer=True, nbins=5)
     axes.set_ylabel("expert and\nmean weight", size=7)
     axes.invert_yaxis()
     axes.tick_params(labelsize=7, length=2)

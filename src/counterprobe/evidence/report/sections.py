@@ -39,8 +39,9 @@ def needs(run: StoredRun) -> list[Block]:
         },
         units=dict.fromkeys(("accuracy", "low", "high"), "%"),
     )
-    tested = run.table("reliance").dropna(subset="score")
-    return [_swaps(tested), subsets] if len(tested) else [subsets]
+    if "reliance" in run.tables and len(tested := run.table("reliance").dropna(subset="score")):
+        return [_swaps(tested), subsets]
+    return [subsets]
 
 
 def _swaps(tested: pd.DataFrame) -> Plot:
