@@ -29,7 +29,6 @@ _EVIDENCE_FACTS = {
     "memorised": [],
     "copies": [],
     "leaks": [],
-    "memorised": [],
 }
 
 
