@@ -28,7 +28,7 @@ _MARKS = {
     "unclear": ("o", "white", TARGET),
     _ESTIMATE: ("s", TARGET, TARGET),
 }
-_NO_VERDICT = "X", NEUTRAL, NEUTRAL
+_NO_VERDICT = "x", NEUTRAL, NEUTRAL
 
 
 def draw_controls(axes: Axes, at: float = 0, *, across: bool = True) -> None:

@@ -36,7 +36,7 @@ _UNITS = dict.fromkeys(ACCURACIES, "%") | {"effect": "points"}
 _METHOD = (
     "Each question was asked with its own image, with the images of other questions (its donors), "
     "with a grey image and with none. The image's part of a score is the accuracy with the own "
-    "image less that with donors. Its test permutes the images, and is exact.",
+    "image less that with donors. Its test permutes the images, and a t test must agree.",
     "A question is dropped if the models, with no image, favour its right answer beyond their own "
     "leaning and under every order of its choices. Wrong answers show how often that happens by "
     "luck, and the threshold lies where a leak becomes likelier than luck.",

@@ -1,6 +1,7 @@
 """The section on effects on the answer, and on any other readout whose trials have labels."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from textwrap import fill
 from typing import Any
 
@@ -97,7 +98,13 @@ def _parts(probe: Description, effects: Effects) -> Plot:
     drawn = {readout: rows[rows["group"].isna()] for readout, rows in effects.items()}
     caption = "What is lost when only one thing about what the model is shown changes."
     figure = points_figure(drawn, "path", None)
-    return plot(probe, f"{probe.name}_parts", figure, caption, _numbers(effects))
+    return plot(
+        replace(probe, title="What is needed?"),
+        f"{probe.name}_parts",
+        figure,
+        caption,
+        _numbers(effects),
+    )
 
 
 def _numbers(effects: Effects) -> list[Table]:
@@ -142,6 +149,7 @@ def points_figure(effects: Effects, named_by: str, accuracies: pd.DataFrame | No
         names = [fill(name, width, max_lines=2, placeholder="…") for name in rows[named_by]]
         drawing.draw_effects(axes, rows, names)
         axes.set_xlabel(fill(_axis_label(readout), 24))
+        axes.locator_params("x", nbins=4)
         if readout.unit == "points":
             percent_axis(axes.xaxis)
     drawing.legend_below(figure)

@@ -59,7 +59,7 @@ def method(view: View) -> list[str]:
         paragraphs.append(
             f"Images{within} were dealt at random into blocks of {settings['donors'] + 1} or a few "
             "more, and each question was asked about every image of its block. The other images "
-            "are its donors. The test permutes the images within blocks, and is exact."
+            "are its donors. The test permutes the images within blocks, and a t test must agree."
         )
     paragraphs += [probe.method for probe in probes if probe.method]
     if any(readout.scale == "log" for readout in readouts):
@@ -68,7 +68,7 @@ def method(view: View) -> list[str]:
             "geometric mean of its controls'."
         )
     paragraphs.append(
-        "Questions on one image are resampled together. Intervals and two-sided p-values are "
+        "Questions on one image count as one cluster. Intervals and two-sided p-values are "
         "corrected across a finding's layers or windows by the largest statistic."
     )
     if margins := {f.unit: f.margin for f in view.findings.values() if f.margin}:
