@@ -87,12 +87,13 @@ def test_intervals_cover_a_skewed_effect_on_eight_clusters_and_agree_with_p(test
     assert np.mean([s.verdict == ("above",) for s in studies]) > 0.7
 
 
-def test_intervals_cover_skewed_effects_in_all_windows_at_once():
-    rng, covered = np.random.default_rng(0), []
+@pytest.mark.parametrize("signs", [np.ones(8), np.tile([1, -1], 4)])
+def test_intervals_cover_skewed_effects_in_all_windows_at_once(signs):
+    rng, covered, truth = np.random.default_rng(0), [], signs * np.exp(0.5)
     for _ in range(60):
-        gains = rng.lognormal(size=(8, 8))
+        gains = signs * rng.lognormal(size=(8, 8))
         found = contrast(gains, np.zeros((8, 1, 8)), scale="linear", resamples=399)
-        covered.append((found.low <= np.exp(0.5)).all() and (found.high >= np.exp(0.5)).all())
+        covered.append((found.low <= truth).all() and (found.high >= truth).all())
     assert np.mean(covered) >= 0.9
 
 

@@ -24,7 +24,7 @@ from counterprobe.stats.verdicts import (
 # A fit that ends in a local optimum now and then fools the t test when no control does the same.
 # At worst that is one time in 8 with three draws, and one in 15 with five.
 FEWEST_DRAWS = 5
-# These three are the least that cover a log-normal effect nine times in ten from 8 clusters on.
+# These three are chosen to cover a log-normal effect nine times in ten from 8 clusters on.
 _SKEW_WEIGHT = 0.95
 # A few clusters say little about one column's skew, so the other columns' has this share in it.
 _SHARED_SKEW = 0.75
@@ -39,9 +39,8 @@ def student(
     """With Bonferroni's correction for `tests`. `error` may have a row for below and for above."""
     below, above = np.broadcast_to(error, (2, len(effect)))
     toward_zero = np.where(effect > 0, below, above)
-    t = np.divide(
-        np.abs(effect), toward_zero, out=np.full(len(effect), np.inf), where=toward_zero > 0
-    )
+    with np.errstate(divide="ignore", invalid="ignore"):
+        t = np.where(toward_zero > 0, np.abs(effect) / toward_zero, np.inf)
     critical = critical_t(freedom, alpha / tests)
     p = np.minimum(2 * tests * special.stdtr(freedom, -t), 1)
     return Test(critical * below, critical * above, p)
@@ -73,12 +72,14 @@ def _widening(effect: Floats, residuals: Floats, count: int, critical: float) ->
     A sample without its share of a long tail has both too low a mean and too small an error. The
     factor has the form of Edgeworth's correction, and is larger since skew is underestimated too.
     """
-    skew = (_normalised(residuals) ** 3).sum(axis=0)
-    skew = (1 - _SHARED_SKEW) * skew + _SHARED_SKEW * skew.mean()
+    own = (_normalised(residuals) ** 3).sum(axis=0)
+    skew = _SIDES * ((1 - _SHARED_SKEW) * own + _SHARED_SKEW * own.mean())
+    # Effects of either sign may each have their long tail away from zero.
+    outward = np.maximum(skew, max(_SHARED_SKEW * np.mean(np.sign(effect) * own), 0))
     # An effect within two errors of zero hardly has a direction.
     directed = effect**2 / np.maximum(effect**2, 4 * (residuals**2).sum(axis=0) + 1e-300)
-    away_from_zero = np.maximum(_SIDES * skew, 0) + directed * _UNSEEN_SKEW / count
-    tail = _SKEW_WEIGHT * critical * np.where(_SIDES * effect > 0, away_from_zero, _SIDES * skew)
+    outward += directed * _UNSEEN_SKEW / count
+    tail = _SKEW_WEIGHT * critical * np.where(_SIDES * effect > 0, outward, skew)
     return np.where(tail > 0, 1 + tail + tail**2 / 2, 1 / (1 + np.abs(tail)))
 
 

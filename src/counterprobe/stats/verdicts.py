@@ -115,9 +115,8 @@ def more_needed(
         unseen = -np.log(ALPHA / 2) * largest
         seen = np.minimum(below, above) * count**0.5 * _Z / special.stdtrit(count - 1, 0.975)
         # However alike these clusters are, a few of the next will differ.
-        seen = np.maximum(
-            np.where(np.isinf(seen), largest, seen), _Z * (margin * largest / 5) ** 0.5
-        )
+        least = _Z * (margin * largest / 5) ** 0.5
+        seen = np.where(np.isinf(seen), largest, np.maximum(seen, least))
         total = np.fmin(total, 2 * (seen**2 + np.hypot(seen**2, unseen * margin)) / margin**2)
     # A handful more would leave it to chance.
     return np.ceil(np.fmax(total - count, count / 4))
