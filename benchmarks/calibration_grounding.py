@@ -6,7 +6,7 @@ RUN is a finished run. Each draw is a whole study of its images (for donors, of 
 with replacement, so the true effect is the run's own. "A quarter" keeps that effect's spread and
 a quarter of its size, and "at the margin" moves it to the margin in every column.
 
-With nothing to find, one of each question's controls becomes its target. With a single control,
+With nothing to find, one of each question's controls becomes its target. Where most have one,
 the two change places at random in each image. For donors, a block's images are dealt anew.
 """
 
@@ -60,7 +60,9 @@ class Design:
             dealt = dict(zip(names.ravel(), rng.permuted(names, axis=1).ravel(), strict=True))
             order = np.argsort(labels != [[dealt[name]] for name in labels[:, 0]], axis=1)
             labels = np.take_along_axis(labels, order, axis=1)
-        elif values.shape[1] == 2:
+        elif np.median((~np.isnan(values[:, 1:, 0])).sum(axis=1)) < 2:
+            present_first = np.argsort(np.isnan(values[..., :1]), axis=1, kind="stable")
+            values = np.take_along_axis(values, present_first[:, :2], axis=1)
             order = np.argsort(rng.random((labels.max() + 1, 2)), axis=1)[labels]
         else:
             # Absent draws stay last.

@@ -1,6 +1,7 @@
 """One run's effect less the first run's."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -33,27 +34,13 @@ def own_effects(run: Matched) -> pd.DataFrame:
 
 def difference(run: Matched, first: Matched, noisy: pd.DataFrame, seed: int) -> pd.DataFrame:
     """A row for each column that both have. `noisy` is the two runs' `own_effects`, joined."""
-    if first.scores.columns is None:
-        # The shallower model's layers, so that no layer is made up.
-        depths = min(run.scores.depths, first.scores.depths, key=len)
-        places = {"depth": depths}
-        weights = [_interpolation(side.scores.depths, depths) for side in (run, first)]
-    else:
-        sides = [side.scores.columns or () for side in (run, first)]
-        names = [name for name in sides[1] if name in sides[0]]
-        if names:
-            weights = [np.equal.outer(side, names) * 1.0 for side in sides]
-        elif first.scores.alternatives and min(map(len, sides)) == 1:
-            names = list(sides[0] if sides[0][1:] else sides[1])
-            weights = [np.eye(len(s)) if s[1:] else np.ones((1, len(names))) for s in sides]
-        else:
-            return pd.DataFrame()
-        places = {"column": np.array(names)}
+    places, weights = _meeting(run.scores, first.scores)
+    if not weights:
+        return pd.DataFrame()
     result = _test(run, first, *weights, seed=seed)
-    rows = pd.DataFrame(places | columns_of(result))
-    rows = rows.assign(
+    rows = pd.DataFrame(places | columns_of(result)).assign(
         paired=run.data_set == first.data_set,
-        untested=[r or "" for r in result.reason],
+        untested=[reason or "" for reason in result.reason],
         more=pd.array(result.more, "Int64"),
     )
     if "depth" in places:
@@ -74,32 +61,36 @@ def margin_of(scores: Scores) -> float | None:
     return scores.margin or (0.05 if scores.unit in ("%", "points") else None)
 
 
+def _meeting(ours: Scores, theirs: Scores) -> tuple[dict[str, Any], list[Floats]]:
+    """Where two runs are compared, and for each the matrix that takes its columns there."""
+    if ours.columns is None or theirs.columns is None:
+        # The shallower model's layers, so that no layer is made up.
+        depths = min(ours.depths, theirs.depths, key=len)
+        return {"depth": depths}, [_interpolation(side.depths, depths) for side in (ours, theirs)]
+    sides = ours.columns, theirs.columns
+    if names := [name for name in theirs.columns if name in ours.columns]:
+        return {"column": names}, [np.equal.outer(side, names) * 1.0 for side in sides]
+    if theirs.alternatives and min(map(len, sides)) == 1:
+        names = list(ours.columns if ours.columns[1:] else theirs.columns)
+        each = np.eye(len(names))
+        return {"column": names}, [each if side[1:] else np.ones_like(each[:1]) for side in sides]
+    return {}, []
+
+
 def _test(run: Matched, first: Matched, ours: Floats, theirs: Floats, *, seed: int) -> Contrast:
-    values, others = (
-        run.in_order(run.scores.effects) @ ours,
-        first.in_order(first.scores.effects) @ theirs,
-    )
-    margin, largest = margin_of(first.scores), first.scores.largest
+    values = run.in_order(run.scores.effects) @ ours
+    others = first.in_order(first.scores.effects) @ theirs
+    bounds: dict[str, Any] = {"margin": margin_of(first.scores), "largest": first.scores.largest}
     if run.data_set != first.data_set:
-        result = unpaired(
-            values, run.clusters, others, first.clusters, margin=margin, largest=largest
-        )
+        result = unpaired(values, run.clusters, others, first.clusters, **bounds)
     else:
-        clusters = first.clusters.to_numpy()
         gap = np.abs(values - others).max()
         # Other batches sum in another order, and that can shift every sample the same way.
-        same = gap <= _ROUNDING * np.abs(others).max()
-        held = others if same else values
-        result = contrast(
-            held,
-            others[:, None],
-            clusters=clusters,
-            scale="linear",
-            seed=seed,
-            margin=margin,
-            largest=largest,
-        )
-        if same and margin is None:
+        if is_same := gap <= _ROUNDING * np.abs(others).max():
+            values = others
+        options = bounds | {"clusters": first.clusters.to_numpy(), "seed": seed}
+        result = contrast(values, others[:, None], scale="linear", **options)
+        if is_same and bounds["margin"] is None:
             reason = f"the two runs give the very same values{', up to rounding' if gap else ''}"
             result = replace(result, reason=(reason,) * values.shape[1])
     if run.scores.luck is None or first.scores.luck is None:

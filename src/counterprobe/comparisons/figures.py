@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -13,11 +12,16 @@ from matplotlib.lines import Line2D
 
 from counterprobe.comparisons.outcome import column_name, difference_unit
 from counterprobe.report import shortened
+from counterprobe.report.drawing import draw_band, draw_controls, draw_intervals, name_rows
 from counterprobe.report.phrases import scale_of
 from counterprobe.report.style import CONTROL, NEUTRAL, PALETTE, can_wrap, percent_axis, ratio_axis
 
 _COLOURS = [colour for colour in PALETTE if colour != CONTROL]
-_LOOKS = [{"marker": marker, "color": colour} for marker, colour in product("osD^", _COLOURS)]
+_LOOKS: list[Any] = [{"marker": m, "color": colour} for m, colour in product("osD^", _COLOURS)]
+_KEYS = {
+    "controls": {"color": CONTROL, "linestyle": "--"},
+    "unclear or negligible": {"color": NEUTRAL, "marker": "o", "mfc": "white", "linestyle": ""},
+}
 _LONGEST_NAME = 28
 _TITLE_LETTERS = 36
 
@@ -27,13 +31,12 @@ def depth_figure(
 ) -> Figure:
     figure = Figure(figsize=(7.6, 3.3 + 0.2 * (len(runs) // 3)))
     own, between = figure.subplots(1, 2, gridspec_kw={"wspace": 0.06})
-    own.axhline(1, color=CONTROL, linestyle="--", linewidth=1.2)
+    draw_controls(own, 1, across=False)
     between.axhline(1, color=_COLOURS[0], linewidth=1.2)
     for axes, table in ((own, effects), (between, differences)):
         for name, rows in table.groupby("run", sort=False):
             look = _LOOKS[runs.index(name)]
-            low, high = (rows[end].where(np.isfinite(rows["high"])) for end in ("low", "high"))
-            axes.fill_between(rows["depth"], low, high, color=look["color"], alpha=0.15, lw=0)
+            draw_band(axes, rows["depth"], rows, look["color"])
             axes.plot(rows["depth"], rows["effect"], color=look["color"], linewidth=1.2)
             _mark(axes, rows["depth"], rows["effect"], rows["verdict"], look, size=3)
         ratio_axis(axes, table[["effect", "low", "high"]].to_numpy())
@@ -56,20 +59,18 @@ def columns_figure(
     columns = list(effects["column"].unique())
     title = _wrapped(title)
     extra_lines = len(runs) // 3 + title.count("\n")
-    figure = Figure(
-        figsize=(7.6, 1.5 + len(columns) * (0.25 + 0.13 * len(runs)) + 0.2 * extra_lines)
-    )
+    height = 1.5 + len(columns) * (0.25 + 0.13 * len(runs)) + 0.2 * extra_lines
+    figure = Figure(figsize=(7.6, height))
     own, between = figure.subplots(1, 2, sharey=True, gridspec_kw={"wspace": 0.06})
     # A share's verdict is against a baseline of its own, such as the majority answer, not zero.
     if controlled := unit != "%" and effects["verdict"].notna().any():
-        own.axvline(0, color=CONTROL, linestyle="--", linewidth=1.2)
+        draw_controls(own)
     between.axvline(0, color=_COLOURS[0], linewidth=1.2)
     for axes, table in ((own, effects), (between, differences)):
         for name, rows in table.groupby("run", sort=False):
             look, shift = _LOOKS[runs.index(name)], (runs.index(name) + 0.5) / len(runs) - 0.5
             places = rows["column"].map(columns.index) + 0.7 * shift
-            bounded = np.isfinite(rows["high"])
-            axes.hlines(places[bounded], rows["low"][bounded], rows["high"][bounded], look["color"])
+            draw_intervals(axes, places, rows, look["color"])
             _mark(axes, rows["effect"], places, rows["verdict"], look, size=5)
     if differences["effect"].isna().all():
         between.lines[0].remove()
@@ -77,11 +78,8 @@ def columns_figure(
         between.text(
             0.5, 0.5, "Not on one scale", ha="center", color=NEUTRAL, transform=between.transAxes
         )
-    own.set_yticks(
-        range(len(columns)),
-        [shortened(column_name(name), _LONGEST_NAME) for name in columns],
-    )
-    own.set(title=title, ylim=(len(columns) - 0.5, -0.5))
+    name_rows(own, [shortened(column_name(name), _LONGEST_NAME) for name in columns])
+    own.set(title=title)
     between.set(title=_against(runs[0]))
     # Without a unit, only the quantity's name says what the difference is in.
     difference = "difference" if unit else f"difference in {axis}"
@@ -112,25 +110,12 @@ def _legend(
     figure: Figure, runs: Sequence[str], effects: pd.DataFrame, *, controlled: bool
 ) -> None:
     sizes = effects.groupby("run", sort=False)["samples"].first()
-    entries: list[tuple[str, Any]] = [
-        (
-            textwrap.fill(f"{shortened(name, 200)} (n\xa0=\xa0{size:,})", _LONGEST_NAME),
-            _LOOKS[runs.index(name)],
-        )
+    looks = [_LOOKS[runs.index(name)] for name in sizes.index]
+    labels = [
+        textwrap.fill(f"{shortened(name, 200)} (n\xa0=\xa0{size:,})", _LONGEST_NAME)
         for name, size in sizes.items()
     ]
-    if controlled:
-        entries.append(("controls", {"color": CONTROL, "linestyle": "--"}))
-    entries.append(
-        (
-            "unclear or negligible",
-            {"color": NEUTRAL, "marker": "o", "mfc": "white", "linestyle": ""},
-        )
-    )
-    handles = [Line2D([], [], ms=4, **look) for _, look in entries]
-    figure.legend(
-        handles,
-        [label for label, _ in entries],
-        loc="outside lower center",
-        ncols=4 if len(sizes) == 2 else 3,
-    )
+    keys = {name: look for name, look in _KEYS.items() if controlled or name != "controls"}
+    handles = [Line2D([], [], ms=4, **look) for look in (*looks, *keys.values())]
+    columns = 4 if len(sizes) == 2 else 3
+    figure.legend(handles, [*labels, *keys], loc="outside lower center", ncols=columns)

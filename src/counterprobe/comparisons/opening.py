@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from counterprobe.comparisons.outcome import column_title
-from counterprobe.report import Opening, Table, amount, listed, percent
+from counterprobe.report import Opening, Table, amount, listed, percent, sentences
 from counterprobe.stats.verdicts import ALPHA
 
 Measures = Mapping[str, Mapping[str, Any]]
@@ -65,23 +65,26 @@ def opening(
         lead = "No difference is shown, which does not prove that there is none."
     else:
         lead = "No test is possible."
-    first, apart = next(iter(runs)), {row.run for row in quoted if not row.paired}
-    sentences = [_sentence(row, measures[row.measure], effects) for row in said]
-    if both := [n for n in runs if n in apart and runs[n]["digest"] != runs[first]["digest"]]:
-        sentences.append(
+    first, about = next(iter(runs)), measures[said[0].measure]
+    apart = list(dict.fromkeys(row.run for row in quoted if not row.paired))
+    answer = [lead, *(_sentence(row, measures[row.measure], effects) for row in said)]
+    if both := [name for name in apart if runs[name]["digest"] != runs[first]["digest"]]:
+        answer.append(
             f"Both the model and the data differ between {first} and {listed(both)}, so a "
             "difference may come from either."
         )
-    about, did = measures[said[0].measure], [PAIRED] * (len(apart) < len(runs) - 1)
-    if others := [name for name in runs if name in apart]:
-        did.append(f"The samples of {listed(others)} are not those of {first}.")
+    asked = about["asked"]
     return Opening(
-        asked=(asked := about["asked"]) and f"In {first}, {asked[0].lower()}{asked[1:]}",
+        asked=f"In {first}, {asked[0].lower()}{asked[1:]}" if asked else "",
         example="",
         table=_runs(runs, measures, effects, quoted),
-        did=f"We tested whether each run differs from {first} by more than chance. "
-        + " ".join([*did, about["meaning"] * (about["unit"] != "%")]),
-        answer="\n".join([lead, *sentences]),
+        did=sentences(
+            f"We tested whether each run differs from {first} by more than chance.",
+            PAIRED if len(apart) < len(runs) - 1 else "",
+            f"The samples of {listed(apart)} are not those of {first}." if apart else "",
+            about["meaning"] if about["unit"] != "%" else "",
+        ),
+        answer="\n".join(answer),
         news="neutral" if is_firm or is_same else "unsettled",
     )
 

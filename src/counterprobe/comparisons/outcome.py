@@ -1,6 +1,6 @@
 """From each run's scores to a comparison's tables, findings and skips."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -116,10 +116,11 @@ def _counts(samples: pd.DataFrame) -> dict[str, Any]:
     links = sparse.csr_array((np.ones(len(samples)), (own, known_as)))
     same = connected_components(links @ links.T)[1]
     shares = samples["compared"].groupby(same[own]).mean()
-    # Adding to a Counter drops its zeros.
-    skipped, partly = (+Counter({_LEFT_OUT: int(n.sum())}) for n in (shares == 0, shares % 1 > 0))
-    counts = {"total": len(shares), "done": int((shares > 0).sum()), "skipped": skipped}
-    return counts | ({"partly_skipped": partly} if partly else {})
+    counts: dict[str, Any] = {"total": len(shares), "done": int((shares > 0).sum()), "skipped": {}}
+    for key, lacking in (("skipped", shares == 0), ("partly_skipped", shares % 1 > 0)):
+        if lacking.any():
+            counts[key] = {_LEFT_OUT: int(lacking.sum())}
+    return counts
 
 
 def _losses(matched: Mapping[str, Matched]) -> list[str]:

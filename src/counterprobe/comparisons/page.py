@@ -22,7 +22,8 @@ _METHOD = (
 )
 _DEPTH = (
     "A layer's relative depth is its number divided by the model's number of layers. Differences "
-    "are taken at the shallower model's layers, with the deeper one's log effect interpolated."
+    "are taken at the shallower model's layers, with the deeper one's log effect interpolated. "
+    "This is a convention: it does not make two layers do the same job."
 )
 _CAVEATS = (
     "An interval holds for all of a figure's rows or depths at once, but is not corrected across "
@@ -32,7 +33,6 @@ _CAVEATS = (
     "One run above its controls and another unclear is not a difference. Only the panels "
     "against the first run test that.",
 )
-_DEPTH_CAVEAT = "Equal relative depth is a convention. It does not make two layers do the same job."
 _UNPAIRED = (
     "A run's own interval comes from its study's test, and a difference's from a t test, which "
     "can give the narrower one."
@@ -56,6 +56,11 @@ def describe(run: StoredRun) -> Page:
     ]
     quoted = _quoted_rows(run, differences)
     said = leading(quoted.values(), measures)
+    method, caveats = [*_METHOD], [*_CAVEATS]
+    if by_depth:
+        method.append(_DEPTH)
+    if not differences["paired"].all():
+        caveats.append(_UNPAIRED_CAVEAT)
     return Page(
         title=f"Do{'es' if len(names) == 2 else ''} {listed(names[1:])} differ from {names[0]}?",
         subtitle=f"{counted(len(names), 'run')} of the {run.recorded['study']} study",
@@ -66,12 +71,8 @@ def describe(run: StoredRun) -> Page:
             Section("Effects and differences", plots),
             Section("What differs between the runs", _settings(run, names)),
         ],
-        method=[*_METHOD, *([_DEPTH] if by_depth else [])],
-        caveats=[
-            *_CAVEATS,
-            *([_DEPTH_CAVEAT] if by_depth else []),
-            *([] if differences["paired"].all() else [_UNPAIRED_CAVEAT]),
-        ],
+        method=method,
+        caveats=caveats,
         headlines=[name for row in said for name, own in quoted.items() if own is row],
     )
 

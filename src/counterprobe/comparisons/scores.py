@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -105,14 +104,9 @@ def match(runs: Mapping[str, Scores]) -> dict[str, Matched]:
     """Runs that share any sample are on one data set, and keep only what they all have."""
     known = [scores.samples.index for scores in runs.values()]
     linked = [[first.isin(second).any() for second in known] for first in known]
-    count, data_sets = connected_components(np.array(linked))
-    common = [
-        reduce(
-            pd.Index.intersection, (k for k, n in zip(known, data_sets, strict=True) if n == number)
-        )
-        for number in range(count)
-    ]
-    return {
-        name: Matched(scores, int(number), common[number])
-        for (name, scores), number in zip(runs.items(), data_sets, strict=True)
-    }
+    data_sets = connected_components(np.array(linked))[1].tolist()
+    common: dict[int, pd.Index] = {}
+    for number, own in zip(data_sets, known, strict=True):
+        common[number] = common.get(number, own).intersection(own)
+    numbered = zip(runs, data_sets, strict=True)
+    return {name: Matched(runs[name], number, common[number]) for name, number in numbered}

@@ -137,6 +137,7 @@ class _Measures:
         if series.path is not None and "target" not in path:
             target = f"the path “{path.get('title', series.path)}”"
         how = "lost by" if series.edits_target else "gained from"
+        shared: Any = self.shared | ({} if samples["sample"].is_unique else {"noun": "trial"})
         return Scores(
             title=f"{capitalised(what)} {how} {target}",
             leads=series.finding is not None,
@@ -150,13 +151,14 @@ class _Measures:
             effects=own[whole],
             test=test,
             columns=[name or "effect" for name in column_names(series.columns)],
-            **self.shared | ({} if samples["sample"].is_unique else {"noun": "trial"}),
+            **shared,
         )
 
     def of_descriptions(self) -> dict[str, Scores]:
         """CHAIR, recall and dependence, without any repair."""
         run, found = self.run, {}
-        measure = partial(Scores, columns=["effect"], **self.shared | {"noun": "description"})
+        shared: Any = self.shared | {"noun": "description"}
+        measure = partial(Scores, columns=["effect"], **shared)
         share = partial(measure, unit="%", margin=run.settings["margin"])
         if "mentions" in run.tables:
             described = self.samples.index[self.samples["kind"] == "description"]
