@@ -327,6 +327,8 @@ def test_questions_made_by_hand(tmp_path):
         (*each, image.tobytes()) for each, image in zip(expected, PICTURES, strict=True)
     ]
     assert reasons(result) == ["answer_not_in_choices"]
+    by_label = screened(given, donors_by="label").scenes
+    assert [scene.samples[0].donor_group for scene in by_label] == ["cat", "(none)", "(none)"]
     assert read(given)[0].boxes.within((40, 30)) == [(1, 2, 4, 6)]
     with pytest.raises(AttributeError):
         given[0].text = "Another"

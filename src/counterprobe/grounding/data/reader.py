@@ -73,11 +73,14 @@ def given_questions(given: Sequence[Question], convention: str | None) -> list[Q
         if not isinstance(q, Question):
             raise InputError(f"Item {index + 1} is no Question. Give only those, or only dicts.")
         boxes = replace(q.boxes, written=plain(q.boxes.written))
+        # As in a file, a run can be broken down by these too.
+        given_texts = {"label": q.label, "answer": str(q.answer)}
+        fields = {name: text for name, text in given_texts.items() if text} | dict(q.fields)
         q = replace(
             q,
             answers=tuple(answer for each in q.answers for answer in listed_answers(each)),
             boxes=replace(boxes, convention=convention or boxes.convention),
-            fields={field_name(name): plain(value) for name, value in q.fields.items()},
+            fields={field_name(name): plain(value) for name, value in fields.items()},
             origin=q.origin if q.place else Origin(f"question {index + 1}", index=index),
         )
         try:

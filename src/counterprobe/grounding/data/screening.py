@@ -335,4 +335,4 @@ def _faults(
 def _require_field(source: str, questions: Sequence[Question], name: str | None, flag: str) -> None:
     if name is not None and all(reach(question.fields, name) is None for question in questions):
         known = ", ".join(sorted({name for question in questions for name in question.fields}))
-        raise InputError(f"{source} has no field {name!r} for {flag}. It has {known}.")
+        raise InputError(f"{source} has no field {name!r} for {flag}. It has {known or 'none'}.")
