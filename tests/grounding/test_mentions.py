@@ -333,6 +333,7 @@ def test_the_test_of_mentions_is_calibrated(curve):
     assert planted.count("above") >= 18
 
 
+@pytest.mark.filterwarnings("error")
 def test_kinds_that_never_share_a_position_are_untested():
     rows = generated_mentions(np.random.default_rng(0), 60, "step", 0)
     found = at_equal_position(rows.assign(present=rows["position"] < 60))

@@ -34,7 +34,8 @@ def at_equal_position(mentions: pd.DataFrame) -> Contrast:
             f"where true and hallucinated mentions share their positions, the rarer kind is on "
             f"{count} of the images, and a test needs {FEWEST_CLUSTERS}"
         )
-        return replace(_judged(np.nan, np.inf, count, reason, None), more=(None,))
+        untested = _judged(np.nan, np.inf, FEWEST_CLUSTERS, reason, None)
+        return replace(untested, samples=count, clusters=count)
     place, values = np.log1p(rows["position"].to_numpy(float)), rows["dependence"].to_numpy()
     knots = np.unique(np.quantile(place, np.linspace(0, 1, 2 + round(len(rows) ** (1 / 3)))))
     curve = np.ones((len(rows), 1))
