@@ -9,7 +9,6 @@ import torch
 import transformers
 from PIL import Image
 
-import counterprobe
 from counterprobe.grounding import Grounding, Question
 from counterprobe.grounding.method.answers import shared_lead_in
 from counterprobe.grounding.results.answers import answer_check
@@ -71,9 +70,8 @@ def mixed(tiny, tmp_path, records):
     )
 
 
-def test_the_page_shows_a_questions_choices(mixed, tmp_path):
-    page = counterprobe.run(mixed, tmp_path / "run").report().read_text()
-    assert "a cow" in page
+def test_the_page_shows_a_questions_choices(mixed, go):
+    assert "a cow" in go(mixed).report().read_text()
 
 
 def test_scores_equal_teacher_forcing(mixed, go, tmp_path):

@@ -161,6 +161,14 @@ def test_descriptions_can_be_added_and_are_of_the_same_images(play):
     assert images["description"] == images["yes_no"]
 
 
+def test_questions_cannot_be_added_to_descriptions_whose_numbers_they_would_take(play):
+    (writing := Toy(lambda image, text: "yes")).scores_text = False
+    before = content(run := play(writing, QUESTIONS[:4], probes=["mentions"]))
+    with pytest.raises(InputError, match="holds another run"):
+        play(writing, QUESTIONS[:4], probes=["image", "mentions"])
+    assert content(counterprobe.Run(run.path)) == before
+
+
 def test_margin_and_by_conclude_again_without_the_model(play, monkeypatch):
     monkeypatch.setattr("counterprobe.api.write_report", lambda *_: None)
     run = play(toy(), QUESTIONS, sample=12)

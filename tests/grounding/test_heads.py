@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from counterprobe import InputError
+from counterprobe import InputError, RunError
 from counterprobe.grounding import Question, Trial, Variant
 from counterprobe.grounding.method.probes.heads import random_like
 from tests.grounding.headed import HEADS, LAYERS, TOKENS, Headed, questions
@@ -95,6 +95,19 @@ def test_a_run_stopped_in_either_stage_resumes_to_the_same(play, interrupt, afte
         assert resumed.table(name).equals(whole.table(name))
     surveyed = [sum(bool(r.attribute) for r in toy.asked) for toy in (again, once)]
     assert surveyed[0] == (0 if after > 8 else 7) < surveyed[1]
+
+
+def test_a_pass_that_is_read_ahead_and_does_not_fit_is_tried_again(play):
+    class Cramped(Headed):
+        def read(self, requests):
+            if any(r.attribute and r.expected.answer == "no" for r in requests):
+                raise MemoryError
+            return super().read(requests)
+
+    options = {"probes": ["heads"], "controls": 1}
+    with pytest.raises(RunError, match="2 of 4 samples could not be computed"):
+        play(Cramped(worth=planted), questions(2), **options)
+    assert play(Headed(worth=planted), questions(2), **options).summary["counts"]["skipped"] == {}
 
 
 def test_a_survey_with_changing_shapes_is_named(play):

@@ -1,6 +1,7 @@
 """Every family, edit and probe on posed GPUs."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -29,9 +30,12 @@ def every_edit(model):
         for one in passes_on(model, SIZES[0], mode)[1:5:3]
     ]
     without_image = Pass(model.prompt(None, "Is there a cat?", ""), generate=2)
+    # Each further candidate costs the plain engine another pass, so one edit has them all.
+    *others, last = edits_in_windows(model)
     passes = [
         *passes,
-        *edits_in_windows(model),
+        *(replace(one, candidates=one.candidates[:2]) for one in others),
+        last,
         without_image,
         *head_passes(model, prompt_on(model))[1::3],
     ]

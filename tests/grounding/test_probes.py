@@ -31,6 +31,7 @@ from counterprobe.grounding.report.page import describe
 from counterprobe.grounding.results.scores import scores as run_scores
 from counterprobe.runs.work import in_this_process
 from tests.grounding.scenes import write_lines
+from tests.grounding.toy import MaskableToy
 
 RECORD = ["sample", "probe", "path", "first_layer", "last_layer", "variant", "draw", "donor"]
 
@@ -63,17 +64,23 @@ def study(tiny, tmp_path, records):
     return Grounding(tmp_path / "questions.jsonl", tiny("smolvlm"), **options)
 
 
+@pytest.fixture
+def on_a_toy(monkeypatch):
+    """For tests of what happens around the model, which need no network."""
+    toy = MaskableToy(lambda image, words: np.asarray(image).mean() + np.arange(99.0))
+    toy.layers = toy.attention_layers = (1, 2, 3)
+    monkeypatch.setattr("counterprobe.grounding.job.model_of", lambda _: toy)
+
+
 def scores_of(run, probe, **labels):
     rows = run.table("answer_scores").query("probe == @probe")
     return rows[(rows[list(labels)] == pd.Series(labels)).all(axis=1)]
 
 
-def test_every_probe_gives_the_same_scores_on_both_engines_and_a_report(study, tmp_path):
+def test_every_probe_gives_the_same_scores_on_both_engines_and_a_report(study, go, tmp_path):
     study = replace(study, probes=["flow", "crossed", "pixels", "image"], by="modality")
     fast = counterprobe.run(study, tmp_path / "fast")
-    plain = counterprobe.run(
-        replace(study, engine="plain", limit=4, by=None, probes="flow"), tmp_path / "plain"
-    )
+    plain = go(replace(study, engine="plain", limit=4, by=None, probes="flow"), "plain")
     assert fast.recorded["engine"] == "fast"
     assert list(fast.findings) == [
         "image_accuracy",
@@ -204,7 +211,7 @@ def test_flow_runs_the_paths_that_the_records_allow(study, go, records):
 
 
 def test_a_users_probe_gets_a_finding_rows_and_a_figure_without_its_file(
-    study, tmp_path, monkeypatch
+    study, go, tmp_path, monkeypatch
 ):
     def on_a_worker(start, payloads):
         """Dask's scheduler unpacks a task and packs it again, for a process without the file."""
@@ -218,17 +225,16 @@ def test_a_users_probe_gets_a_finding_rows_and_a_figure_without_its_file(
         f"from dataclasses import dataclass\n{inspect.getsource(RegionToLabel)}"
     )
     (file := tmp_path / "mine.py").write_text(source)
-    run = counterprobe.run(replace(study, probes=[f"{file}:RegionToLabel"]), tmp_path / "run")
+    run = go(replace(study, probes=[f"{file}:RegionToLabel"]))
     assert "locking the object hurts the expected answer" in run.findings["region_to_label"].text
     assert run.table("answer_effects")["first_layer"].tolist() == [1, 3]
     assert run.recorded["probes"][0]["parameters"] == {"width": 2}
     file.unlink()
-    (figure := run.path / "figures" / "region_to_label.pdf").unlink()
     subprocess.run([sys.executable, "-m", "counterprobe", "report", run.path], check=True)
-    assert figure.exists()
+    assert (run.path / "figures" / "region_to_label.pdf").exists()
 
 
-def test_a_users_probe_resumes_but_another_one_does_not(study, go, interrupt):
+def test_a_users_probe_resumes_but_another_one_does_not(study, go, on_a_toy, interrupt):
     study = replace(study, probes=[RegionToLabel()])
     with interrupt(after=5):
         go(study)
@@ -289,7 +295,7 @@ def broken(trials):
     ],
 )
 def test_a_probes_mistake_is_named_and_finished_samples_are_kept(
-    study, go, tmp_path, trials, message
+    study, go, on_a_toy, tmp_path, trials, message
 ):
     with pytest.raises(InputError, match=rf"sample 9 \(line 10\) the probe broken .*{message}"):
         go(replace(study, probes=[broken(trials)]))
@@ -359,7 +365,7 @@ def test_a_repaired_probe_resumes_unless_it_asks_for_other_trials(study, go):
         go(replace(study, probes=[repaired([4])]))
 
 
-def test_a_probe_can_skip_a_sample(study, go):
+def test_a_probe_can_skip_a_sample(study, go, on_a_toy):
     def refuse(sample):
         raise Unusable("not_mine", "It is not my kind.")
 
@@ -427,7 +433,7 @@ def test_compare_weighs_crossed_pairs_as_the_finding_does(study, go, records, tm
     assert found["effect"].item() == pytest.approx(own["effect"].diff().iloc[1])
 
 
-def test_compare_names_columns_that_the_first_sample_lacks(study, go):
+def test_compare_names_columns_that_the_first_sample_lacks(study, go, on_a_toy):
     class Uneven:
         name, readouts = "uneven", ("answer",)
 

@@ -72,11 +72,13 @@ def test_attention_scores_equal_those_from_full_eager_attention(real_data, tmp_p
         MODEL, dtype=torch.float32, attn_implementation={"text_config": "eager"}
     )
 
+    encoded = []
+
     def attention(question):
         text = f"{question}\nPlease output 'yes' or 'no'(no extra output)."
         prompt = f"<|im_start|>User:<image>{text}<end_of_utterance>\nAssistant:"
         inputs = processor(images=image, text=prompt, return_tensors="pt")
-        with torch.no_grad():
+        with torch.no_grad(), remembering(model.model, "get_image_features", encoded, 1):
             full = torch.cat(model(**inputs, output_attentions=True).attentions)
         return full[:, :, -1, inputs.input_ids[0] == model.config.image_token_id].mean(1).numpy()
 

@@ -32,7 +32,10 @@ def whole(tiny, tmp_path_factory):
     records[1] |= {"label": "=cat", "question": "Is there a =cat?", "modality": "$\\bad$ 猫"}
     write_lines(folder / "questions.jsonl", [*records, "{broken"])
     study = Grounding(folder / "questions.jsonl", tiny("qwen3"), probes=ALL, controls=4)
-    return counterprobe.run(replace(study, by="Modality", per_head=True), folder / "run")
+    study = replace(study, by="Modality", per_head=True)
+    run = counterprobe.run(study, folder / "run", report=False)
+    run.report(csv=True)
+    return run
 
 
 def test_the_run_folder_follows_the_contract(whole):
@@ -79,7 +82,6 @@ def test_the_usual_figure_and_its_floor_are_means_over_the_same_samples(study, g
 
 
 def test_the_report_keeps_users_text_as_text_and_fetches_nothing(whole, browser_page):
-    whole.report(csv=True)
     fetched = []
     browser_page.on("request", lambda request: fetched.append(request.url))
     browser_page.goto((whole.path / "report.html").as_uri())
