@@ -107,6 +107,14 @@ def test_a_large_output_hides_no_fault(function):
             function(predict, noise())
 
 
+def test_outputs_must_keep_their_shape():
+    def predict(text):
+        return text.sum(dim=1)[:, : 2 if len(text) > 1 else 3]
+
+    with pytest.raises(InputError, match="other outputs than for its first input"):
+        explain(predict, noise({"text": 3}))
+
+
 def test_occlusion_still_takes_a_predictor_that_needs_something_visible():
     def mean(features, visible):
         return {"intensity": features["m"].sum(dim=(1, 2)) / visible["m"].sum(dim=1)}

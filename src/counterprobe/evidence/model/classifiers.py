@@ -55,8 +55,6 @@ class Classification:
     data: Dataset
     """With the samples of all splits."""
     data_digest: str
-    recordings: Sequence[Path | None]
-    """For each sample to explain, the file that is read while it is."""
 
 
 def classifier_source(predictor: object) -> ModelSource | None:
@@ -112,7 +110,6 @@ def classification(study: Evidence, source: ModelSource) -> Classification:
         replace(study, predictor=predictor, bins=None),
         replace(data, samples=samples, dimensions={kind.modality: 1}, notes=notes),
         object_digest([described, contents]),
-        [sample.file for sample in data.samples if sample in explained],
     )
 
 

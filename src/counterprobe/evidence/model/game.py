@@ -16,7 +16,6 @@ from counterprobe.evidence.method.coalitions import all_coalitions
 from counterprobe.evidence.method.occlusion import Cells, Drops
 from counterprobe.evidence.model.networks import Network, SharedPasses
 from counterprobe.evidence.model.predictor import Caller, Predictor, Response
-from counterprobe.evidence.model.predictor import output_shapes as output_shapes
 from counterprobe.evidence.settings import Value
 from counterprobe.models.devices import is_out_of_memory
 from counterprobe.options import Engine

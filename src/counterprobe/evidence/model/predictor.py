@@ -63,8 +63,9 @@ class Caller:
     def read(self, returned: object, count: int) -> Response:
         """The logits and the intensity for `count` inputs, as checked arrays."""
         response = _read_response(returned, count)
-        self._shapes = self._shapes or output_shapes(response)
-        if output_shapes(response) != self._shapes:
+        shapes = {key: values.shape[1:] for key, values in response.items()}
+        self._shapes = self._shapes or shapes
+        if shapes != self._shapes:
             raise InputError("The predictor returned other outputs than for its first input.")
         return self.as_logits(response)
 
@@ -176,10 +177,6 @@ def device_of(predictor: Predictor) -> torch.device:
     """Where a module's parameters are. Any other callable is given tensors on the CPU."""
     parameters = predictor.parameters() if isinstance(predictor, nn.Module) else ()
     return next((parameter.device for parameter in parameters), torch.device("cpu"))
-
-
-def output_shapes(response: Response) -> dict[str, tuple[int, ...]]:
-    return {key: values.shape[1:] for key, values in response.items()}
 
 
 def _read_response(returned: object, count: int) -> Response:
