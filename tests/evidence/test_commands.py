@@ -16,7 +16,6 @@ import counterprobe
 from benchmarks.evidence_contest import generate
 from counterprobe import InputError
 from counterprobe.cli import app
-from counterprobe.cli.compat import q3_files
 from counterprobe.evidence import read_dataset
 from counterprobe.evidence.model.text_features import load_tokenizer
 from counterprobe.evidence.settings import TOKENIZER
@@ -72,6 +71,8 @@ def test_from_transcripts_to_findings(tmp_path):
 
 
 def test_the_contest_commands_write_every_file(tmp_path, monkeypatch):
+    # The figures are built and saved, but left blank: other tests render them, which is slow.
+    monkeypatch.setattr(Figure, "draw", lambda *_: None)
     root, out = tmp_path / "数据", tmp_path / "输出"
     with pytest.raises(InputError, match="FINAL_DATA_DIR"):
         command("compat", "q3", "--output-dir", out)
@@ -97,8 +98,6 @@ def test_the_contest_commands_write_every_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="--resume"):
         command("compat", "q3", "--output-dir", out)
 
-    # The cards' figures are drawn above, and take most of the time.
-    monkeypatch.setattr(q3_files, "card_figure", lambda *_: Figure((1, 1)))
     lean, given = tmp_path / "lean", ["--checkpoints", out / "checkpoints"]
     command("compat", "q3", "--output-dir", lean, "--skip-validation", "--no-frames", *given)
     assert not [*lean.glob("validation_*"), *lean.rglob("*.jpg"), *lean.glob("checkpoints")]
