@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -126,7 +127,7 @@ def _route(
     scores[[f"weight_{name}" for name in experts]] = weights
     scores = scores.join(pd.DataFrame(visible).add_prefix("visible_"))
 
-    summary = pd.Series(labels, dtype=object)
+    summary: dict[str, Any] = dict(labels)
     if "logits" in game.full:
         summary["predicted"] = checkpoint.class_names[game.explained_class]
         summary["confidence"] = softmax(game.full["logits"]).max()
@@ -135,5 +136,6 @@ def _route(
     exposure = pd.Series(exposure_shares(router_utility(weights)), list(visible))
     # Over the bins in which anything is visible, so that they sum to 1.
     means = pd.Series(weights.sum(axis=0) / max(weights.any(axis=1).sum(), 1), experts)
-    parts = summary, exposure.add_prefix("exposure_"), means.add_prefix("mean_weight_")
-    return Routing(lanes, hidden, scores, pd.concat(parts).to_dict())
+    for prefix, values in (("exposure", exposure), ("mean_weight", means)):
+        summary |= {f"{prefix}_{name}": value for name, value in values.items()}
+    return Routing(lanes, hidden, scores, summary)
