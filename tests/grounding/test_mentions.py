@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 import counterprobe
 from benchmarks.calibration_mentions import CURVES, generated_mentions, generated_repair
 from counterprobe import InputError
+from counterprobe.comparisons.page import describe
 from counterprobe.grounding import Grounding, Question
 from counterprobe.grounding.data.benchmark import read_benchmark
 from counterprobe.grounding.data.descriptions import DESCRIBE
@@ -365,7 +366,8 @@ class Careful(Writer):
         return Reading(text=", ".join(things(seed_of(request.message.shown.pixels()))[0][:2]))
 
 
-def test_compare_has_chair_recall_and_dependence(play, tmp_path):
+def test_compare_has_chair_recall_and_dependence(play, tmp_path, monkeypatch):
+    monkeypatch.setattr("counterprobe.Run.report", lambda _: None)
     toys = {"a": Writer(lambda *_: 1), "b": Writer(lambda *_: 9), "c": Careful(None)}
     runs = [play(toy, annotated(12), name, probes=["mentions"]) for name, toy in toys.items()]
     comparison = counterprobe.compare(runs, tmp_path / "all")
@@ -379,4 +381,4 @@ def test_compare_has_chair_recall_and_dependence(play, tmp_path):
     own = comparison.table("effects").query("run == 'c'").set_index("measure")["effect"]
     chair = runs[2].metrics["chair"]
     assert own.to_dict() == pytest.approx({"chair": chair["per_sentence"], "recall": 2 / 3})
-    assert "a hallucinates more often than c" in (comparison.path / "report.html").read_text()
+    assert "a hallucinates more often than c" in describe(comparison).opening.answer
