@@ -115,8 +115,14 @@ def drivers_figure(rows: pd.DataFrame, kind: str) -> Figure:
             axes.scatter(own.effect, places, 14, colours, zorder=3)
             words = [f"{shortened(row.word, 14)} ({row.samples:,})" for row in own.itertuples()]
             axes.set_yticks(places, words, size=7)
+            axes.set_ylim(0.4 - rows.groupby(["predicted", "modality"]).size().max(), 0.6)
         else:
             axes.bar(places, own.effect, 9, color=colours)
+    # A rare word's interval can be far wider than any effect. It runs off the axis.
+    most = 1.6 * rows.effect.abs().max()
+    low, high = panels[0, 0].get_xlim()
+    if are_words and most:
+        panels[0, 0].set_xlim(max(low, -most), min(high, most))
     figure.supxlabel(label if are_words else "progress through the modality (%)", size=9)
     figure.supylabel("word (samples)" if are_words else label, size=9)
     return figure

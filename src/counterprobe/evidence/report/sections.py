@@ -8,6 +8,7 @@ from counterprobe.evidence.results.findings import router_sentence
 from counterprobe.evidence.results.wording import fill_sentence
 from counterprobe.evidence.tables import first_output
 from counterprobe.report import Block, Plot, Table, Text, counted, listed, sentences
+from counterprobe.report.page import is_tested
 from counterprobe.runs import StoredRun
 from counterprobe.stats.verdicts import FEWEST_CLUSTERS
 
@@ -64,7 +65,10 @@ def _swaps(tested: pd.DataFrame) -> Plot:
         headings={"own": f"{measure} as it is", "control": "after the change", "effect": loss},
         units={"own": unit, "control": unit},
     )
-    figure = figures.reliance_figure(rows.assign(verdict=tested.verdict), measure, loss)
+    # A score that never changes has no spread, and its verdict is then that of the accuracy.
+    is_constant = is_tested(tested) & ~is_tested(rows)
+    ends = {end: rows[end].mask(is_constant, rows.effect) for end in ("low", "high")}
+    figure = figures.reliance_figure(rows.assign(verdict=tested.verdict, **ends), measure, loss)
     return Plot("reliance", figure, caption, [numbers])
 
 
