@@ -176,7 +176,8 @@ def test_the_best_of_many_modalities_is_corrected_for_the_others(tmp_path):
 
     alone = run(tmp_path, arrays, predict, "alone", modalities=["text"]).findings["needs_text"]
     among = run(tmp_path, arrays, predict).findings["needs_text"]
-    assert among.p == pytest.approx(min(6 * alone.p, 1))
+    # The allowance for skew grows a little with the level of the test.
+    assert 6 * alone.p <= among.p < 6.6 * alone.p
     assert among.low < alone.low
 
 

@@ -14,16 +14,11 @@ from counterprobe.evidence.results.tester import Tester
 from counterprobe.evidence.results.wording import asked, value_name
 from counterprobe.evidence.tables import MEASURES
 from counterprobe.runs import StoredRun
-from counterprobe.stats.intervals import accuracy_interval
 from counterprobe.stats.verdicts import ALPHA
 
 
 def scores(run: StoredRun) -> dict[str, Scores]:
-    predictions, output, value = (
-        run.table("predictions"),
-        run.recorded["outputs"][0],
-        run.settings["value"],
-    )
+    predictions, output = run.table("predictions"), run.recorded["outputs"][0]
     tester, samples = Tester.of(run), pd.Index(predictions["sample"])
     rows = run.table("faithfulness").query("method == 'occlusion' and output == @output")
     drops = rows[list(MEASURES)].to_numpy(float).reshape(len(samples), -1, len(MEASURES))
@@ -32,9 +27,7 @@ def scores(run: StoredRun) -> dict[str, Scores]:
     ranks = rankdata(drops * signs, axis=1)
     wins = 2 * (ranks - 1) / (drops.shape[1] - 1) - 1
     shapley = run.table("shapley").query("output == @output")
-    shares = shapley.pivot(index="sample", columns="modality", values="share")[
-        shapley["modality"].unique()
-    ]
+    shares = shapley.pivot_table("share", "sample", "modality", sort=False)
 
     def against(target: Floats, controls: Floats, chosen: Bools) -> pd.DataFrame:
         compared = tester.compare(samples[chosen], target[chosen], controls[chosen])
@@ -49,11 +42,8 @@ def scores(run: StoredRun) -> dict[str, Scores]:
         return found.assign(**bounds.clip(-1, 1).where(np.isfinite(bounds), bounds))
 
     def mean_shares(chosen: Bools) -> pd.DataFrame:
-        return (
-            tester.means(shares[chosen])
-            .rename(columns={"mean": "effect"})
-            .assign(p=np.nan, verdict=None)
-        )
+        means = tester.means(shares[chosen]).rename(columns={"mean": "effect"})
+        return means.assign(p=np.nan, verdict=None)
 
     # Two files may well use the same ids for other clips.
     clips = predictions.set_index("sample")[["id", "split"]].assign(
@@ -67,16 +57,10 @@ def scores(run: StoredRun) -> dict[str, Scores]:
     measure = partial(
         Scores, noun="sample", samples=about, asked=asked(run, predictions), origin=origin
     )
-    explained = value_name(output, value)
+    explained = value_name(output, run.settings["value"])
     accuracy = {}
     if (known := predictions["label"].notna().to_numpy()).any():
         right = (predictions["predicted"] == predictions["label"])[known].astype(float)
-        clusters = tester.clusters.set_axis(predictions.index)
-
-        def shares_right(chosen: Bools) -> pd.DataFrame:
-            figures = *accuracy_interval(right[chosen], clusters), np.nan, None
-            return pd.DataFrame([figures], columns=["effect", "low", "high", "p", "verdict"])
-
         accuracy["accuracy"] = measure(
             title="Right predictions",
             unit="%",
@@ -84,7 +68,6 @@ def scores(run: StoredRun) -> dict[str, Scores]:
             axis="accuracy",
             samples=about[known],
             effects=right.to_numpy()[:, None],
-            test=shares_right,
             columns=["effect"],
             margin=run.settings["margin"],
         )
