@@ -4,7 +4,7 @@
 
 RFAM needs `sequence`, `family` and `structure`, and GRID `words` and `word_times`. Every draw is a
 whole study through the public `transfer`, with new records, codes, split and controls. Coverage is
-that of the mean effect over all draws.
+that of the mean effect over all draws. "By position" is how often position became the control.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import numpy as np
 
 from counterprobe.codes import read_sequences, transfer
 from counterprobe.codes.data.alphabets import ALPHABETS, Rows
+from counterprobe.codes.results.findings import BY_POSITION
 from counterprobe.stats import random_stream
 
 RATE, FRAMES = 50, 150
@@ -135,7 +136,9 @@ def rna(make, **settings):
 CASES = {
     # With k = 3 there are hundreds of hits, so a test that is too bold has the chance to show it.
     "letter and noise": rna(letter_and_noise, structure=0),
+    "letter and noise, in 4 folds of 16 families": rna(letter_and_noise, count=16, folds=4),
     "letter and position, in a motif": rna(letter_and_position, lead=40),
+    "letter and position, in a short motif": rna(letter_and_position, lead=5),
     "first 2 letters, k = 6": rna(first(2), count=100, k=6),
     "last 2 letters, k = 6": rna(last(2), count=100, k=6),
     "last 2 letters, k = 6, in 4 folds": rna(last(2), count=48, k=6, folds=4),
@@ -178,7 +181,8 @@ def main():
     arguments, by_family = arguments_and_families(__doc__, "grid")
     data = {"families": list(by_family.values()), "words": frame_words(arguments.grid)}
     print(f"Per cent of {arguments.draws} studies.\n")
-    print(f"| Codes | Finding | {' | '.join(VERDICTS)} | Coverage | Mean effect |\n{'|---' * 7}|")
+    print(f"| Codes | Finding | {' | '.join(VERDICTS)} | Coverage | By position | Effect |")
+    print(f"{'|---' * 8}|")
     for case in (case for text in arguments.only for case in CASES if text in case):
         found = defaultdict(list)
         for seed in range(arguments.draws):
@@ -191,6 +195,7 @@ def main():
             mean = np.mean([each.effect for each in own])
             shares = [(verdicts == verdict).any(axis=1).mean() for verdict in VERDICTS]
             shares.append(np.mean([each.low <= mean <= each.high for each in own]))
+            shares.append(np.mean([each.control == BY_POSITION for each in own]))
             cells = " | ".join(f"{100 * share:.1f}" for share in shares)
             print(f"| {case} | {name} | {cells} | {mean:.3g} |", flush=True)
     print(f"\n{time.process_time():.0f} s of CPU time")

@@ -7,6 +7,7 @@ from benchmarks import limits_codes
 from counterprobe import InputError
 from counterprobe.cli import app
 from counterprobe.codes import Codes, read_sequences
+from counterprobe.codes.data.reading import read
 
 MESSAGES = {
     "protein k": "k must be from 1 to the limit of 7, not 8",
@@ -59,3 +60,22 @@ def test_too_many_letters_are_refused_without_reading_on(tmp_path, monkeypatch):
         read_sequences(table)
     with pytest.raises(InputError, match="too few clusters"):
         Codes(path, encoder="unused", limit=1, layout="fasta").prepare()
+
+
+@pytest.mark.parametrize("title", ["# STOCKHOLM 1.0", "CLUSTAL W"])
+def test_one_alignment_is_refused_or_cut_as_it_is_read(tmp_path, monkeypatch, title):
+    monkeypatch.setattr("counterprobe.codes.settings.MOST_LETTERS", 12)
+    block = ["a AC-", "b A-G", "c ACG", "d ACG", "#=GC SS_cons ...", ""]
+    (path := tmp_path / "a.txt").write_text("\n".join([title, "", *block, *block]))
+    with pytest.raises(InputError, match="line 10: past the limit of 12 letters"):
+        read_sequences(path)
+    assert read(path, "auto", limit=2).texts == ["ACAC", "AGAG"]
+
+
+def test_a_limit_spares_the_rest_of_a_fastq_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("counterprobe.codes.data.layouts.MOST_LETTERS", 8)
+    reads = "@a\nACGU\n+\nIIII\n" * 9 + f"@b\n{'A' * 40}\n+\n{'I' * 40}\n"
+    (path := tmp_path / "a.fastq").write_text(reads)
+    assert read(path, "auto", limit=9).texts == ["ACGU"] * 9
+    with pytest.raises(InputError, match="a record past the limit of 32 characters"):
+        read_sequences(path)

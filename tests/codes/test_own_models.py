@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 import counterprobe
@@ -132,7 +133,9 @@ def speech(tmp_path_factory):
     return folder
 
 
-def test_speech_units_against_words_in_one_command(speech, tmp_path):
+def test_speech_units_against_words_in_one_command(speech, tmp_path, monkeypatch):
+    # Drawing is most of a report's time, and test_runs.py has these figures drawn.
+    monkeypatch.setattr(Figure, "savefig", lambda self, target, **_: target.write(b"drawn"))
     folder, out = shutil.copytree(speech, tmp_path / "speech"), tmp_path / "run"
     flags = "--layer 0 --layer 1-2 --quantiser kmeans --levels 8 --folds 2"
     arguments = [

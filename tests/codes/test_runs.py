@@ -80,7 +80,8 @@ def test_saved_codes_and_the_report_need_no_torch(corpus, records, tmp_path):
     sid = generated.rna_rows(corpus[0]).sequence
     np.savez(tmp_path / "c.npz", codes=np.zeros(len(sid), dtype=int), sid=sid)
     script = (
-        "import sys, counterprobe as c;"
+        "import sys, counterprobe as c, matplotlib.figure as m;"
+        "m.Figure.savefig = lambda self, target, **_: target.write(b'drawn');"
         "c.run(c.codes.Codes(sys.argv[1], codes=sys.argv[2], limit=90), sys.argv[3]);"
         "sys.exit('torch' in sys.modules)"
     )

@@ -10,6 +10,7 @@ import torch
 from benchmarks import calibration_codes as known
 from counterprobe import InputError
 from counterprobe.codes import held_out, transfer
+from counterprobe.codes.method import measuring
 from counterprobe.codes.results.comparisons import compare, comparisons_of
 from counterprobe.codes.results.findings import findings_of
 from counterprobe.codes.results.summary import usual_rule
@@ -27,7 +28,9 @@ def outcome_of(make, texts, names, **settings):
 
 @pytest.mark.parametrize("make", TRIVIAL)
 def test_trivial_codes_do_not_transfer(corpus, make):
-    assert outcome_of(make, *corpus, k=3).findings["transfer"].verdict == "unclear"
+    outcome = outcome_of(make, *corpus, k=3)
+    assert outcome.findings["transfer"].verdict == "unclear"
+    assert outcome.metrics["direction"] == "forward"
 
 
 def test_own_letter_passes_the_usual_rule_and_the_global_shuffle(corpus):
@@ -131,6 +134,23 @@ def test_causal_codes_transfer_as_their_mirror_image_does(corpus):
     assert "4-mer that ends at it" in behind.findings["transfer"].text
     assert behind.metrics["accuracy"] == pytest.approx(ahead.metrics["accuracy"], abs=0.01)
     assert behind.metrics["letters_known"] == pytest.approx(3)
+
+
+def test_training_rows_alone_choose_the_direction(corpus):
+    """The codes look back where they are held out, and ahead elsewhere, or the other way round."""
+    texts, names = corpus
+    ahead, test = generated.knowing(texts, 3), held_out(texts, families=names)
+    behind, settings = np.roll(ahead, 2), {"families": names, "k": 3, "explain": False}
+    for learnt, other, direction in ((ahead, behind, "forward"), (behind, ahead, "backward")):
+        outcome = transfer(np.where(test, other, learnt), texts, shuffles=1, **settings)
+        assert outcome.metrics["direction"] == direction
+
+
+def test_folds_that_differ_in_direction_are_said_to(corpus, monkeypatch):
+    monkeypatch.setattr(measuring, "looks_backwards", lambda design, fold, codes: fold == 1)
+    outcome = outcome_of(known.first(2), *corpus, k=3, folds=2, shuffles=1)
+    assert outcome.metrics["direction"] == "mixed"
+    assert "3-mer that starts or ends at it" in outcome.findings["transfer"].text
 
 
 @pytest.mark.parametrize("letters", ["ACGU", "ACDEFGHIKLMNPQRSTVWY"])

@@ -19,7 +19,7 @@ from counterprobe.codes.results.summary import lift, summarise, usual_rule
 from counterprobe.codes.settings import Training
 from counterprobe.codes.tables import Candidate
 from counterprobe.errors import InputError
-from counterprobe.report import number, percent
+from counterprobe.report import amount, number, percent
 
 _SEQUENCES = 256
 _K = 6
@@ -33,10 +33,8 @@ def code_transfer(data: Path, embeddings: Path, device: str) -> tuple[dict[str, 
     x, sid = arrays.from_file(embeddings, "x")
     records, rows = match(pick_sequences(data), x, sid, str(embeddings), extras=(2,))
     arrays.require_finite(str(embeddings), x, rows, sid)
-    ids = [entry.id for entry in records.entries]
-    design = Design(
-        ids, rows_of(records), {}, protocol_split(records), _K, _TRANSFER_SHUFFLES, seed=0
-    )
+    ids, split = [entry.id for entry in records.entries], protocol_split(records)
+    design = Design(ids, rows_of(records), {}, split, _K, _TRANSFER_SHUFFLES, seed=0)
     training = Training(standardise=False, starts=1)
     tokenizer = fit(x, rows[~design.held_out(0)], training, "fsq", _AUTOENCODER_SEED, device)
     codes = tokenizer.encode(x, rows)
@@ -44,16 +42,11 @@ def code_transfer(data: Path, embeddings: Path, device: str) -> tuple[dict[str, 
     figures = protocol_figures(Fold(design, 0), codes, tokenizer.vocabulary)
     facts = facts_of(design, [Candidate()])
     transfer = summarise([measure(design, 0, codes, explain=False)], facts, 0).findings["transfer"]
-    shares = (
-        f"{key} {percent(figures[key], precise=True)}" for key in ("acc", "ctrl", "base", "cov")
-    )
+    skips = [skip for skip in records.skips if not skip.part]
+    acc, ctrl, base, cov = (amount(figures[key], "%") for key in ("acc", "ctrl", "base", "cov"))
     return figures, [
-        *(
-            f"Dropped sequence {s.sample} ({s.place}): {s.detail}"
-            for s in records.skips
-            if not s.part
-        ),
-        f"{', '.join(shares)}, lift {number(figures['lift'])}",
+        *(f"Dropped sequence {skip.sample} ({skip.place}): {skip.detail}" for skip in skips),
+        f"acc {acc}, ctrl {ctrl}, base {base}, cov {cov}, lift {number(figures['lift'])}",
         "U is read as U (the same letter as T). Figures that count U as A are not comparable.",
         f"Usual rule: {usual_rule(figures['acc'], figures['ctrl'], figures['base'])}",
         f"transfer: {transfer.verdict}. {transfer.text}",

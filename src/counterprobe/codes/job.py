@@ -117,7 +117,7 @@ def _from_encoder(settings: Codes, records: Sequences) -> _Input:
         from counterprobe.codes.model.encoder import SequenceEncoder
 
         encoder = SequenceEncoder(settings, records)
-        digests, facts = {}, dict[str, Any](spelling=encoder.spelling)
+        digests, facts = {}, dict[str, Any](spelling=encoder.spelling, rate=None)
     else:
         if settings.asks_for_untrained:
             raise InputError("--twins compares k-mers, and these records have none. Leave it out.")

@@ -130,9 +130,7 @@ class Training(Settings):
     hidden: Annotated[
         int, Option("The width of the autoencoder's decoder.", least=1, most=1 << 14)
     ] = 256
-    steps: Annotated[int, Option("The autoencoder's training steps.", least=1, most=10_000_000)] = (
-        1500
-    )
+    steps: Annotated[int, Option("The autoencoder's training steps.", least=1, most=10**7)] = 1500
     batch_rows: Annotated[int, Option("The rows in each step.", least=1, most=1 << 18)] = 512
     learning_rate: Annotated[float, Option("AdamW's learning rate.")] = 3e-3
     standardise: Annotated[

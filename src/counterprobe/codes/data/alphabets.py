@@ -48,9 +48,7 @@ class Alphabet:
         if strange := set(text) - set(self.letters + self.ambiguous):
             remedy = "Correct the sequence, or name another alphabet."
             if strange & set("()"):
-                remedy = (
-                    "A structure goes in a column structure, or below with --layout dot-bracket."
-                )
+                remedy = "Put a structure in a column structure, or below (--layout dot-bracket)."
             elif strange & set("&:/+"):
                 remedy = "If it joins chains or strands, give each a record of its own."
             return f"{min(strange)!a} is not a letter of {self.name}. {remedy}"

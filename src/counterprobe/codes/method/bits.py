@@ -99,11 +99,8 @@ class Bits:
             | {"accuracy": (meant[codes[test]] == values[test]).mean()}
             for codes, meant in zip(versions, meanings, strict=True)
         )
-        row = {
-            "fold": self._fold,
-            "rows": test.sum(),
-            "entropy": entropy(np.bincount(values[test])),
-        }
+        row = {"fold": self._fold, "rows": test.sum()}
+        row["entropy"] = entropy(np.bincount(values[test]))
         row |= {**scores.iloc[0], **scores.iloc[1:].mean().add_prefix("control_")}
         frames = {"purity": pd.DataFrame([row])}
         if explain:
@@ -114,23 +111,21 @@ class Bits:
         if explain and self._fold == 0:
             uses = np.bincount(self._codes[train])
             commonest = np.argsort(-uses, kind="stable")[: min(_CODES_SHOWN, (uses > 0).sum())]
-            frames["label_codes"] = pd.concat(
-                self._pairs(label, codes, meant, test & np.isin(codes, commonest), source)
-                for source, codes, meant in zip(
-                    ("codes", "control"), versions, meanings, strict=False
-                )
-            )
+            pairs = [
+                self._pairs(label, versions[n], meanings[n], test & np.isin(versions[n], commonest))
+                for n in (0, 1)
+            ]
+            by_source = pd.concat(pairs, keys=["codes", "control"], names=["source"])
+            frames["label_codes"] = by_source.reset_index("source")
         return frames
 
-    def _pairs(
-        self, label: Label, codes: Integers, meant: Integers, rows: Bools, source: str
-    ) -> pd.DataFrame:
+    def _pairs(self, label: Label, codes: Integers, meant: Integers, rows: Bools) -> pd.DataFrame:
         """How many of the `rows` have each class under each code."""
         count, names = len(label.classes), np.array([*label.classes, ""], dtype=object)
         cells = codes[rows].astype(np.int64) * count + label.values[rows]
         cells, sizes = np.unique(cells, return_counts=True)
         code, value = np.divmod(cells, count)
-        about = {"source": source, "code": self._used[code], "training_class": names[meant[code]]}
+        about = {"code": self._used[code], "training_class": names[meant[code]]}
         return pd.DataFrame(about | {"class": names[value], "rows": sizes})
 
 

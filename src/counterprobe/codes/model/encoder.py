@@ -32,9 +32,8 @@ class SequenceEncoder(Encoder):
         self.spelling = choose_spelling(tokenizer, self.name, records, settings.check_alphabet)
         # RoBERTa and ESM number their positions from 2.
         positions = getattr(self.config, "max_position_embeddings", None) or math.inf
-        room = (
-            min(tokenizer.model_max_length, positions - 2) - tokenizer.num_special_tokens_to_add()
-        )
+        tokens = min(tokenizer.model_max_length, positions - 2)
+        room = tokens - tokenizer.num_special_tokens_to_add()
         self.window = self._window(settings.window, room, "letters")
         self._batch_tokens = settings.batch_tokens if settings.engine == "fast" else 1
 

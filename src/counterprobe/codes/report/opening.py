@@ -67,19 +67,14 @@ def _source(run: StoredRun) -> str:
 
 
 def _count(run: StoredRun) -> str:
-    noun = (
-        "recording" if run.recorded.get("rate") else _NOUNS.get(run.recorded["alphabet"], "record")
-    )
+    noun = _NOUNS.get(run.recorded["alphabet"], "recording" if run.recorded["rate"] else "record")
     return counted(run.summary["counts"]["done"], noun)
 
 
 def kmer_of(run: StoredRun) -> str:
     """Such as `the 3 amino acids starting there`."""
-    letter, side = (
-        _LETTERS[run.recorded["alphabet"]],
-        _SIDES[run.metrics.get("direction", "forward")],
-    )
-    return f"the {counted(run.recorded['k'], letter)} {side} there"
+    letters = counted(run.recorded["k"], _LETTERS[run.recorded["alphabet"]])
+    return f"the {letters} {_SIDES[run.metrics.get('direction', 'forward')]} there"
 
 
 def _labels(run: StoredRun) -> list[str]:
@@ -96,10 +91,8 @@ def readings(run: StoredRun) -> dict[str, Reading]:
         if name in run.findings
     }
     cannot = "their own letter or their position" if run.recorded["k"] else "the time"
-    meaning, group = (
-        f"Codes that know only {cannot} cannot pass this.",
-        "Do the codes stand for your labels?",
-    )
+    meaning = f"Codes that know only {cannot} cannot pass this."
+    group = "Do the codes stand for your labels?"
     for place, name in enumerate(_labels(run)):
         # The terms are explained once.
         said = meaning if place else f"{meaning} {_TERMS}"
@@ -113,11 +106,10 @@ def opening(run: StoredRun) -> Opening:
     answers = [_about_label(run, name) for name in labels]
     meanings = [f"its “{shortened(name, 30)}”" for name in labels]
     rivals = [name for name in ("over_letter", "pretraining") if name in findings]
-    by_label = (
-        bool(main) and main[0].verdict == "above" and k and findings["transfer"].verdict != "above"
-    )
+    by_label = False
     if k:
         main.insert(0, findings["transfer"])
+        by_label = main[0].verdict != "above" and any(own.verdict == "above" for own in main)
         answers.insert(len(answers) if by_label else 0, _about_letters(run, rivals))
         meanings.insert(0, kmer_of(run))
     # A gain decides, or else an open question.

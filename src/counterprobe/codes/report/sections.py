@@ -90,14 +90,12 @@ def _headline(run: StoredRun) -> Section:
     pairs = pd.DataFrame({"group": groups, "value": scores[:, 0], "control": scores[:, 1:].mean(1)})
     if k:
         what, each = f"How often a code names {kmer_of(run)}", "control"
-        rivals = {
-            name: findings[name].control or CONTROLS[name] for name in CONTROLS if name in findings
-        }
+        rivals = {n: own.control or CONTROLS[n] for n, own in findings.items() if n in CONTROLS}
     else:
         what, each = "How much a code tells about the label", "label"
         rivals = {name: name.removeprefix(LABEL) for name in findings}
     gains = pd.DataFrame([asdict(findings[name]) for name in rivals], columns=_TEST)
-    gains.insert(0, f"which {each}", list(rivals.values()))
+    gains.insert(0, "against" if k else "label", list(rivals.values()))
     plot = Plot(
         "accuracy" if k else "bits",
         figures.gain_figure(pairs, gains, _measure(run, first), unit),
@@ -132,10 +130,8 @@ def _candidates(run: StoredRun) -> Section | None:
     for finding in (n for n in run.findings if n == "transfer" or n.startswith(LABEL)):
         rows = table[table["finding"] == finding].dropna(axis=1, how="all")
         more = [n for n in ("probe_bits", "purity", "pnmi", "coverage", "codes_used") if n in rows]
-        numbers, measure = (
-            rows[["codes", "value", "control", *_TEST, *more]],
-            _measure(run, finding),
-        )
+        numbers = rows[["codes", "value", "control", *_TEST, *more]]
+        measure = _measure(run, finding)
         plots.append(
             Plot(
                 f"{name}-{len(plots) + 1}" if plots else name,

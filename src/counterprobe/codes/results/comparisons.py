@@ -1,8 +1,8 @@
 """From the counts of hits and bits to the tests of real codes against their controls."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ import pandas as pd
 from counterprobe.arrays import Bools, Floats
 from counterprobe.codes.data.alphabets import ALPHABETS
 from counterprobe.codes.method.controls import CLOCK_DRAWS
-from counterprobe.codes.tables import Frames
+from counterprobe.codes.tables import LETTER, Frames
 from counterprobe.stats import Contrast, contrast
 from counterprobe.stats.student import no_surer_than, spread
-from counterprobe.stats.verdicts import ALPHA, among, columns_of, growth_to_show, verdicts_of
+from counterprobe.stats.verdicts import ALPHA, among, columns_of, more_needed, verdicts_of
 
 LABEL = "label_"
 ENOUGH_COVERAGE = 0.5
@@ -46,11 +46,8 @@ def compare(
     of their means, by a t test. Where the controls show only a part of that luck, `luck` has
     draws that show all of it. The result is corrected for being one of so many `tests`.
     """
-    luck, largest, alpha = (
-        controls if luck is None else luck,
-        _LARGEST * (margin or 1),
-        ALPHA / tests,
-    )
+    luck = controls if luck is None else luck
+    largest, alpha = _LARGEST * (margin or 1), ALPHA / tests
     result = contrast(
         target, controls, scale="linear", seed=seed, alpha=alpha, margin=margin, largest=largest
     )
@@ -71,41 +68,6 @@ class Comparison:
     shown: int
     """The column with the clearest gain."""
 
-    @classmethod
-    def of(
-        cls,
-        groups: pd.Index,
-        target: Floats,
-        controls: Floats,
-        placed: Floats | None,
-        seed: int,
-        luck: Floats | None = None,
-        margin: float | None = None,
-        tests: int = 1,
-        in_bits: bool = False,
-    ) -> "Comparison":
-        """`placed` has the draws of each clock, of which the best may become the control."""
-        luck, base = controls if luck is None else luck, controls.mean(axis=(0, 1))
-        gain, explained = target.mean(axis=0) - base, np.zeros(len(base))
-        by_position = np.zeros(len(base), dtype=bool)
-        if placed is not None:
-            clocks = placed.reshape(len(placed), -1, CLOCK_DRAWS, len(base))
-            means = clocks.mean(axis=(0, 2))
-            best = np.take_along_axis(clocks, means.argmax(axis=0)[None, None, None], axis=1)[:, 0]
-            explained = means.max(axis=0) - base
-            # Where the control changes nothing, the gain and the spread are both mere rounding.
-            has_gain = gain > 2 * spread(controls) + _ROUNDING
-            by_position = has_gain & (explained > _EXPLAINED * gain)
-            repeated = best[:, np.arange(controls.shape[1]) % CLOCK_DRAWS]
-            controls = np.where(by_position, repeated, controls)
-        result = compare(target, controls, seed, luck, margin, tests)
-        # A table learns more chance patterns from real codes than from moved ones, and so loses
-        # bits. That is no finding: a code cannot know less than nothing.
-        doubted = (by_position & (result.low <= _SLACK * explained)) | (in_bits & (gain < 0))
-        result = _not_shown(result, doubted)
-        ranks = list(zip(map(_RANKS.index, result.verdict), result.effect, strict=True))
-        return cls(groups, target, controls, result, by_position, ranks.index(max(ranks)))
-
     def table(self, real: str, control: str) -> pd.DataFrame:
         """A row for each column: its two means under these names, and its test."""
         means = {real: self.target.mean(axis=0), control: self.controls.mean(axis=(0, 1))}
@@ -118,6 +80,38 @@ class Comparison:
         return float(target.mean()), float(controls.mean())
 
 
+def _against(
+    groups: pd.Index,
+    target: Floats,
+    controls: Floats,
+    placed: Floats | None,
+    test: Callable[[Floats], Contrast],
+    in_bits: bool = False,
+) -> Comparison:
+    """The `test` of the controls, or of the best clock in `placed` where it explains the gain."""
+    base = controls.mean(axis=(0, 1))
+    gain, explained = target.mean(axis=0) - base, np.zeros(len(base))
+    by_position = np.zeros(len(base), dtype=bool)
+    if placed is not None:
+        clocks = placed.reshape(len(placed), -1, CLOCK_DRAWS, len(base))
+        means = clocks.mean(axis=(0, 2))
+        best = np.take_along_axis(clocks, means.argmax(axis=0)[None, None, None], axis=1)[:, 0]
+        explained = means.max(axis=0) - base
+        # Where the control changes nothing, the gain and the spread are both mere rounding.
+        has_gain = gain > 2 * spread(controls) + _ROUNDING
+        # By luck alone, the best of several clocks gains about one spread.
+        by_position = has_gain & (explained - spread(controls) > _EXPLAINED * gain)
+        repeated = best[:, np.arange(controls.shape[1]) % CLOCK_DRAWS]
+        controls = np.where(by_position, repeated, controls)
+    result = test(controls)
+    # A table learns more chance patterns from real codes than from moved ones, and so loses
+    # bits. That is no finding: a code cannot know less than nothing.
+    doubted = (by_position & (result.low <= _SLACK * explained)) | (in_bits & (gain < 0))
+    result = _not_shown(result, doubted)
+    ranks = list(zip(map(_RANKS.index, result.verdict), result.effect, strict=True))
+    return Comparison(groups, target, controls, result, by_position, ranks.index(max(ranks)))
+
+
 def _not_shown(result: Contrast, doubted: Bools) -> Contrast:
     """With no claim of a difference in the `doubted` columns, whose intervals then reach zero."""
     low = np.where(doubted, np.minimum(result.low, 0), result.low)
@@ -125,10 +119,11 @@ def _not_shown(result: Contrast, doubted: Bools) -> Contrast:
     p = np.where(doubted & (result.p <= ALPHA), 1, result.p)
     verdicts = verdicts_of(result.effect, low, high, p, result.margin)
     # What more groups could then show is that the gain is within the margin.
-    growth = growth_to_show(np.full(len(p), result.margin or 0), np.maximum(-low, high))
+    reach, largest = np.maximum(-low, high), _LARGEST * (result.margin or 1)
+    needed = more_needed(np.zeros(len(p)), reach, reach, result.clusters, result.margin, largest)
     more = tuple(
-        max(math.ceil((times - 1) * result.clusters), 1) if was != "unclear" == now else own
-        for own, times, was, now in zip(result.more, growth, result.verdict, verdicts, strict=True)
+        int(extra) if now == "unclear" and was != "unclear" else own
+        for own, extra, was, now in zip(result.more, needed, result.verdict, verdicts, strict=True)
     )
     return replace(result, low=low, high=high, p=p, verdict=verdicts, more=more)
 
@@ -157,9 +152,10 @@ def about_label(
     """A column for each set of codes, or if the label is the letter, for each offset."""
     groups, bits = bits_per_row(candidates, "bits", label)
     real, controls = bits[:, 0], bits[:, 1:]
-    clocks = "position_bits" if label else "letter_position_bits"
+    clocks = "letter_position_bits" if label == LETTER else "position_bits"
     placed = bits_per_row(candidates, clocks, label)[1][:, 1:] if clocks in candidates[0] else None
-    return Comparison.of(groups, real, controls, placed, seed, None, margin, tests, in_bits=True)
+    test = partial(compare, real, seed=seed, luck=controls, margin=margin, tests=tests)
+    return _against(groups, real, controls, placed, test, in_bits=True)
 
 
 def _about_kmers(
@@ -169,7 +165,7 @@ def _about_kmers(
     # In a sweep, only the main size has untrained encoders.
     shared = set.intersection(*map(set, each))
     scores = {name: np.stack([own[name] for own in each], axis=-1) for name in shared}
-    groups = pd.Index(sorted(set(candidates[0]["groups"]["group"])))
+    groups, real = pd.Index(sorted(set(candidates[0]["groups"]["group"]))), scores["codes"][:, 0]
     by_chance = ALPHABETS[facts["alphabet"]].size ** (1 - facts["k"])
     margin = min(_OF_THE_LETTERS_ACCURACY * by_chance, _WIDEST_MARGIN) if is_bounded else None
     comparisons: dict[str, Comparison] = {}
@@ -177,7 +173,8 @@ def _about_kmers(
         placed = scores.get("position") if name == "transfer" else None
         # The transfer control moves held-out codes too, and so shows all of a table's luck.
         luck = scores[name if name == "pretraining" else "transfer"]
-        own = Comparison.of(groups, scores["codes"][:, 0], scores[name], placed, seed, luck, margin)
+        test = partial(compare, real, seed=seed, luck=luck, margin=margin)
+        own = _against(groups, real, scores[name], placed, test)
         # They all speak of the same codes, so that the report has one accuracy.
         comparisons[name] = replace(own, shown=comparisons.get("transfer", own).shown)
     return comparisons
@@ -201,13 +198,11 @@ def accuracies(frames: Frames) -> dict[str, Floats]:
 
 def bits_per_row(candidates: Sequence[Frames], frame: str, label: str) -> tuple[pd.Index, Floats]:
     """The groups, and groups × (real codes, then each draw) × (candidates, or offsets)."""
-    parts = [frames[frame][frames[frame]["label"] == label] for frames in candidates]
-    sums = pd.concat(
-        [part.assign(column=n if label else part.offset) for n, part in enumerate(parts)]
-    )
+    every = pd.concat(frames[frame].assign(candidate=n) for n, frames in enumerate(candidates))
+    sums, column = every[every["label"] == label], "offset" if label == LETTER else "candidate"
     group = "name" if "name" in sums else "group"
-    totals = sums.groupby([group, "draw", "column"])[["bits", "rows"]].sum()
+    totals = sums.groupby([group, "draw", column])[["bits", "rows"]].sum()
     # A group whose sequences are too short for the farthest offset is left out at all of them.
-    bits = (totals["bits"] / totals["rows"]).unstack("column").dropna()
+    bits = (totals["bits"] / totals["rows"]).unstack(column).dropna()
     groups = bits.index.unique(0)
     return groups, bits.to_numpy().reshape(len(groups), -1, bits.shape[1])
