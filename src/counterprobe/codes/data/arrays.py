@@ -98,9 +98,7 @@ def from_memory(given: Any, sid: Any, records: Sequences, key: str) -> tuple[Any
     if not _count(given):
         raise InputError(f"{name} must be an array, or a list with an array for each sequence.")
 
-    # A record that was too short for its encoder may have no rows, also the first.
-    first = next((piece for piece in given if piece is not None and _count(piece) != 0), None)
-    if sid is None and _count(first) and (key == "codes" or _count(first[0])):  # type: ignore[index]
+    if sid is None and _is_nested(given, 1 if key == "codes" else 2):
         if len(given) in (len(records), records.total):
             # A list may hold an array for the records that were skipped too.
             samples = records.samples if len(given) == len(records) else range(records.total)
@@ -129,6 +127,15 @@ def from_memory(given: Any, sid: Any, records: Sequences, key: str) -> tuple[Any
             f"There are {len(values):,} {name} for {len(sid):,} {unit}. {_remedy(values, sid)}"
         )
     return values, sid
+
+
+def _is_nested(given: Any, axes: int) -> bool:
+    """Whether its items have so many axes. The first may be empty: too short for its encoder."""
+    pieces = (given[index] for index in range(len(given)))
+    first = next((piece for piece in pieces if piece is not None and _count(piece) != 0), None)
+    if isinstance(first, list | tuple):
+        return axes == 1 or _is_nested(first, axes - 1)
+    return getattr(first, "ndim", 0) >= axes
 
 
 def _count(value: Any) -> int | None:
