@@ -1,5 +1,6 @@
 """Labels as findings, with and without letters, each found when planted and absent when not."""
 
+import functools
 import itertools
 import json
 
@@ -160,12 +161,15 @@ SPELLINGS = {
 }
 
 
+@functools.cache
+def codes_by_class(spell):
+    codes, labels = [words // 2 for words in WORDS], {"word": map(spell, WORDS)}
+    return transfer(codes, labels=labels, shuffles=1, rate=50).tables["label_codes"]
+
+
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_labels_however_they_are_written(spelling):
-    codes, settings = [words // 2 for words in WORDS], {"shuffles": 1, "rate": 50}
-    found = transfer(codes, labels={"word": map(SPELLINGS[spelling], WORDS)}, **settings)
-    expected = transfer(codes, labels={"word": WORDS}, **settings)
-    pd.testing.assert_frame_equal(found.tables["label_codes"], expected.tables["label_codes"])
+    pd.testing.assert_frame_equal(codes_by_class(SPELLINGS[spelling]), codes_by_class(np.asarray))
 
 
 @pytest.mark.parametrize("missing", [None, np.nan, -100])

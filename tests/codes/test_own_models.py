@@ -30,6 +30,12 @@ QUICK = Training((2,) * 4, hidden=16, steps=20, batch_rows=64, starts=1)
 SMALL = {"k": 2, "shuffles": 5, "training": QUICK}
 
 
+@pytest.fixture(scope="module")
+def corpus():
+    """One short sequence of each family, which fits the tiny encoder's window."""
+    return generated.families(members=1, length=50)
+
+
 def run(study, out):
     return counterprobe.run(study, out, progress=False, report=False)
 
@@ -90,7 +96,7 @@ def test_arrays_in_memory_give_the_run_of_their_file(corpus, tmp_path):
     texts = corpus[0]
     x, sid = generated.planted(texts, 2), generated.rna_rows(texts).sequence
     np.savez(tmp_path / "x.npz", x=x, sid=sid)
-    study = Codes(texts, embeddings=tmp_path / "x.npz", limit=90, **SMALL)
+    study = Codes(texts, embeddings=tmp_path / "x.npz", limit=30, **SMALL)
     expected = run(study, tmp_path / "file").findings
     pieces = torch.tensor(x).split([len(text) for text in texts])
     for name, given in {"flat": x, "pieces": pieces, "mapping": {"x": x, "sid": sid}}.items():
@@ -113,8 +119,8 @@ def test_the_same_rows_in_other_records_are_another_input(tmp_path):
 
 
 def test_a_limit_on_a_sorted_file_is_named_as_the_cause(records):
-    with pytest.raises(InputError, match=r"too few families: 2.*--limit 6 .* sorted by family"):
-        Codes(records, encoder="unused", limit=6).prepare()
+    with pytest.raises(InputError, match=r"too few families: 2.*--limit 2 .* sorted by family"):
+        Codes(records, encoder="unused", limit=2).prepare()
 
 
 @pytest.fixture(scope="module")

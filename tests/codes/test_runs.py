@@ -150,7 +150,7 @@ def test_pretraining_is_found_only_where_the_weights_know_more(tmp_path):
 
 
 def test_compat_follows_the_protocol(tmp_path, monkeypatch):
-    monkeypatch.setattr("counterprobe.codes.compat.Training", lambda **_: QUICK)
+    monkeypatch.setattr("counterprobe.codes.compat.Training", lambda **_: replace(QUICK, starts=1))
     texts, names = generated.families(count=100, length=40)
     records = generated.write_records(tmp_path / "r.jsonl", texts, names)
     ordered = sorted(texts, key=len)

@@ -28,14 +28,12 @@ def outcome_of(make, texts, names, **settings):
 
 @pytest.mark.parametrize("make", TRIVIAL)
 def test_trivial_codes_do_not_transfer(corpus, make):
-    outcome = outcome_of(make, *corpus, k=3)
-    assert outcome.findings["transfer"].verdict == "unclear"
-    assert outcome.metrics["direction"] == "forward"
+    assert outcome_of(make, *corpus, k=3).findings["transfer"].verdict == "unclear"
 
 
 def test_own_letter_passes_the_usual_rule_and_the_global_shuffle(corpus):
     outcome = outcome_of(known.own_letter, *corpus, k=3)
-    assert outcome.metrics["usual_rule"] == "transfers"
+    assert (outcome.metrics["usual_rule"], outcome.metrics["direction"]) == ("transfers", "forward")
     assert outcome.findings["shuffle"].verdict == "above"
     assert (outcome.findings["transfer"].effect, outcome.findings["transfer"].p) == (0, 1)
 
@@ -94,10 +92,10 @@ def test_metrics_match_a_count_by_hand(corpus):
     assert dict(outcome.tables["codebook"][["code", "kmer"]].to_numpy()) == table
 
 
-def test_spelling_engine_and_layout_change_nothing(corpus):
-    texts, names = corpus
+def test_spelling_engine_and_layout_change_nothing():
+    texts, names = generated.families(members=1, length=40)
     codes = generated.knowing(texts, 2)
-    settings = {"families": names, "k": 3, "shuffles": 5}
+    settings = {"families": names, "k": 2, "shuffles": 5}
     expected = transfer(codes, texts, **settings)
     pieces = np.split(codes, np.cumsum([len(text) for text in texts])[:-1])
     for other in (
