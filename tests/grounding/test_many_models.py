@@ -96,6 +96,11 @@ def test_the_table_the_ranking_and_the_cleaned_benchmark(toys, audit, tmp_path):
     assert run.table("subset_scores")["questions"].tolist() == [24, 40, 24]
 
 
+def test_a_change_of_ranking_on_few_images_may_be_chance(toys, audit, tmp_path):
+    ranking = audit(half_red(tmp_path, count=10), ["looks", "reads"]).metrics["ranking"]["red"]
+    assert ranking.startswith("The ranking changes when only the image's part counts, but that may")
+
+
 def test_only_what_is_new_is_computed(toys, audit, tmp_path):
     one, two = half_red(tmp_path / "a", count=4), half_red(tmp_path / "b", count=5)
     audit(one, "looks")

@@ -243,6 +243,7 @@ def test_every_other_probe_says_what_its_tables_hold(play, feature, count, tmp_p
     is_planted = feature in ("fastv", "heads", "mentions", "pairs") and count > 4
     assert ("Good news" in answer) == (is_planted and feature != "mentions")
     assert count > 4 or "This is untested: " in answer
+    assert not is_planted or f"; {count} image" in answer or feature != "mentions"
     assert ("CHAIR per sentence" in answer) == ("mentions" in feature)
     assert (" helps" in answer, "does harm" in answer) == (
         is_planted and feature == "fastv",

@@ -1,7 +1,6 @@
 """What a page says and draws agrees with its numbers, whatever the user's own text is."""
 
 import math
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -94,7 +93,6 @@ def test_a_list_by_label_has_one_column_of_labels(tmp_path, monkeypatch):
     monkeypatch.setattr("counterprobe.report.html.for_a_phone", lambda figure: None)
     monkeypatch.setattr(Figure, "savefig", lambda self, target, **_: target.write(b"drawn"))
     questions = about_boxes([(8, 8, 16, 16)] * 4, ("cat", "cow"))
-    questions = [replace(own, fields={"label": own.label}) for own in questions]
     study = Grounding(questions, "toy", probes=["words"], by="label", controls=1, previews=1)
     run = counterprobe.run(study, tmp_path / "run")
     page = (run.path / "report.html").read_text()

@@ -1,5 +1,6 @@
 """The objects that stored descriptions mention, their CHAIR, and the findings on them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -154,6 +155,11 @@ def _finding(draft: Draft, probe: Description, rows: pd.DataFrame) -> Finding:
         )
     words = {"target": probe.target, "control": probe.control, "noun": noun}
     found = Finding.of(at_equal_position(rows), 0, unit="nats", **words)
+    if found.clusters and not found.untested:
+        # The test counts only images with the rarer kind of mention, and the reader counts all.
+        images = draft.samples.query("kind == 'description'")["cluster"].nunique()
+        more = found.more and math.ceil(found.more * images / found.clusters)
+        found = replace(found, clusters=images, more=more)
     claim = f"{_CLAIMS[found.verdict]}, at the same position in the text."
     found = stated(found, {found.verdict: claim})
     return replace(found, text=sentences(found.text, detail))
