@@ -133,3 +133,9 @@ def test_a_clear_effect_in_correlated_layers_is_found_on_eight_clusters():
         result = contrast(gains, np.zeros((8, 1, 32)), scale="linear", resamples=199)
         found.append("above" in result.verdict)
     assert np.mean(found) > 0.75
+
+
+@pytest.mark.parametrize("test", [paired, with_donors])
+def test_one_dissenter_in_twelve_does_not_undo_a_large_effect(test):
+    gains = np.r_[-1.8, np.linspace(2.2, 3.7, 11)]
+    assert (test(gains).verdict, test(-gains).verdict) == (("above",), ("below",))

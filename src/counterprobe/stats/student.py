@@ -61,7 +61,12 @@ def skewed_student(
     count, tests = len(data.sizes), _independent_columns(data.residuals)
     critical = critical_t(count - 1, alpha / tests)
     reach = critical * error * _widening(data.mean, data.residuals, count, critical)
-    reach = np.minimum(reach, data.farthest(largest, alpha / 2 / tests))
+    tail, seen = alpha / 2 / tests, np.abs(data.own_means).max()
+    reach = np.minimum(reach, data.farthest(largest, tail))
+    # One dissenter makes a large skew. Toward zero, it is enough to allow for one more of any size
+    # that has been seen.
+    inward = np.array([data.bounded_reach(side, seen, tail) for side in (-1, 1)])
+    reach = np.where(_SIDES * data.mean < 0, np.minimum(reach, inward), reach)
     errors = np.maximum(reach / critical, least_widening * error)
     return student(data.mean, errors, count - 1, tests, alpha)
 
