@@ -87,7 +87,8 @@ def given_questions(given: Sequence[Question], convention: str | None) -> list[Q
             paths = (os.fspath(i) if isinstance(i, os.PathLike) else i for i in q.images)
             q = _shown(q, dict(enumerate(map(store.take, paths), 1)))
             if q.kind == "choice":
-                q = _lettered(replace(q, choices=read_choices({}, list(q.choices))), AnswerStyle())
+                q = replace(q, choices=read_choices({}, list(q.choices)))
+                q = _lettered(q, AnswerStyle(), any_is_right=True)
             elif q.kind == "yes_no" and q.answers:
                 if not (meaning := yes_or_no(q.answer)):
                     raise InputError(
@@ -100,14 +101,15 @@ def given_questions(given: Sequence[Question], convention: str | None) -> list[Q
     return questions
 
 
-def _lettered(draft: Question, style: AnswerStyle) -> Question:
+def _lettered(draft: Question, style: AnswerStyle, *, any_is_right: bool = False) -> Question:
+    """In a file, several answers may mean that all must be given. In a `Question`, any will do."""
     question = replace(draft, kind="choice", choices=without_gaps(draft.choices), answers=())
     try:
         letters = {style.letter(answer, draft.choices) for answer in draft.answers}
-        if len(letters) > 1:
+        if len(letters) > 1 and not any_is_right:
             detail = f"The answer {' and '.join(draft.answers)[:80]!r} names several choices."
             raise Unusable("answer_not_in_choices", detail)
-        return replace(question, answers=tuple(letters))
+        return replace(question, answers=tuple(sorted(letters)))
     except Unusable as fault:
         return replace(question, fault=Unusable(*fault.args))
 
