@@ -19,7 +19,7 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 
-from benchmarks.calibration_codes import arguments_and_families
+from benchmarks.calibration_codes import arguments_and_families, next_letter
 from counterprobe.codes import Codes, Training, fit_tokenizer
 from counterprobe.codes.data.reading import as_sequences
 from counterprobe.codes.method.design import design_of
@@ -72,6 +72,17 @@ def sticking(texts):
     return [generated.knowing(texts, K - stuck) for stuck in (0, 0, 1)] * (POOL // 3)
 
 
+def blurring(share):
+    """Codes without a fit: the letter, and the next one at about this `share` of the rows."""
+
+    @functools.cache
+    def pool(texts):
+        rng, rows = random_stream(0, "blurring", str(share)), generated.rna_rows(texts)
+        return [next_letter(own)(rows, None, rng) for own in rng.normal(share, 0.05, POOL)]
+
+    return pool
+
+
 WEAK, MIDDLING, STRONG = mixers(0.3), mixers(0.6), mixers(1.0)
 
 
@@ -88,6 +99,7 @@ CASES = [
     Case("random transformers", transformers, transformers),
     Case("random mixers", WEAK, WEAK),
     Case("one fit in three is stuck", sticking, sticking, 48, stream="one fit in three sticks"),
+    Case("next letter at 50 against 30 %", blurring(0.5), blurring(0.3), families=48),
     Case("mixers at 0.6 against 0.3", MIDDLING, WEAK, families=48),
     Case("mixers at 1 against 0.3", STRONG, WEAK),
     Case("mixers at 1 against 0.3, less data", STRONG, WEAK, families=32),
