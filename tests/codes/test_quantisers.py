@@ -42,8 +42,7 @@ def test_a_planted_6_mer_comes_through_the_autoencoder(rfam):
     entries = rfam.entries[::6]
     texts, names = [e.text for e in entries], [e.family for e in entries]
     x = generated.planted(texts, 6)
-    # This seed's first fit does not stick, which spares the test a second one.
-    tokenizer = fit_tokenizer(x, rows=~held_out(texts, families=names), seed=1)
+    tokenizer = fit_tokenizer(x, rows=~held_out(texts, families=names))
     outcome = transfer(tokenizer.encode(x), texts, families=names, shuffles=3, explain=False)
     assert outcome.metrics["accuracy"] > 0.9
 
