@@ -67,12 +67,12 @@ def fault(model, passes, batch_size=None):
         return compare(fast, PlainEngine(model).read(passes), model.dtype).fault
 
 
-@pytest.mark.parametrize(("turn", "family"), [*enumerate([*FAMILIES, "llava_next", "mistral3"])])
-def test_fast_equals_plain_on_images_of_different_sizes_in_a_row(load, turn, family):
-    """Each family meets every mask, and each mask meets every size in some family."""
-    model, modes = load(family), np.roll(["zero", "mean", "knockout"], turn)
+@pytest.mark.parametrize("mode", ["zero", "mean", "knockout"])
+@pytest.mark.parametrize("family", [*FAMILIES, "llava_next", "mistral3"])
+def test_fast_equals_plain_on_images_of_different_sizes_in_a_row(load, family, mode):
+    model = load(family)
     # The smaller batches make later passes read keys and values that earlier ones left.
-    for size, mode, batch_size in zip(SIZES[:3], modes, (None, 150, 1), strict=True):
+    for size, batch_size in zip(SIZES[:3], (None, 150, 1), strict=True):
         passes = passes_on(model, size, mode)
         assert passes[0].prompt.inputs["input_ids"].shape[1] > 2 * GEMMA_WINDOW
         assert fault(model, passes, batch_size) is None
