@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile \
+	--no-loadscope-reorder
 # The statistics, the readers, the run folder and each study's method, with no real model.
 CORE := tests/stats tests/inputs tests/test_options.py tests/test_docstrings.py \
 	tests/released/test_api.py $(addprefix tests/runs/test_,files.py journal.py) \

@@ -12,6 +12,12 @@ settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, or one process would finish them while the others wait."""
+    longest = ("test_every_command.py", "test_real_model.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def short_collections():
     """Each run collects garbage, and would go through every object of torch and transformers."""

@@ -125,7 +125,8 @@ def test_every_edit_equals_a_plain_pass_with_hooks(loaded, go):
     model, processor, record = loaded
     probes = {"probes": ["flow", RegionToLabel(16)], "window": 16, "controls": 1}
     run = go(Grounding([record], model, processor=processor, tiling=False, **probes))
-    cells = json.loads((run.path / "previews" / "000000.json").read_text())["cells"][0]
+    preview = json.loads((run.path / "previews" / "000000.json").read_text())
+    cells = preview["shown"][0]["cells"][0]
     ours = run.table("answer_scores").query("variant == 'target' and first_layer == 17")
 
     prompt = f"<|im_start|>User:<image>{record['question']}{YES_NO}<end_of_utterance>\nAssistant:"
