@@ -40,6 +40,8 @@ from tests.grounding.mock_server import MockServer, completion
 from tests.grounding.toy import scene
 
 SLOTS, MODEL = 32, "HuggingFaceTB/SmolVLM-256M-Instruct"
+CHECKS = 11
+"""The requests that a run sends before its questions."""
 
 
 def capacity(given, folder):
@@ -59,6 +61,9 @@ def capacity(given, folder):
     span = starts[-1] + given.delay - starts[0]
     print(f"{len(starts)} requests in {span:.1f} s, from the first question to the last answer")
     print(f"capacity used: {len(starts) * given.delay / SLOTS / span:.1%}")
+    later = starts[CHECKS:]
+    used = len(later) * given.delay / SLOTS / (later[-1] + given.delay - later[0])
+    print(f"once the checks are answered: {used:.1%}")
     print(f"first request after {server.first_page - began:.2f} s")
     print(f"first question after {starts[0] - began:.2f} s")
 
