@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from counterprobe.api import Run
@@ -32,8 +32,12 @@ def plain_console() -> Console:
     return _PlainConsole(markup=False, highlight=False, emoji=False)
 
 
+def _table(*columns: Column) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False)
+
+
 def print_table(rows: pd.DataFrame, title: str) -> None:
-    table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    table = _table()
     for name, dtype in rows.dtypes.items():
         table.add_column(name, justify="right" if dtype.kind == "f" else "left", overflow="fold")
     for row in rows.itertuples(index=False):
@@ -60,9 +64,10 @@ def show(run: Run) -> None:
             title = f"{name}: right answers in %, and the image's part in points"
             print_table(rows.drop(columns=["benchmark", "images", "p"]), title)
     elif findings:
-        table = Table("finding", "verdict", box=box.SIMPLE_HEAD)
+        # A finding's name is how the user asks for it, so the figures give way first.
+        table = _table(Column("finding", no_wrap=True), Column("verdict"))
         for heading in ("effect", "95 % interval", "p"):
-            table.add_column(heading, justify="right")
+            table.add_column(heading, justify="right", overflow="fold")
         for name, found in findings.items():
             bounds = interval(found.low, found.high, found.unit)
             figures = amount(found.effect, found.unit), bounds, p_value(found.p)

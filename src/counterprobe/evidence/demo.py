@@ -66,7 +66,8 @@ def demo_study(folder: Path, device: str) -> Evidence:
     """Train both predictors, say how often each finds the planted span, and return mofe's study."""
     data = folder / "generated.npz"
     say("The data are generated: noise, with each label planted in one span of one modality.")
-    generate(data, {"train": 480, "valid": 48, "test": 48})
+    # Vision carries a fifth of the labels, and a verdict needs a dozen or more such samples.
+    generate(data, {"train": 480, "valid": 48, "test": 96})
     samples = read_dataset(data, split="test").samples
     for model in ("early-concat", "mofe"):
         say(f"Training {model}.")
