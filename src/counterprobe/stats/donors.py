@@ -65,11 +65,12 @@ def donor_contrast(
     gains = values[:, 0] - np.nanmean(values[:, 1:], axis=1)
     effect, blocks = float(gains.mean()), _blocks(values, labels)
     data = _own_effects(blocks, effect)
-    of_mean = skewed_student(data, data.error, alpha, largest if margin else 0)
     if np.isin(values[~np.isnan(values)], (0, 1)).all():
         # Right and wrong answers have no long tail, and keep their exact bounds.
         of_mean = student(data.mean, data.error, len(data.sizes) - 1, 1, alpha)
         data = Clusters.of(gains[:, None], labels[:, 0])
+    else:
+        of_mean = skewed_student(data, data.error, alpha, largest if margin else 0)
     # Where every sample of a block asks the same, no pairing differs but by rounding.
     constant = max(np.abs(block[0]).max() for block in blocks) <= 1e-5 * np.nanmax(np.abs(values))
     # A cluster that only lends its input is no evidence.
